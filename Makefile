@@ -1,0 +1,47 @@
+# Every target sets up what it needs. Only Python 3.11 or later is assumed, and Go for `make lint`.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+TOOLS := $(CURDIR)/.tools
+PROMPT ?= Explain in two sentences what a tailrace is.
+
+.PHONY: run test lint format stubs wheel clean
+
+run: $(VENV)/.installed
+	@$(BIN)/tailrace generate "$(PROMPT)"
+
+test: $(VENV)/.installed
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.installed $(TOOLS)/buf
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(TOOLS)/buf lint
+	$(TOOLS)/buf format --diff --exit-code
+	$(BIN)/python tools/generate_stubs.py --check
+
+format: $(VENV)/.installed
+	$(BIN)/ruff check --fix-only --quiet
+	$(BIN)/ruff format
+
+stubs: $(VENV)/.installed
+	$(BIN)/python tools/generate_stubs.py
+
+wheel: $(VENV)/.installed
+	$(BIN)/uv build --wheel
+
+clean:
+	rm -rf $(VENV) $(TOOLS) build dist
+
+# uv links packages from its cache, so a second environment costs seconds rather than gigabytes.
+# It takes the system's certificates, as pip does.
+export UV_SYSTEM_CERTS ?= 1
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/uv || { $(PYTHON) -m venv $(VENV) && $(BIN)/pip install --quiet uv; }
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable . --group dev
+	touch $@
+
+$(TOOLS)/buf:
+	GOBIN=$(TOOLS) go install github.com/bufbuild/buf/cmd/buf@v1.75.0

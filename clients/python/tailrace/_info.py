@@ -1,0 +1,34 @@
+"""What `llm.info` returns."""
+
+from dataclasses import dataclass, fields
+
+from tailrace_rpc.v1 import control_pb2
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerInfo:
+    """The worker behind an `LLM`. All but `transport` are as in the `tailrace.v1.WorkerInfo` message."""
+
+    transport: str
+    address: str
+    pids: list[int]
+    instance_id: str
+    model: str
+    revision: str
+    tokenizer: str
+    has_chat_template: bool
+    engine: str
+    dtype: str
+    device: str
+    vocab_size: int
+    tokens_per_block: int
+    num_blocks: int
+    versions: dict[str, str]
+    limits: dict[str, float]
+
+
+def describe_worker(info: control_pb2.WorkerInfo, transport: str) -> WorkerInfo:
+    values = {field.name: getattr(info, field.name, None) for field in fields(WorkerInfo)}
+    limits = {name: getattr(info.limits, name) for name in info.limits.DESCRIPTOR.fields_by_name}
+    values.update(transport=transport, pids=list(info.pids), versions=dict(info.versions), limits=limits)
+    return WorkerInfo(**values)  # type: ignore[arg-type]

@@ -1,0 +1,98 @@
+"""From what a caller passes as a prompt to a GenerateRequest."""
+
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+from tailrace._params import SamplingParams, write_sampling_params
+from tailrace_rpc.errors import RequestError
+from tailrace_rpc.limits import MAX_PROMPT_BYTES
+from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
+
+Prompt = str | Sequence[int] | Mapping[str, Any]
+Messages = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: Messages
+    add_generation_prompt: bool
+    template_kwargs: Mapping[str, Any] | None
+
+
+def split_inputs(inputs: Any) -> tuple[list[Any], bool]:
+    """The rows, and whether the caller passed one prompt rather than a list of them."""
+    if hasattr(inputs, "tolist"):  # An array or a tensor.
+        inputs = inputs.tolist()
+    if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
+        return [inputs], True
+    rows = list(inputs)
+    return ([rows], True) if rows and isinstance(rows[0], Number) else (rows, False)
+
+
+def for_each_row(name: str, value: Any, count: int) -> Sequence[Any]:
+    if not isinstance(value, list | tuple):
+        return [value] * count
+    if len(value) != count:
+        raise ValueError(f"{name} has {len(value)} entries for {count} inputs")
+    return value
+
+
+def build_request(prompt: Any, params: SamplingParams | None, cache_salt: str | None) -> GenerateRequest:
+    request = GenerateRequest()
+    if params is not None:
+        write_sampling_params(params, request.sampling_params)
+    field = "cache_salt"
+    try:
+        if cache_salt is not None:
+            if not cache_salt:
+                raise ValueError("it is empty, and would keep nothing apart")
+            request.cache_salt = cache_salt
+        field, value = _classify(prompt)
+        if field == "prompt":
+            request.prompt = value
+        elif field == "messages":
+            _write_chat(value, request.chat)
+        else:
+            request.prompt_token_ids.SetInParent()
+            request.prompt_token_ids.ids.extend(value.tolist() if hasattr(value, "tolist") else value)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise RequestError(f"{field} is not valid: {error}") from None
+    if (size := request.ByteSize()) > MAX_PROMPT_BYTES:
+        raise RequestError(f"the request has {size} bytes; max_prompt_bytes is {MAX_PROMPT_BYTES}")
+    return request
+
+
+def _classify(prompt: Any) -> tuple[str, Any]:
+    if isinstance(prompt, str):
+        return "prompt", prompt
+    if isinstance(prompt, Conversation):
+        return "messages", prompt
+    if isinstance(prompt, Mapping):
+        given = [(name, value) for name, value in prompt.items() if value is not None]
+        if len(given) != 1 or given[0][0] not in ("prompt", "prompt_token_ids"):
+            raise RequestError(f"an input dict takes either prompt or prompt_token_ids; this has {list(prompt)}")
+        return given[0]
+    if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
+        raise RequestError(f"a prompt is a string, a list of token ids or a dict, not {type(prompt).__name__}")
+    return "prompt_token_ids", prompt
+
+
+def _write_chat(conversation: Conversation, chat: Chat) -> None:
+    chat.add_generation_prompt = conversation.add_generation_prompt
+    if conversation.template_kwargs:
+        chat.template_kwargs_json = json.dumps(dict(conversation.template_kwargs))
+    for message in conversation.messages:
+        if not isinstance(message, Mapping) or "role" not in message:
+            raise ValueError(f"each must be a dict with a role and content, not {message!r:.60}")
+        extra = {name: value for name, value in message.items() if name not in ("role", "content")}
+        content = message.get("content")
+        if content is None and not extra:
+            raise ValueError(f"the {message['role']} message has no content")
+        if isinstance(content, list):
+            if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
+                raise ValueError("only text parts are supported in content")
+            content = "\n".join(part.get("text", "") for part in content)
+        chat.messages.add(role=message["role"], content=content, extra_json=json.dumps(extra) if extra else "")

@@ -1,0 +1,95 @@
+"""Starting a worker that this process owns, and loading a model into any worker."""
+
+import contextlib
+import logging
+import queue
+import sys
+import threading
+import time
+from collections.abc import Iterator
+
+from tqdm import tqdm
+
+from tailrace_rpc import methods
+from tailrace_rpc.channel import Channel
+from tailrace_rpc.errors import EngineDeadError, LoadError, RequestError
+from tailrace_rpc.internal.v1.processes_pb2 import WorkerLaunch, WorkerListening
+from tailrace_rpc.keys import SCOPES, Key
+from tailrace_rpc.process import Child
+from tailrace_rpc.silence import Silence
+from tailrace_rpc.v1.control_pb2 import InitWorkerRequest, InitWorkerResponse, WorkerConfig
+
+logger = logging.getLogger("tailrace.client")
+
+# Importing torch from a cold disk can keep a healthy worker from saying anything for a long time.
+_SILENT_LOAD_SECONDS = 60.0
+_SLOW_SECONDS = 10.0  # In a log file, only a load this slow shows progress, and this often.
+
+
+def launch(config: WorkerConfig, key: Key) -> tuple[Child, Channel]:
+    """A worker with its model loaded. On any error, Ctrl-C included, no process is left."""
+    key.derive(SCOPES)  # A worker must be able to check every scope.
+    with contextlib.ExitStack() as undo:
+        child = Child("tailrace_executor.worker")
+        undo.callback(child.stop, 0)
+        child.tell(WorkerLaunch(key=key.to_line()).SerializeToString())
+        try:
+            address = WorkerListening.FromString(child.answer(_SILENT_LOAD_SECONDS)).address
+            if not address:
+                raise RequestError("it closed its start-up socket")
+            channel = Channel(address, key)
+            undo.callback(channel.close)
+            channel.hello()
+            init_worker(channel, config)
+        except (RequestError, TimeoutError) as error:
+            cause = child.ending.result() if child.wait(1) else f"does not answer ({error})"
+            raise EngineDeadError(f"the worker (pid {child.pid}) {cause} while it loaded {config.model!r}") from None
+        undo.pop_all()
+    return child, channel
+
+
+def init_worker(channel: Channel, config: WorkerConfig) -> None:
+    """Loads a model, showing progress on standard error."""
+    at_terminal = bool(sys.stderr and sys.stderr.isatty())
+    shown = time.monotonic()
+    with tqdm(bar_format="{desc} [{elapsed}]", disable=not at_terminal, leave=False, delay=1, miniters=0) as bar:
+        for response in _responses(channel, config):
+            if response.HasField("failure"):
+                raise LoadError(response.failure.message, response.failure.traceback)
+            if response.HasField("ready"):
+                return
+            line = f"Loading {config.model}: {response.progress.stage}"
+            logger.debug("%s", line)
+            bar.set_description_str(line, refresh=False)
+            bar.update(0)
+            if not at_terminal and time.monotonic() - shown > _SLOW_SECONDS:
+                shown = time.monotonic()
+                print(f"{line} [{response.progress.elapsed_seconds:.0f} s]", file=sys.stderr)
+
+
+def _responses(channel: Channel, config: WorkerConfig) -> Iterator[InitWorkerResponse]:
+    stream = channel.stream(methods.INIT_WORKER, InitWorkerRequest(config=config))
+    arrivals: queue.SimpleQueue[InitWorkerResponse | RequestError] = queue.SimpleQueue()
+
+    def read() -> None:
+        try:
+            for response in stream:
+                arrivals.put(response)
+            arrivals.put(RequestError("the worker ended the load without a result"))
+        except RequestError as error:
+            arrivals.put(error)
+
+    threading.Thread(target=read, name="tailrace-load", daemon=True).start()
+    silence, count = Silence(1), 0
+    limit = config.stall_timeout or _SILENT_LOAD_SECONDS
+    try:
+        while silence.tick(count) < max(limit, _SILENT_LOAD_SECONDS / 4):
+            with contextlib.suppress(queue.Empty):
+                arrival = arrivals.get(timeout=1)
+                if isinstance(arrival, RequestError):
+                    raise arrival
+                count += 1
+                yield arrival
+        raise TimeoutError(f"it was silent for {silence.seconds:.0f} s")
+    finally:
+        stream.cancel()

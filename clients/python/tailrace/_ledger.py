@@ -1,0 +1,196 @@
+"""The state of one LLM's unfinished requests, and the waking of those who wait for them.
+
+Invariants:
+- A request's state only grows, under the ledger's lock, and is fixed once `done` is set.
+- `done` is set once. Whatever arrives for the request afterwards is dropped.
+- Nothing here forms a reference cycle, so logits are released as soon as the caller lets go.
+"""
+
+import asyncio
+import contextlib
+import os
+import threading
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tailrace_rpc.errors import EngineDeadError, TailraceError
+from tailrace_rpc.limits import INDEX_BITS, MAX_N
+from tailrace_rpc.v1.inference_pb2 import Finish, GenerateRequest, Logprobs
+
+if TYPE_CHECKING:
+    import torch
+
+# A future for a coroutine, or a function that must not block. Each is woken once.
+Waiter = asyncio.Future[None] | Callable[[], object]
+# Each waiter raises an exception of its own: a shared one would collect every caller's frames.
+ErrorFactory = Callable[[], TailraceError]
+
+_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+
+
+class Memory(Protocol):
+    def mark_filled(self, size: int) -> None: ...
+    def view(self, size: int) -> Any: ...
+
+
+def row_bytes(columns: int, dtype: str) -> int:
+    return columns * _ITEM_BYTES[dtype]
+
+
+class Matrix:
+    """Rows of logits that become a tensor, with no copy, when first asked for."""
+
+    def __init__(self, memory: Memory, columns: int, dtype: str) -> None:
+        self.memory = memory
+        self.row_bytes = row_bytes(columns, dtype)
+        self._columns = columns
+        self._dtype = dtype
+        self._tensor: torch.Tensor | None = None
+
+    def tensor(self, rows: int) -> "torch.Tensor":
+        import torch
+
+        tensor = self._tensor
+        if tensor is None or len(tensor) != rows:
+            dtype = getattr(torch, self._dtype)
+            if not rows:
+                return torch.empty(0, self._columns, dtype=dtype)
+            tensor = torch.frombuffer(self.memory.view(rows * self.row_bytes), dtype=dtype).view(rows, self._columns)
+            self._tensor = tensor
+        return tensor
+
+
+class Track:
+    """What has arrived of one output."""
+
+    __slots__ = ("finish", "logits", "logprobs", "on_news", "prompt_logprobs", "texts", "tokens")
+
+    def __init__(self, on_news: list[Waiter]) -> None:
+        self.on_news = on_news  # Its request's list.
+        self.tokens: list[int] = []
+        self.texts: list[str] = []
+        self.logprobs: Logprobs | None = None
+        self.prompt_logprobs: Logprobs | None = None
+        self.logits: Matrix | None = None
+        self.finish: Finish | None = None
+
+    def add_scores(self, rows: Logprobs, *, prompt: bool) -> None:
+        if (own := self.prompt_logprobs if prompt else self.logprobs) is not None:
+            own.MergeFrom(rows)
+
+
+class RequestState:
+    def __init__(self, request: GenerateRequest, streaming: bool) -> None:
+        params = request.sampling_params
+        self.id = 0
+        self.streaming = streaming
+        self.prompt = request.prompt if request.HasField("prompt") else None
+        self.prompt_token_ids = list(request.prompt_token_ids.ids)
+        self.on_news: list[Waiter] = []
+        self.on_done: list[Waiter] = []
+        # An `n` out of range is the worker's to refuse.
+        self.tracks = [Track(self.on_news) for _ in range(params.n if 0 < params.n <= MAX_N else 1)]
+        for name in ("logprobs", "prompt_logprobs"):
+            for track in self.tracks if params.HasField(name) else ():
+                setattr(track, name, Logprobs())
+        self.unfinished = len(self.tracks)
+        self.sender: int | None = None  # Known once the worker has accepted it.
+        self.cached_tokens: int | None = None  # Known once the prompt has been computed.
+        self.context_logits: Matrix | None = None
+        self.aborted = False
+        self.error: ErrorFactory | None = None
+        self.done = False
+
+
+class Ledger:
+    """Change it under `lock`, then call `wake`, which wakes each event loop once however many wait on it."""
+
+    def __init__(self) -> None:
+        self.requests: dict[int, RequestState] = {}
+        self.tracks: dict[int, Track] = {}  # Unfinished outputs, by output id.
+        self.death: str | None = None
+        self.lock = threading.Lock()
+        self._pid = os.getpid()
+        self._last_id = 0
+        self._due: list[Waiter] = []
+
+    @property
+    def inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    def check_process(self) -> None:
+        """Comes before taking the lock, which a forked child may have inherited held."""
+        if self.inherited:
+            raise TailraceError("this LLM belongs to the process that forked this one; make a new one here")
+
+    def check_alive(self) -> None:
+        self.check_process()
+        if self.death:
+            raise EngineDeadError(self.death)
+
+    def open(self, state: RequestState) -> None:
+        self.check_alive()
+        self._last_id = state.id = self._last_id + 1
+        self.requests[state.id] = state
+        for index, track in enumerate(state.tracks):
+            self.tracks[state.id << INDEX_BITS | index] = track
+
+    def announce(self, waiters: list[Waiter]) -> None:
+        self._due += waiters
+        waiters.clear()
+
+    def end_output(self, output_id: int, finish: Finish) -> RequestState | None:
+        """Returns the request if this was its last output."""
+        if (track := self.tracks.pop(output_id, None)) is None:
+            return None
+        track.finish = Finish()
+        track.finish.CopyFrom(finish)  # The original would keep its whole frame alive.
+        state = self.requests[output_id >> INDEX_BITS]
+        self.announce(state.on_news)
+        state.unfinished -= 1
+        if state.unfinished:
+            return None
+        self.close(state)
+        return state
+
+    def close(self, state: RequestState, error: ErrorFactory | None = None) -> None:
+        del self.requests[state.id]
+        for index, track in enumerate(state.tracks):
+            self.tracks.pop(state.id << INDEX_BITS | index, None)
+            if track.logits:
+                track.logits.memory.mark_filled(len(track.tokens) * track.logits.row_bytes)
+        if state.context_logits and state.cached_tokens is not None:
+            state.context_logits.memory.mark_filled(len(state.prompt_token_ids) * state.context_logits.row_bytes)
+        state.error, state.done = error, True
+        self.announce(state.on_news)
+        self.announce(state.on_done)
+
+    def fail_all(self) -> None:
+        """After the worker's death."""
+        with self.lock:
+            for state in list(self.requests.values()):
+                self.close(state, partial(EngineDeadError, self.death))
+        self.wake()
+
+    def wake(self) -> None:
+        """Called without the lock, after changes."""
+        if not self._due:
+            return
+        with self.lock:
+            due, self._due = self._due, []
+        by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
+        for waiter in due:
+            if isinstance(waiter, asyncio.Future):
+                by_loop.setdefault(waiter.get_loop(), []).append(waiter)
+            else:
+                waiter()
+        for loop, futures in by_loop.items():
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                loop.call_soon_threadsafe(_resolve, futures)
+
+
+def _resolve(futures: list[asyncio.Future[None]]) -> None:
+    for future in futures:
+        if not future.done():
+            future.set_result(None)

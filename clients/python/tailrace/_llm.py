@@ -1,0 +1,295 @@
+"""`LLM`, the SDK's front door."""
+
+import contextlib
+import os
+import tempfile
+import weakref
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import asdict
+from functools import cached_property
+from typing import Any, Self, cast, overload
+
+from tailrace._batch import BatchError, run_rows
+from tailrace._feeds import Entry, EventFeed, StatsFeed
+from tailrace._info import WorkerInfo, describe_worker
+from tailrace._inputs import Conversation, Messages, Prompt, build_request, for_each_row, split_inputs
+from tailrace._launch import launch
+from tailrace._ledger import RequestState
+from tailrace._params import KvCacheConfig, SamplingParams, write_fields
+from tailrace._proxy import Proxy
+from tailrace._results import RequestOutput
+from tailrace_rpc.errors import RequestError
+from tailrace_rpc.keys import Key, StrPath, load_key
+from tailrace_rpc.v1.control_pb2 import WorkerConfig
+from tailrace_rpc.v1.inference_pb2 import GenerateRequest
+from tailrace_rpc.v1.telemetry_pb2 import Cursor
+
+EachParams = SamplingParams | Sequence[SamplingParams | None] | None
+EachSalt = str | Sequence[str | None] | None
+
+
+class LLM:
+    """A model in a worker process. Safe from many threads and event loops.
+
+    Options left as None take the defaults of `tailrace.v1.WorkerConfig`. The worker ends with
+    `shutdown()`, or with this process, however that ends.
+    """
+
+    def __init__(
+        self,
+        model: StrPath,
+        tokenizer: Any = None,
+        skip_tokenizer_init: bool = False,
+        trust_remote_code: bool = False,
+        tensor_parallel_size: int = 1,
+        dtype: Any = "auto",
+        revision: str | None = None,
+        *,
+        max_batch_size: int | None = None,
+        max_num_tokens: int | None = None,
+        max_seq_len: int | None = None,
+        max_input_len: int | None = None,
+        kv_cache_config: KvCacheConfig | Mapping[str, Any] | None = None,
+        enable_chunked_prefill: bool = True,
+        enable_iter_perf_stats: bool = True,
+        enable_iter_req_stats: bool = False,
+        iter_stats_max_iterations: int | None = None,
+        num_postprocess_workers: int = 0,
+        postprocess_tokenizer_dir: StrPath | None = None,
+        enable_lora: bool = False,
+        lora_config: None = None,
+        backend: str = "pytorch",
+        device: Any = "auto",
+        engine: str | None = None,
+        key_file: StrPath | None = None,
+        max_queued_requests: int | None = None,
+        max_logits_bytes: int | None = None,
+        max_unread_bytes: int | None = None,
+        stall_timeout: float | None = None,
+    ) -> None:
+        given = dict(locals())
+        for name, only in _FIXED_OPTIONS.items():
+            if given[name] != only:
+                raise ValueError(f"{name}={given[name]!r} is not supported; it can only be {only!r}")
+        key = Key.generate() if key_file is None else load_key(key_file)
+        with contextlib.ExitStack() as stack:
+            if hasattr(tokenizer, "save_pretrained"):  # An object cannot travel, but its files can.
+                given["tokenizer"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="tailrace-"))
+                tokenizer.save_pretrained(given["tokenizer"])
+                self.__dict__["tokenizer"] = tokenizer
+            child, channel = launch(worker_config(given), key)
+        proxy = Proxy(channel, child)
+        self._adopt(proxy, Cursor(instance_id=proxy.info.instance_id), trust_remote_code)
+
+    def _adopt(self, proxy: Proxy, start: Cursor, trust_remote_code: bool) -> None:
+        self._proxy = proxy
+        self._trust_remote_code = trust_remote_code
+        self._stats = StatsFeed(proxy.channel, start, proxy.explain)
+        self._events = EventFeed(proxy.channel, start, proxy.explain)
+        weakref.finalize(self, setattr, proxy, "unreferenced", True).atexit = False
+
+    @property
+    def info(self) -> WorkerInfo:
+        return describe_worker(self._proxy.info, self._proxy.transport.name)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """The worker's transformers tokenizer, loaded here on first use. None if it has none."""
+        info = self._proxy.info
+        if not info.tokenizer:
+            return None
+        from transformers import AutoTokenizer
+
+        revision = info.revision if info.revision and info.tokenizer == info.model else None
+        return AutoTokenizer.from_pretrained(
+            info.tokenizer, revision=revision, trust_remote_code=self._trust_remote_code
+        )
+
+    @overload
+    def generate(  # type: ignore[overload-overlap]
+        self,
+        inputs: Prompt,
+        sampling_params: EachParams = None,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        disaggregated_params: None = None,
+        cache_salt: EachSalt = None,
+    ) -> RequestOutput: ...
+
+    @overload
+    def generate(
+        self,
+        inputs: Sequence[Prompt],
+        sampling_params: EachParams = None,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        disaggregated_params: None = None,
+        cache_salt: EachSalt = None,
+    ) -> list[RequestOutput]: ...
+
+    def generate(
+        self,
+        inputs: Prompt | Sequence[Prompt],
+        sampling_params: EachParams = None,
+        use_tqdm: bool = True,
+        lora_request: None = None,
+        disaggregated_params: None = None,
+        cache_salt: EachSalt = None,
+    ) -> RequestOutput | list[RequestOutput]:
+        """Runs one prompt, or a list of them, to the end. Only a list shows a progress bar.
+
+        If rows of a list fail, the others finish, and `BatchError` carries their results.
+        """
+        _refuse(lora_request=lora_request, disaggregated_params=disaggregated_params)
+        rows, single = split_inputs(inputs)
+        return self._run(rows, single, sampling_params, cache_salt, use_tqdm)
+
+    def generate_async(
+        self,
+        inputs: Prompt,
+        sampling_params: SamplingParams | None = None,
+        lora_request: None = None,
+        disaggregated_params: None = None,
+        cache_salt: str | None = None,
+        streaming: bool = False,
+    ) -> RequestOutput:
+        """Submits one prompt and returns at once. With `streaming`, iterating yields every step."""
+        _refuse(lora_request=lora_request, disaggregated_params=disaggregated_params)
+        return self._submit(build_request(inputs, sampling_params, cache_salt), streaming)
+
+    @overload
+    def chat(
+        self,
+        messages: Messages,
+        sampling_params: EachParams = None,
+        use_tqdm: bool = True,
+        *,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: EachSalt = None,
+    ) -> RequestOutput: ...
+
+    @overload
+    def chat(
+        self,
+        messages: Sequence[Messages],
+        sampling_params: EachParams = None,
+        use_tqdm: bool = True,
+        *,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: EachSalt = None,
+    ) -> list[RequestOutput]: ...
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: EachParams = None,
+        use_tqdm: bool = True,
+        *,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: EachSalt = None,
+    ) -> RequestOutput | list[RequestOutput]:
+        """`generate` for one conversation, or a list of them, through the model's chat template."""
+        single = not (isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple))
+        conversations = [messages] if single else messages
+        rows = [Conversation(one, add_generation_prompt, chat_template_kwargs) for one in conversations]
+        return self._run(rows, single, sampling_params, cache_salt, use_tqdm)
+
+    def chat_async(
+        self,
+        messages: Messages,
+        sampling_params: SamplingParams | None = None,
+        *,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
+        streaming: bool = False,
+    ) -> RequestOutput:
+        """`generate_async` for one conversation."""
+        conversation = Conversation(messages, add_generation_prompt, chat_template_kwargs)
+        return self._submit(build_request(conversation, sampling_params, cache_salt), streaming)
+
+    def get_stats(self, timeout: float | None = 2) -> list[Entry]:
+        """The stats records that are new since the last call. With none, waits `timeout` seconds for one."""
+        self._proxy.ledger.check_alive()
+        return self._stats.read(timeout)
+
+    def get_kv_cache_events(self, timeout: float | None = 2) -> list[Entry]:
+        """The KV events that are new since the last call. With none, waits `timeout` seconds for one."""
+        self._proxy.ledger.check_alive()
+        return self._events.read(timeout)
+
+    def get_stats_async(self, timeout: float | None = 2) -> AsyncIterator[Entry]:
+        """Stats records as they come, until `timeout` seconds pass with none."""
+        self._proxy.ledger.check_alive()
+        return self._stats.follow(timeout)
+
+    def get_kv_cache_events_async(self, timeout: float | None = 2) -> AsyncIterator[Entry]:
+        """KV events as they come, until `timeout` seconds pass with none."""
+        self._proxy.ledger.check_alive()
+        return self._events.follow(timeout)
+
+    def shutdown(self) -> None:
+        """Ends the worker. Unfinished requests get `EngineDeadError`; results and tensors stay valid."""
+        self._proxy.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.shutdown()
+
+    def _submit(self, request: GenerateRequest, streaming: bool) -> RequestOutput:
+        state = RequestState(request, streaming)
+        self._proxy.submit([(state, request)])
+        return RequestOutput(state, self._proxy.ledger, self._proxy.abort)
+
+    def _run(
+        self, rows: list[Any], single: bool, sampling_params: EachParams, cache_salt: EachSalt, use_tqdm: bool
+    ) -> RequestOutput | list[RequestOutput]:
+        params = for_each_row("sampling_params", sampling_params, len(rows))
+        salts = for_each_row("cache_salt", cache_salt, len(rows))
+        self._proxy.ledger.check_alive()
+
+        def build(row: int) -> GenerateRequest:
+            return build_request(rows[row], params[row], salts[row])
+
+        results, errors = run_rows(self._proxy, len(rows), build, use_tqdm and not single)
+        if errors:
+            raise errors.pop(0) if single else BatchError(results, errors)
+        outputs = cast(list[RequestOutput], results)
+        return outputs[0] if single else outputs
+
+
+# Options of TensorRT-LLM's LLM that have one possible value here.
+_FIXED_OPTIONS: dict[str, Any] = {
+    "tensor_parallel_size": 1,
+    "num_postprocess_workers": 0,
+    "postprocess_tokenizer_dir": None,
+    "enable_lora": False,
+    "lora_config": None,
+    "backend": "pytorch",
+}
+
+
+def _refuse(**arguments: Any) -> None:
+    for name, value in arguments.items():
+        if any(each is not None for each in (value if isinstance(value, list | tuple) else [value])):
+            raise RequestError(f"{name} is not supported")
+
+
+def worker_config(options: Mapping[str, Any]) -> WorkerConfig:
+    """The message for those of `LLM`'s arguments that the worker takes."""
+    values = {name: options.get(name) for name in WorkerConfig.DESCRIPTOR.fields_by_name}
+    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
+    for name in ("dtype", "device"):  # These may be torch's own objects.
+        values[name] = values[name] and str(values[name]).removeprefix("torch.")
+    cache = values.pop("kv_cache_config") or {}
+    if not isinstance(cache, KvCacheConfig | Mapping):
+        raise TypeError(f"kv_cache_config must be a tailrace.KvCacheConfig or a dict, not {type(cache).__name__}")
+    config = WorkerConfig()
+    write_fields(config, values)
+    write_fields(config.kv_cache_config, asdict(cache if isinstance(cache, KvCacheConfig) else KvCacheConfig(**cache)))
+    return config

@@ -1,0 +1,121 @@
+"""The caller's options, and their messages. Ranges are the worker's to check, for every language alike."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, fields
+from typing import Any
+
+from google.protobuf.message import Message
+
+from tailrace_rpc.errors import RequestError
+from tailrace_rpc.v1 import inference_pb2
+
+_NO_LIMIT = 2**31 - 1
+
+
+@dataclass(kw_only=True, slots=True)
+class SamplingParams:
+    """How to choose tokens, when to stop, and what to return. It is copied when a request is submitted.
+
+    Sampling is greedy when `temperature`, `top_k` and `top_p` are all None, or `temperature` is 0.
+    `max_tokens=None` goes on to the end of the context.
+    """
+
+    max_tokens: int | None = 32
+    n: int = 1
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    min_tokens: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    stop: str | list[str] | None = None
+    stop_token_ids: list[int] | None = None
+    bad_token_ids: list[int] | None = None
+    end_id: int | None = None
+    pad_id: int | None = None
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    truncate_prompt_tokens: int | None = None
+    ignore_eos: bool = False
+    include_stop_str_in_output: bool = False
+    return_context_logits: bool = False
+    return_generation_logits: bool = False
+    detokenize: bool = True
+    add_special_tokens: bool = True
+    skip_special_tokens: bool = True
+    # Scripts for TensorRT-LLM often pass these. Any value but the default is refused.
+    use_beam_search: bool = False
+    length_penalty: None = None
+    logits_processor: None = None
+    guided_decoding: None = None
+
+    def __post_init__(self) -> None:
+        if refusal := _refusal(self):
+            raise ValueError(refusal)
+
+
+@dataclass(kw_only=True, slots=True)
+class KvCacheConfig:
+    """The paged KV cache. With `max_tokens=None` its size follows the model and free memory."""
+
+    enable_block_reuse: bool = True
+    max_tokens: int | None = None
+    free_gpu_memory_fraction: float = 0.9
+    tokens_per_block: int = 32
+    event_buffer_max_size: int | None = None
+
+
+_ON_THE_WIRE = [
+    (field.name, field.default)
+    for field in fields(SamplingParams)
+    if field.name in inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name
+]
+
+
+def _refusal(params: SamplingParams) -> str | None:
+    if params.use_beam_search or params.length_penalty is not None:
+        return "beam search (use_beam_search, length_penalty) is not supported"
+    for name in ("logits_processor", "guided_decoding"):
+        if getattr(params, name) is not None:
+            return f"{name} is not supported"
+    return None
+
+
+def write_sampling_params(params: SamplingParams, message: inference_pb2.SamplingParams) -> None:
+    if not isinstance(params, SamplingParams):
+        raise RequestError(f"sampling_params must be a tailrace.SamplingParams, not {type(params).__name__}")
+    if refusal := _refusal(params):
+        raise RequestError(refusal)
+    values = {name: value for name, default in _ON_THE_WIRE if (value := getattr(params, name)) is not default}
+    if isinstance(params.stop, str):
+        values["stop"] = [params.stop]
+    if params.max_tokens is None:
+        values["max_tokens"] = _NO_LIMIT
+    for name in ("logprobs", "prompt_logprobs"):  # Older scripts pass True and False.
+        if isinstance(values.get(name), bool):
+            values[name] = 0 if values[name] else None
+    if isinstance(params.seed, int) and -(2**63) <= params.seed < 0:
+        values["seed"] = params.seed + 2**64
+    try:
+        write_fields(message, values)
+    except ValueError as error:
+        raise RequestError(str(error)) from None
+
+
+def write_fields(message: Message, values: Mapping[str, Any]) -> None:
+    """Sets the values that are not None. A ValueError names the field that cannot hold its value."""
+    for name, value in values.items():
+        if value is None:
+            continue
+        try:
+            if not message.DESCRIPTOR.fields_by_name[name].is_repeated:
+                setattr(message, name, value)
+            elif isinstance(value, Iterable) and not isinstance(value, str | bytes):
+                getattr(message, name).extend(value)
+            else:
+                raise TypeError("a list is needed")
+        except (TypeError, ValueError, OverflowError) as error:
+            raise ValueError(f"{name} cannot be {value!r:.60}: {error}") from None

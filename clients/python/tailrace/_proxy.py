@@ -1,0 +1,158 @@
+"""One attachment to a worker: it carries requests, watches the worker, and ends everything once."""
+
+import atexit
+import contextlib
+import signal
+import threading
+from collections.abc import Sequence
+from typing import Protocol
+
+from grpc import StatusCode
+
+from tailrace._ledger import Ledger, RequestState
+from tailrace._local import LocalTransport
+from tailrace_rpc import methods
+from tailrace_rpc.channel import CALL_SECONDS, Channel, Stream
+from tailrace_rpc.errors import RequestError
+from tailrace_rpc.limits import heartbeat_period
+from tailrace_rpc.process import Child
+from tailrace_rpc.silence import Silence
+from tailrace_rpc.v1.control_pb2 import Attached, AttachRequest, AttachResponse, Heartbeat, ShutdownRequest
+from tailrace_rpc.v1.inference_pb2 import GenerateRequest
+
+_EXIT_SECONDS = 2.0  # For an owned worker: after the Shutdown call, and again after SIGTERM.
+
+
+class Transport(Protocol):
+    name: str
+
+    def submit(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None: ...
+    def abort(self, states: list[RequestState]) -> None: ...
+    def tick(self) -> None: ...
+    def close(self) -> None: ...
+
+
+class Proxy:
+    """Owns the channel, and the worker if `child` is given, even when attaching fails.
+
+    Any thread may declare the end. The watcher thread alone tears down, so that no thread waits for itself.
+    """
+
+    def __init__(self, channel: Channel, child: Child | None) -> None:
+        self.channel = channel
+        self.ledger = Ledger()
+        self.unreferenced = False  # Its LLM was collected: it ends with its last request.
+        self._child = child
+        self._name = f"the worker (pid {child.pid})" if child else f"the worker at {channel.address}"
+        self._beat = Heartbeat()
+        self._beats = 0
+        self._ending = threading.Event()
+        self._orderly = False
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._let_go)
+            self.transport: Transport = self._attach(undo)
+            undo.pop_all()
+        threading.Thread(target=self._listen, name="tailrace-heartbeats", daemon=True).start()
+        self._watcher = threading.Thread(target=self._watch, name="tailrace-watcher", daemon=True)
+        self._watcher.start()
+        atexit.register(self.shutdown)
+
+    def submit(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
+        self.ledger.check_alive()
+        self.transport.submit(requests)
+
+    def abort(self, states: list[RequestState]) -> None:
+        if states := [state for state in states if state.id and not state.done and not state.aborted]:
+            self.ledger.check_process()
+            for state in states:
+                state.aborted = True
+            with contextlib.suppress(RequestError):  # The connection has closed, which ends them too.
+                self.transport.abort(states)
+
+    def shutdown(self) -> None:
+        """In a forked child this does nothing: the worker is the parent's."""
+        if not self.ledger.inherited:
+            self._end("the LLM was shut down", orderly=True)
+            self._watcher.join()
+
+    def explain(self, error: RequestError) -> None:
+        """Raises EngineDeadError if the worker's end is why a call failed."""
+        if error.code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.UNAUTHENTICATED):
+            self._ending.wait(1.5)
+        self.ledger.check_alive()
+
+    def _attach(self, undo: contextlib.ExitStack) -> Transport:
+        local = LocalTransport(self.channel, self.ledger, self._lost)
+        undo.callback(local.close)
+        if not local.open(self._open_stream(AttachRequest(data_path=local.offer))):
+            raise RequestError(f"{self._name} is not on this host", StatusCode.FAILED_PRECONDITION)
+        return local
+
+    def _open_stream(self, request: AttachRequest) -> Attached:
+        self._stream: Stream[AttachResponse] = self.channel.stream(methods.ATTACH, request)
+        deadline = threading.Timer(CALL_SECONDS, self._stream.cancel)
+        deadline.daemon = True
+        deadline.start()
+        try:
+            attached = next(self._stream).attached
+        finally:
+            deadline.cancel()
+        self.info = attached.info
+        return attached
+
+    def _listen(self) -> None:
+        cause = "it ended the attachment"
+        try:
+            for response in self._stream:
+                if response.HasField("closed"):
+                    self._end(f"{self._name} is gone: {response.closed}")
+                    return
+                self._beat = response.heartbeat
+                self._beats += 1
+        except RequestError as error:
+            cause = f"the connection was lost ({error})"
+        self._lost(cause)
+
+    def _lost(self, cause: str) -> None:
+        """A process's death shows first as a broken connection. Its exit status says more."""
+        if self._child and not self._ending.is_set() and self._child.wait(0.5):
+            self._end(f"{self._name} {self._child.ending.result()}")
+        else:
+            self._end(f"{self._name} is gone: {cause}")
+
+    def _watch(self) -> None:
+        limit = self.info.limits.stall_timeout
+        period = heartbeat_period(limit)
+        silence = Silence(period)
+        try:
+            while not self._ending.wait(period):
+                if silence.tick(self._beats) >= limit:
+                    self._end(f"{self._name} has been silent for stall_timeout ({limit:g} s); is it stopped?")
+                elif self._beat.stalled_seconds >= limit:
+                    self._end(f"{self._name} is stuck: its engine made no progress for stall_timeout ({limit:g} s)")
+                elif self.unreferenced and not self.ledger.requests:
+                    self._end("the LLM was garbage-collected", orderly=True)
+                else:
+                    self.transport.tick()
+        finally:
+            self._end("the thread that watches the worker failed")
+            self.transport.close()
+            self._let_go()
+            atexit.unregister(self.shutdown)
+
+    def _end(self, reason: str, *, orderly: bool = False) -> None:
+        with self.ledger.lock:
+            if not self.ledger.death:
+                self.ledger.death, self._orderly = reason, orderly
+        self._ending.set()
+
+    def _let_go(self) -> None:
+        if self._child and self._orderly:
+            with contextlib.suppress(RequestError):
+                self.channel.call(methods.SHUTDOWN, ShutdownRequest(), _EXIT_SECONDS)
+        self.channel.close()
+        if self._child:
+            if not self._orderly:
+                self._child.signal(signal.SIGKILL)
+            self._child.wait(_EXIT_SECONDS)
+            self._child.stop(_EXIT_SECONDS)

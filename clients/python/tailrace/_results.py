@@ -1,0 +1,337 @@
+"""What the caller holds: views of a request's state.
+
+Until it is iterated, a view shows all that has arrived. Iterating freezes it at each step, so that
+text, tokens, logprobs and logits agree with each other while more arrives behind them.
+"""
+
+import asyncio
+import contextlib
+import math
+import threading
+import weakref
+from collections.abc import AsyncIterator, Callable, Generator, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tailrace._ledger import Ledger, RequestState, Track, Waiter
+from tailrace_rpc.v1.inference_pb2 import Finish, Logprobs
+from tailrace_rpc.wire import FINISH_REASONS
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    """A token's log-probability under the model, and its rank; 1 is the likeliest."""
+
+    logprob: float
+    rank: int
+
+
+class _Mark(NamedTuple):
+    """How much of a track there was at some moment."""
+
+    tokens: int
+    texts: int
+    finish: Finish | None
+
+
+_START = _Mark(0, 0, None)
+
+
+def _extend_rows(rows: list[dict[int, Logprob]], scores: Logprobs, count: int) -> None:
+    width = len(scores.token_ids) // max(len(scores.ranks), 1)
+    for row in range(len(rows), count):
+        actual, *top = scores.token_ids[row * width : (row + 1) * width]
+        value, *values = scores.values[row * width : (row + 1) * width]
+        entry = {token: Logprob(values[place], place + 1) for place, token in enumerate(top)}
+        entry.setdefault(actual, Logprob(value, scores.ranks[row]))
+        rows.append(entry)
+
+
+class CompletionOutput:
+    """One of a request's `n` outputs. A `_diff` holds what the latest step of an iteration added."""
+
+    def __init__(self, index: int, track: Track, ledger: Ledger) -> None:
+        self.index = index
+        self._track = track
+        self._ledger = ledger
+        self._frozen: _Mark | None = None
+        self._before = _START
+        self._logprobs: list[dict[int, Logprob]] = []
+        self._prompt_logprobs: list[dict[int, Logprob]] = []
+
+    @property
+    def text(self) -> str:
+        return "".join(self._track.texts[: self._shown.texts])
+
+    @property
+    def text_diff(self) -> str:
+        return "".join(self._track.texts[self._before.texts : self._shown.texts])
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self._track.tokens[: self.length]
+
+    @property
+    def token_ids_diff(self) -> list[int]:
+        return self._track.tokens[self._before.tokens : self.length]
+
+    @property
+    def length(self) -> int:
+        return self._shown.tokens
+
+    @property
+    def finish_reason(self) -> str | None:
+        """One of "stop", "length" and "cancelled"; None until the output ends, and if its request failed."""
+        finish = self._shown.finish
+        return FINISH_REASONS[finish.reason] if finish else None
+
+    @property
+    def stop_reason(self) -> int | str | None:
+        """The entry of `stop` or `stop_token_ids` that ended the output."""
+        finish = self._shown.finish
+        kind = finish.WhichOneof("stop") if finish else None
+        return getattr(finish, kind) if kind else None
+
+    @property
+    def logprobs(self) -> list[dict[int, Logprob]] | None:
+        """For each token, it and the likeliest ones. None unless asked for."""
+        return self._rows(self._logprobs, self._track.logprobs, 0, self.length)
+
+    @property
+    def logprobs_diff(self) -> list[dict[int, Logprob]] | None:
+        return self._rows(self._logprobs, self._track.logprobs, self._before.tokens, self.length)
+
+    @property
+    def prompt_logprobs(self) -> list[dict[int, Logprob]] | None:
+        """Entry i scores prompt token i + 1, and the last entry the first generated token."""
+        scores = self._track.prompt_logprobs
+        return self._rows(self._prompt_logprobs, scores, 0, len(scores.ranks) if scores and self.length else 0)
+
+    @property
+    def cumulative_logprob(self) -> float | None:
+        """The sum over the generated tokens. None unless `logprobs` was asked for."""
+        if (scores := self._track.logprobs) is None:
+            return None
+        with self._guard():
+            width = len(scores.values) // max(len(scores.ranks), 1)
+            return math.fsum(scores.values[row * width] for row in range(self.length))
+
+    @property
+    def generation_logits(self) -> "torch.Tensor | None":
+        """[tokens, vocabulary], the caller's to keep and to change. None unless asked for."""
+        return self._track.logits.tensor(self.length) if self._track.logits else None
+
+    def __repr__(self) -> str:
+        shown = f"text={self.text!r}, token_ids={self.token_ids}, finish_reason={self.finish_reason!r}"
+        return f"CompletionOutput(index={self.index}, {shown})"
+
+    @property
+    def _shown(self) -> _Mark:
+        return self._frozen or self._latest
+
+    @property
+    def _latest(self) -> _Mark:
+        return _Mark(len(self._track.tokens), len(self._track.texts), self._track.finish)
+
+    def _guard(self) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext() if self._ledger.inherited else self._ledger.lock
+
+    def _rows(
+        self, built: list[dict[int, Logprob]], scores: Logprobs | None, start: int, stop: int
+    ) -> list[dict[int, Logprob]] | None:
+        if scores is None:
+            return None
+        with self._guard():
+            _extend_rows(built, scores, stop)
+        return built[start:stop]
+
+
+class RequestOutput:
+    """A request, finished or not. Wait with `result()` or `await`; follow with `for` or `async for`.
+
+    Each step of an iteration yields this same object. One consumer at a time may iterate it.
+    """
+
+    def __init__(self, state: RequestState, ledger: Ledger, abort: Callable[[list[RequestState]], None]) -> None:
+        self.outputs = [CompletionOutput(index, track, ledger) for index, track in enumerate(state.tracks)]
+        self._state = state
+        self._ledger = ledger
+        self._abort = abort
+        self._yielded = [_START] * len(self.outputs)
+        self._mid_stream = False  # Frozen at a step that is not the last.
+        self._exhausted = False
+
+    @property
+    def request_id(self) -> int:
+        return self._state.id
+
+    @property
+    def prompt(self) -> str | None:
+        """The prompt, if it was given as text."""
+        return self._state.prompt
+
+    @property
+    def prompt_token_ids(self) -> list[int]:
+        """For text or a chat, empty until the worker has tokenized it."""
+        return self._state.prompt_token_ids
+
+    @property
+    def finished(self) -> bool:
+        return self._state.done and not self._mid_stream
+
+    @property
+    def cached_tokens(self) -> int:
+        """Prompt tokens that came from the prefix cache."""
+        return self._state.cached_tokens or 0
+
+    @property
+    def decoding_iter(self) -> int:
+        return max(output.length for output in self.outputs)
+
+    @property
+    def context_logits(self) -> "torch.Tensor | None":
+        """[prompt tokens, vocabulary]. None unless asked for, and until the prompt has been computed."""
+        state = self._state
+        if state.context_logits is None or state.cached_tokens is None:
+            return None
+        return state.context_logits.tensor(len(state.prompt_token_ids))
+
+    def abort(self) -> None:
+        """Returns at once. Outputs that have not ended yet end as "cancelled"."""
+        self._abort([self._state])
+
+    def aborted(self) -> bool:
+        return self._state.aborted
+
+    def result(self, timeout: float | None = None) -> "RequestOutput":
+        """Waits for the end. After a `TimeoutError` the request goes on."""
+        self._block(self._state.on_done, self._is_done, timeout)
+        return self._conclude()
+
+    async def aresult(self) -> "RequestOutput":
+        """Waits for the end. Cancelling the wait aborts the request."""
+        await self._suspend(self._state.on_done, self._is_done)
+        return self._conclude()
+
+    def __await__(self) -> Generator[Any, None, "RequestOutput"]:
+        return self.aresult().__await__()
+
+    def __iter__(self) -> Iterator["RequestOutput"]:
+        try:
+            while step := next(self, None):
+                yield step
+        finally:
+            self._thaw()
+
+    def __next__(self) -> "RequestOutput":
+        self._block(self._step_waiters, self._has_step, None)
+        return self._step(StopIteration)
+
+    def __aiter__(self) -> AsyncIterator["RequestOutput"]:
+        steps = _AsyncSteps(self)
+        weakref.finalize(steps, self._left_loop, asyncio.current_task()).atexit = False
+        return steps
+
+    async def __anext__(self) -> "RequestOutput":
+        await self._suspend(self._step_waiters, self._has_step)
+        return self._step(StopAsyncIteration)
+
+    def __repr__(self) -> str:
+        shown = f"prompt={self.prompt!r}, outputs={self.outputs}, finished={self.finished}"
+        return f"RequestOutput(request_id={self.request_id}, {shown})"
+
+    @property
+    def _step_waiters(self) -> list[Waiter]:
+        return self._state.on_news if self._state.streaming else self._state.on_done
+
+    def _is_done(self) -> bool:
+        return self._state.done
+
+    def _has_step(self) -> bool:
+        return self._state.done or (self._state.streaming and self._marks() != self._yielded)
+
+    def _marks(self) -> list[_Mark]:
+        return [output._latest for output in self.outputs]
+
+    def _step(self, stop: type[Exception]) -> "RequestOutput":
+        if self._exhausted:
+            raise stop
+        state = self._state
+        with contextlib.nullcontext() if state.done else self._ledger.lock:
+            marks, done = self._marks(), state.done
+        if done and state.error and (marks == self._yielded or not state.streaming):
+            self._conclude()  # What came before the failure has been yielded.
+        for output, before, mark in zip(self.outputs, self._yielded, marks, strict=True):
+            output._before, output._frozen = before, mark
+        self._yielded = marks
+        self._exhausted = done and not state.error
+        self._mid_stream = not self._exhausted
+        return self
+
+    def _thaw(self) -> None:
+        if self._mid_stream:
+            self._mid_stream = False
+            for output, mark in zip(self.outputs, self._yielded, strict=True):
+                output._before, output._frozen = mark, None
+
+    def _conclude(self) -> "RequestOutput":
+        self._thaw()
+        if self._state.error:
+            raise self._state.error()
+        return self
+
+    def _left_loop(self, task: "asyncio.Task[Any] | None") -> None:
+        """An `async for` has dropped its iterator. A cancellation in the loop's body shows only here."""
+        self._thaw()
+        if task and task.cancelling() and not self._state.done:
+            with contextlib.suppress(RuntimeError):  # A finalizer takes no lock, so the loop does it.
+                task.get_loop().call_soon_threadsafe(self.abort)
+
+    @contextlib.contextmanager
+    def _listening(self, waiters: list[Waiter], ready: Callable[[], bool], waiter: Waiter) -> Iterator[bool]:
+        """Yields whether there is still something to wait for."""
+        self._ledger.check_process()
+        with self._ledger.lock:
+            if waiting := not ready():
+                waiters.append(waiter)
+        try:
+            yield waiting
+        finally:
+            with contextlib.suppress(ValueError):
+                waiters.remove(waiter)
+
+    def _block(self, waiters: list[Waiter], ready: Callable[[], bool], timeout: float | None) -> None:
+        while not ready():
+            gate = threading.Lock()
+            gate.acquire()
+            seconds = -1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+            with self._listening(waiters, ready, gate.release) as waiting:
+                if waiting and not gate.acquire(timeout=seconds):
+                    raise TimeoutError(f"request {self.request_id} did not finish within {timeout} s")
+
+    async def _suspend(self, waiters: list[Waiter], ready: Callable[[], bool]) -> None:
+        while not ready():
+            future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+            with self._listening(waiters, ready, future) as waiting:
+                try:
+                    if waiting:
+                        await future
+                except asyncio.CancelledError:
+                    self.abort()
+                    raise
+
+
+class _AsyncSteps:
+    """A plain object, unlike an async generator, is dropped at the moment that its loop is left."""
+
+    def __init__(self, output: RequestOutput) -> None:
+        self._output = output
+
+    def __aiter__(self) -> "_AsyncSteps":
+        return self
+
+    async def __anext__(self) -> RequestOutput:
+        return await self._output.__anext__()

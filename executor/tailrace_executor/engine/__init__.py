@@ -1,0 +1,25 @@
+"""The seam between the worker and whatever computes tokens. Importing it loads no torch."""
+
+from tailrace_executor.engine.api import (
+    Engine,
+    EngineContext,
+    EngineInfo,
+    LogitsRows,
+    Sampling,
+    SequenceRequest,
+    SequenceState,
+    StepOutput,
+    StepStats,
+)
+
+__all__ = [
+    "Engine",
+    "EngineContext",
+    "EngineInfo",
+    "LogitsRows",
+    "Sampling",
+    "SequenceRequest",
+    "SequenceState",
+    "StepOutput",
+    "StepStats",
+]

@@ -1,0 +1,75 @@
+"""Settings that follow from the model, the device and free memory."""
+
+import torch
+
+from tailrace_executor.engine.attention import LayerShape
+from tailrace_executor.engine.hf import Checkpoint
+from tailrace_executor.memory import available_memory, format_bytes
+from tailrace_rpc.errors import LoadError
+from tailrace_rpc.v1.control_pb2 import WorkerConfig
+
+_CPU_CACHE_SHARE = 0.25  # The rest is for logits, activations and the caller.
+_UNSTATED_CONTEXT = 2048
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    index = int(name.partition(":")[2] or 0)
+    if index >= torch.cuda.device_count():
+        raise LoadError(f"device={name!r}, but torch finds {torch.cuda.device_count()} CUDA devices")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def pick_dtype(name: str, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return checkpoint.dtype if device.type == "cuda" else torch.float32
+    dtype: torch.dtype = getattr(torch, name)
+    return dtype
+
+
+def pick_max_seq_len(config: WorkerConfig, checkpoint: Checkpoint) -> int:
+    context = checkpoint.context_length
+    if context and config.max_seq_len > context:
+        raise LoadError(f"max_seq_len={config.max_seq_len} is more than the model's context of {context} tokens")
+    return config.max_seq_len or context or _UNSTATED_CONTEXT
+
+
+def pick_max_num_tokens(config: WorkerConfig, device: torch.device, max_seq_len: int) -> int:
+    # On a CPU a larger step gains nothing, and keeps decoding sequences and aborts waiting.
+    usual = 8192 if device.type == "cuda" else 512
+    return config.max_num_tokens or (usual if config.enable_chunked_prefill else max(usual, max_seq_len))
+
+
+def check_fits(what: str, size: int, device: torch.device) -> None:
+    if size > (free := _free_memory(device)):
+        raise LoadError(
+            f"too little memory: {what} takes {format_bytes(size)}, and {device} has {format_bytes(free)} free"
+        )
+
+
+def pick_num_blocks(
+    config: WorkerConfig, shapes: list[LayerShape], dtype: torch.dtype, device: torch.device, max_seq_len: int
+) -> int:
+    cache = config.kv_cache_config
+    token_bytes = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes) * dtype.itemsize
+    block_bytes = token_bytes * cache.tokens_per_block
+    if cache.max_tokens:
+        blocks = -(-cache.max_tokens // cache.tokens_per_block)
+    else:
+        share = cache.free_gpu_memory_fraction if device.type == "cuda" else _CPU_CACHE_SHARE
+        # Room for a full batch of full contexts, or for as much cached text as a default batch would hold.
+        wanted = max(config.max_batch_size, 256) * -(-max_seq_len // cache.tokens_per_block)
+        blocks = max(min(wanted, int(share * _free_memory(device)) // block_bytes), 1)
+    check_fits(f"a KV cache of {blocks * cache.tokens_per_block} tokens", blocks * block_bytes, device)
+    return blocks
+
+
+def _free_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(device)[0]
+    return available_memory()

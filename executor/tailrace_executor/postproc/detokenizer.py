@@ -1,0 +1,57 @@
+"""Incremental decoding whose pieces always join to the one-shot decoding of the same tokens.
+
+Each call decodes a short window: the tokens that last became final, for context, and those since.
+Text stays tentative while later tokens could still change it:
+- U+FFFD at the end may be the start of a character;
+- in a run of byte-fallback tokens, one invalid byte turns the whole run into U+FFFD.
+"""
+
+import re
+from functools import lru_cache
+
+from tokenizers import Tokenizer
+
+_BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+_DROPPED, _SPECIAL, _BYTE, _TEXT = range(4)
+
+
+class Vocabulary:
+    """A tokenizer, and what kind of token each id is."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        self._special = {number for number, token in tokenizer.get_added_tokens_decoder().items() if token.special}
+        self.kind = lru_cache(maxsize=None)(self._kind)
+
+    def _kind(self, token: int) -> int:
+        piece = self.tokenizer.id_to_token(token)
+        if piece is None:  # Models often have more rows of logits than the tokenizer has tokens.
+            return _DROPPED
+        return _SPECIAL if token in self._special else _BYTE if _BYTE_TOKEN.fullmatch(piece) else _TEXT
+
+
+class Detokenizer:
+    def __init__(self, vocabulary: Vocabulary, skip_special_tokens: bool) -> None:
+        self._vocabulary = vocabulary
+        self._skipped = _SPECIAL if skip_special_tokens else _DROPPED
+        self._window: list[int] = []
+        self._context = 0  # Tokens at the window's start that are only context.
+        self._given = 0  # Characters of the window's text that were returned already.
+        self.tentative = ""  # What follows the text returned so far, if the output ends here.
+
+    def add(self, token: int) -> str:
+        """The text that has become final."""
+        kind = self._vocabulary.kind(token)
+        if kind <= self._skipped:
+            return ""
+        decode = self._vocabulary.tokenizer.decode
+        self._window.append(token)
+        text: str = decode(self._window, False)
+        end = self._given if kind == _BYTE else len(text) - text.endswith("\ufffd")
+        end = max(end, self._given)
+        final, self.tentative, self._given = text[self._given : end], text[end:], end
+        if final and not self.tentative:
+            del self._window[: self._context]
+            self._context = len(self._window)
+            self._given = len(decode(self._window, False))
+        return final

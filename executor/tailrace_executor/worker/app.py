@@ -1,0 +1,93 @@
+"""Puts a worker together: the gRPC server on a side thread, signals, and the exit."""
+
+import asyncio
+import contextlib
+import os
+import signal
+import sys
+import threading
+from collections.abc import Coroutine
+from typing import Any, NoReturn, TypeVar
+
+import grpc
+
+from tailrace_executor.worker.control import ControlService
+from tailrace_executor.worker.lifecycle import Lifecycle
+from tailrace_executor.worker.telemetry import TelemetryService
+from tailrace_rpc import methods
+from tailrace_rpc.keys import Key
+from tailrace_rpc.server import Handler, bind, make_server
+from tailrace_rpc.signing import Verifier
+
+T = TypeVar("T")
+
+_CLOSING_SECONDS = 0.25  # For last replies to leave. Streams that are still open then are cut.
+
+
+class Worker:
+    """Made on the main thread, which then calls `listen` and `run`."""
+
+    def __init__(self, key: Key, *, keepalive: bool = True, drain_timeout: float = 0) -> None:
+        self._aio = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._aio.run_forever, name="tailrace-grpc", daemon=True)
+        self._thread.start()
+        self._life, self._server = self._call(self._assemble(key, keepalive, drain_timeout))
+        self._watch_signals()
+
+    def listen(self, address: str) -> str:
+        """Starts to answer calls, and returns the address with its port filled in."""
+        return self._call(self._listen(address))
+
+    def run(self) -> NoReturn:
+        self._life.run_main_thread()
+        self._thread.join()  # The gRPC thread ends the process.
+        sys.exit(1)
+
+    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._aio).result()
+
+    async def _assemble(self, key: Key, keepalive: bool, drain_timeout: float) -> tuple[Lifecycle, grpc.aio.Server]:
+        life = Lifecycle(drain_timeout)
+        await life.health.set_ready(False)
+        control, telemetry = ControlService(life, key), TelemetryService(life)
+        handlers: dict[methods.Method[Any, Any], Handler] = {
+            methods.INIT_WORKER: control.init_worker,
+            methods.ATTACH: control.attach,
+            methods.ABORT: control.abort,
+            methods.SHUTDOWN: control.shutdown,
+            methods.GET_WORKER_INFO: control.get_worker_info,
+            methods.FETCH_STATS: telemetry.fetch_stats,
+            methods.FETCH_KV_CACHE_EVENTS: telemetry.fetch_kv_cache_events,
+        }
+        verifier = Verifier(key, life.instance_id)
+        return life, make_server(handlers, verifier, life.health.service, keepalive=keepalive)
+
+    async def _listen(self, address: str) -> str:
+        self._life.address = bind(self._server, address)
+        await self._server.start()
+        self._life.spawn(self._exit_at_end())
+        return self._life.address
+
+    async def _exit_at_end(self) -> None:
+        await self._life.ended
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._server.stop(_CLOSING_SECONDS), 2 * _CLOSING_SECONDS)
+        # The main thread may be deep in a load or a step, and nothing is left that the kernel does not free.
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+        os._exit(self._life.exit_status)
+
+    def _watch_signals(self) -> None:
+        """Python handlers wait for the main thread, which may be stuck. The wake-up descriptor does not."""
+        reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        stopping = (signal.SIGTERM, signal.SIGINT)
+        for number in stopping:
+            signal.signal(number, lambda *_: None)
+        signal.set_wakeup_fd(writer)
+
+        def on_signal() -> None:
+            if os.read(reader, 1)[0] in stopping:  # The first drains; a second does not wait.
+                self._life.stop(drain=not self._life.stopping)
+
+        self._aio.call_soon_threadsafe(self._aio.add_reader, reader, on_signal)

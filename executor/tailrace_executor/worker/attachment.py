@@ -1,0 +1,124 @@
+"""One client's place in the worker: its request pipe, its arena, and the requests that it has not settled."""
+
+import itertools
+import secrets
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+import zmq
+
+from tailrace_executor.engine import LogitsRows
+from tailrace_executor.worker.intake import Plan
+from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Region
+from tailrace_rpc.internal.v1.processes_pb2 import Delivery
+from tailrace_rpc.keys import Key
+from tailrace_rpc.limits import INDEX_BITS, REQUEST_BITS
+from tailrace_rpc.pipes import AttachmentKeys, Receiver
+from tailrace_shm import ArenaWriter
+
+# The engine's sequence id is the client's number shifted left by this much, plus the output id.
+CLIENT_SHIFT = REQUEST_BITS + INDEX_BITS
+OUTPUT_MASK = (1 << CLIENT_SHIFT) - 1
+_numbers = itertools.count()
+
+
+class Outbox:
+    """What has gathered for one client since its last frame."""
+
+    def __init__(self, client: int) -> None:
+        self.delivery = Delivery(client=client)
+        self.outputs: list[int] = []  # The token columns, which lists gather faster than a message would.
+        self.tokens: list[int] = []
+        self.bulk = 0  # Roughly the bytes of prompts, logprobs and errors in the delivery.
+        self._sealed: list[Delivery] = []
+
+    def seal(self) -> None:
+        """Starts a new delivery."""
+        self.delivery.frame.token_outputs.extend(self.outputs)
+        self.delivery.frame.tokens.extend(self.tokens)
+        self._sealed.append(self.delivery)
+        self.delivery, self.outputs, self.tokens, self.bulk = Delivery(client=self.delivery.client), [], [], 0
+
+    def take(self) -> list[Delivery]:
+        self.seal()
+        sealed, self._sealed = self._sealed, []
+        return sealed
+
+
+@dataclass(eq=False, slots=True)
+class Request:
+    """It lives from its arrival until the client settles it, which may be well after its last token."""
+
+    id: int
+    client: "Attachment"
+    outbox: Outbox
+    plan: Plan
+    arrived: float
+    unfinished: int  # Outputs whose end has not been sent.
+    running: set[int] = field(default_factory=set)  # Its sequences that the engine has.
+    regions: list[tuple[int, LogitsRows]] = field(default_factory=list)  # With their offsets.
+    prefilled: bool = False
+
+
+class Attachment:
+    """Made on the gRPC thread; from `Loop.attach` on, only the engine loop touches it."""
+
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], key: Key, result_address: str, nonce: bytes) -> None:
+        self.number = next(_numbers)
+        self.id = secrets.token_hex(16)  # Unguessable, since it lets its holder abort requests.
+        self.keys = AttachmentKeys.derive(key, self.id, nonce)
+        self.result_address = result_address
+        self.pipe = Receiver(context).expect(self.keys.requests)
+        try:
+            self.arena = ArenaWriter()
+        except OSError:
+            self.pipe.close()
+            raise
+        self.outbox = Outbox(self.number)
+        self.requests: dict[int, Request] = {}
+        self.held: OrderedDict[int, Request] = OrderedDict()  # Waiting for room for their logits.
+        self.logits_bytes = 0  # Reserved for `requests`.
+        self.last_request_id = 0
+        self.early_aborts: set[int] = set()  # Above last_request_id: they overtook their requests.
+        self.settled_regions: set[int] = set()  # The client's own, until it releases them.
+
+    def reserve_logits(self, request: Request, columns: int, accepted: Accepted) -> None:
+        """Gives the request its regions, the context's first. Raises MemoryError with none reserved."""
+        plan = request.plan
+        self.logits_bytes += plan.logits_bytes
+        wanted: list[tuple[Region, int]] = [(accepted.context_logits, plan.context_rows)] if plan.context_rows else []
+        if plan.generation_rows:
+            wanted += [(accepted.generation_logits.add(), plan.generation_rows) for _ in range(plan.n)]
+        try:
+            for region, rows in wanted:
+                offset = self.arena.reserve(rows * columns * 4)
+                request.regions.append((offset, LogitsRows(self.arena.view(offset, rows * columns * 4), columns * 4)))
+                region.offset, region.rows, region.columns, region.dtype = offset, rows, columns, "float32"
+        except MemoryError:
+            self.logits_bytes -= plan.logits_bytes
+            while request.regions:
+                self.arena.free(request.regions.pop()[0])
+            raise
+
+    def forget(self, request: Request, *, keep_regions: bool) -> None:
+        """For a request that the engine no longer has. Kept regions count against no limit."""
+        del self.requests[request.id]
+        if request.regions:
+            self.logits_bytes -= request.plan.logits_bytes
+        for offset, rows in request.regions:
+            if keep_regions:
+                self.arena.shrink(offset, rows.filled_bytes)
+                self.settled_regions.add(offset)
+            else:
+                self.arena.free(offset)
+        request.regions.clear()
+
+    def release(self, offset: int) -> None:
+        """Offsets come from the client: any that it does not hold is passed over."""
+        if offset in self.settled_regions:
+            self.settled_regions.remove(offset)
+            self.arena.free(offset)
+
+    def close(self) -> None:
+        self.pipe.close()
+        self.arena.close()

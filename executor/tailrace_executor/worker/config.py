@@ -1,0 +1,51 @@
+"""Checks a WorkerConfig, and fills in the defaults that depend on neither model nor device."""
+
+import math
+import re
+
+from tailrace_rpc.errors import LoadError
+from tailrace_rpc.v1.control_pb2 import KvCacheConfig, WorkerConfig
+
+_DEFAULTS = WorkerConfig(
+    dtype="auto",
+    device="auto",
+    engine="tailrace_executor.engine.torch_engine:TorchEngine",
+    max_batch_size=256,
+    enable_chunked_prefill=True,
+    enable_iter_perf_stats=True,
+    iter_stats_max_iterations=4096,
+    max_queued_requests=65536,
+    max_unread_bytes=256 << 20,
+    stall_timeout=60,
+    kv_cache_config=KvCacheConfig(
+        enable_block_reuse=True,
+        free_gpu_memory_fraction=0.9,
+        tokens_per_block=32,
+        event_buffer_max_size=16384,
+    ),
+)
+_DTYPES = ("auto", "float32", "bfloat16", "float16")
+_MAY_BE_ZERO = {"event_buffer_max_size"}
+
+
+def resolve_config(given: WorkerConfig) -> WorkerConfig:
+    config = WorkerConfig()
+    config.MergeFrom(_DEFAULTS)
+    config.MergeFrom(given)
+    if not config.model:
+        raise LoadError("model must name a Hugging Face model or a folder")
+    for field, value in [*config.ListFields(), *config.kv_cache_config.ListFields()]:
+        if type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and field.name in _MAY_BE_ZERO)):
+            least = "0 or more" if field.name in _MAY_BE_ZERO else "above 0"
+            raise LoadError(f"{field.name} must be {least}, not {value}")
+    if (fraction := config.kv_cache_config.free_gpu_memory_fraction) > 1:
+        raise LoadError(f"free_gpu_memory_fraction must be at most 1, not {fraction}")
+    if config.dtype not in _DTYPES:
+        raise LoadError(f"dtype must be one of {', '.join(_DTYPES)}, not {config.dtype!r}")
+    if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", config.device):
+        raise LoadError(f"device must be auto, cpu, cuda or cuda:N, not {config.device!r}")
+    if config.skip_tokenizer_init and config.tokenizer:
+        raise LoadError("tokenizer names one, but skip_tokenizer_init asks for none")
+    if config.enable_iter_req_stats and not config.enable_iter_perf_stats:
+        raise LoadError("enable_iter_req_stats needs enable_iter_perf_stats")
+    return config

@@ -1,0 +1,238 @@
+"""The life of a request in the worker, between the clients' frames and the engine.
+
+Invariant: a request that arrives gets one ending for each output, or one failure, in its outbox.
+"""
+
+import logging
+import time
+
+from grpc import StatusCode
+
+from tailrace_executor.engine import SequenceRequest, StepOutput
+from tailrace_executor.memory import available_memory, format_bytes
+from tailrace_executor.worker.attachment import CLIENT_SHIFT, OUTPUT_MASK, Attachment, Outbox, Request
+from tailrace_executor.worker.intake import Intake
+from tailrace_executor.worker.loader import Loaded
+from tailrace_executor.worker.post import Post
+from tailrace_executor.worker.stats import Stats
+from tailrace_rpc.errors import RequestError, describe
+from tailrace_rpc.internal.v1.frames_pb2 import Accepted, RequestFrame, Submission
+from tailrace_rpc.limits import INDEX_BITS, REQUEST_BITS
+from tailrace_rpc.v1.inference_pb2 import (
+    FINISH_REASON_CANCELLED,
+    FINISH_REASON_LENGTH,
+    FINISH_REASON_STOP,
+    Finish,
+)
+
+logger = logging.getLogger("tailrace.worker")
+
+_CANCELLED = Finish(reason=FINISH_REASON_CANCELLED)
+_LENGTH = Finish(reason=FINISH_REASON_LENGTH)
+_STOP = Finish(reason=FINISH_REASON_STOP)
+_MAX_ABORT_LEAD = 1 << 20  # How far above the last id seen an abort is remembered.
+
+
+class Dispatcher:
+    def __init__(self, loaded: Loaded, intake: Intake, post: Post, stats: Stats) -> None:
+        self.clients: dict[int, Attachment] = {}
+        self.running: dict[int, Request] = {}  # By sequence id: all that the engine has.
+        self.refusal: RequestError | None = None  # Once set, every new request gets this.
+        self._engine = loaded.engine
+        self._max_queued = loaded.info.limits.max_queued_requests
+        self._max_logits_bytes = loaded.info.limits.max_logits_bytes
+        self._intake = intake
+        self._post = post
+        self._stats = stats
+
+    def receive(self, client: Attachment, frame: RequestFrame) -> None:
+        self._post.acknowledge(client, frame.acknowledged, probe=frame.probe)
+        for request_id in frame.settled:
+            self._settle(client, request_id, keep_regions=True)
+        for request_id in frame.abandoned:
+            self._settle(client, request_id, keep_regions=False)
+        for offset in frame.released:
+            client.release(offset)
+        self._start_held(client)
+        for submission in frame.submissions:
+            if client.last_request_id < submission.request_id < 1 << REQUEST_BITS:
+                self._report_lost(client, submission.request_id - 1)
+                client.last_request_id = submission.request_id
+                self._submit(client, submission)
+        self._report_lost(client, frame.last_request_id)
+
+    def abort(self, client: Attachment, request_ids: list[int]) -> None:
+        for request_id in request_ids:
+            if request := client.requests.get(request_id):
+                self._cancel(request)
+            elif 0 < request_id - client.last_request_id <= _MAX_ABORT_LEAD:
+                client.early_aborts.add(request_id)
+        self._start_held(client)
+
+    def fail_all(self, client: Attachment, error: RequestError, *, forget: bool = False) -> None:
+        """With `forget`, the client is not expected to settle them."""
+        for request in list(client.requests.values()):
+            if request.running or request.id in client.held:
+                self.fail(request, error)
+            if forget:
+                client.forget(request, keep_regions=True)
+
+    def fail(self, request: Request, error: BaseException) -> None:
+        request.client.held.pop(request.id, None)
+        for sequence_id in list(request.running):
+            self._drop(sequence_id, abort=True)
+        self._stats.finished["error"] += request.unfinished
+        request.unfinished = 0
+        self._post.fail(request.outbox, request.id, error)
+
+    def detach(self, client: Attachment) -> None:
+        for request in list(client.requests.values()):
+            self._stats.finished["cancelled"] += request.unfinished
+            self._cancel(request)
+            client.forget(request, keep_regions=True)
+        del self.clients[client.number]
+
+    def ended(self, client: Attachment, output_id: int, finish: Finish) -> None:
+        """A postprocessor has sent an output's end. After a stop string, the engine still runs it."""
+        if (sequence_id := client.number << CLIENT_SHIFT | output_id) in self.running:
+            self._end(sequence_id, finish, abort=True)
+        request = client.requests.get(output_id >> INDEX_BITS)
+        if request and request.unfinished:
+            request.unfinished -= 1
+            self._stats.count_ending(finish.reason)
+            if not request.unfinished:
+                self._stats.request_latency.observe(time.monotonic() - request.arrived)
+
+    def route(self, step: StepOutput, began: float) -> None:
+        """Sorts a step's results into outboxes."""
+        running, post = self.running, self._post
+        for sequence_id in step.started:
+            self._stats.count_start(began - running[sequence_id].arrived)
+        for sequence_id, cached in step.prefilled.items():
+            if not (request := running[sequence_id]).prefilled:
+                request.prefilled = True
+                self._stats.count_prefill(len(request.plan.prompt), cached, time.monotonic() - request.arrived)
+                post.frame(request.outbox).prefilled.add(request_id=request.id, cached_tokens=cached)
+        for prompt, scores in ((True, step.prompt_logprobs), (False, step.logprobs)):
+            for sequence_id, rows in scores.items():
+                frame = post.frame(running[sequence_id].outbox, bulk=8 * len(rows.values))
+                frame.scores.add(output_id=sequence_id & OUTPUT_MASK, prompt=prompt, rows=rows)
+
+        outbox: Outbox | None = None
+        for sequence_id, token in zip(step.ids, step.tokens, strict=True):
+            if (own := running[sequence_id].outbox) is not outbox:
+                post.frame(outbox := own)
+            own.outputs.append(sequence_id & OUTPUT_MASK)
+            own.tokens.append(token)
+
+        for sequence_id, end in step.finished.items():
+            if end in running[sequence_id].plan.stop_token_ids:
+                self._end(sequence_id, Finish(reason=FINISH_REASON_STOP, stop_token_id=end), abort=False)
+            else:
+                self._end(sequence_id, _LENGTH if end is None else _STOP, abort=False)
+        failed = {self._drop(sequence_id, abort=False): error for sequence_id, error in step.failed.items()}
+        for request, error in failed.items():
+            self.fail(request, error)
+
+    def _submit(self, client: Attachment, submission: Submission) -> None:
+        request_id = submission.request_id
+        aborted = request_id in client.early_aborts
+        client.early_aborts.discard(request_id)
+        try:
+            if self.refusal:
+                raise self.refusal.with_traceback(None)
+            if len(client.requests) >= self._max_queued:
+                cause = f"this client has {self._max_queued} unfinished requests, which is max_queued_requests"
+                raise RequestError(cause, StatusCode.RESOURCE_EXHAUSTED)
+            plan = self._intake.plan(submission.request)
+        except Exception as error:
+            if not isinstance(error, RequestError):
+                logger.exception("could not take a request")
+            self._stats.finished["error"] += 1
+            self._post.fail(client.outbox, request_id, error)
+            return
+        request = Request(request_id, client, client.outbox, plan, time.monotonic(), unfinished=plan.n)
+        client.requests[request_id] = request
+        if aborted or plan.logits_bytes:
+            client.held[request_id] = request
+            self._cancel(request) if aborted else self._start_held(client)
+        else:
+            self._start(request)
+
+    def _start_held(self, client: Attachment) -> None:
+        """Requests for logits start in order, as the client's limit and free memory allow."""
+        while client.held:
+            request = next(iter(client.held.values()))
+            wanted = request.plan.logits_bytes
+            if client.logits_bytes + wanted > self._max_logits_bytes:
+                return
+            # Reserved pages are taken only when written, so what is reserved counts as spent.
+            reserved = sum(other.logits_bytes for other in self.clients.values())
+            if wanted <= (free := available_memory() - reserved):
+                self._start(client.held.pop(request.id))
+            elif client.logits_bytes:
+                return
+            else:
+                cause = f"the logits may take {format_bytes(wanted)}; free memory is {format_bytes(max(free, 0))}"
+                self.fail(request, RequestError(cause, StatusCode.RESOURCE_EXHAUSTED))
+
+    def _start(self, request: Request) -> None:
+        plan, client = request.plan, request.client
+        accepted = Accepted(request_id=request.id, prompt_token_ids=plan.prompt if plan.prompt_is_news else ())
+        try:
+            if plan.logits_bytes:
+                client.reserve_logits(request, self._engine.info.vocab_size, accepted)
+            self._post.accept(request.outbox, accepted, plan.text)
+            logits = [rows for _, rows in request.regions]
+            for index in range(plan.n):
+                sequence = SequenceRequest(
+                    id=client.number << CLIENT_SHIFT | request.id << INDEX_BITS | index,
+                    prompt=plan.prompt,
+                    max_tokens=plan.max_tokens,
+                    index=index,
+                    sampling=plan.sampling,
+                    end_token_ids=plan.end_token_ids,
+                    cache_salt=plan.cache_salt,
+                    logprobs=plan.logprobs,
+                    prompt_logprobs=plan.prompt_logprobs,
+                    context_logits=logits[0] if plan.context_rows and not index else None,
+                    generation_logits=logits[index - plan.n] if plan.generation_rows else None,
+                )
+                self._engine.add(sequence)
+                self.running[sequence.id] = request
+                request.running.add(sequence.id)
+        except (RequestError, MemoryError) as error:
+            logger.debug("request %d could not start: %s", request.id, describe(error))
+            self.fail(request, error)
+
+    def _cancel(self, request: Request) -> None:
+        if request.client.held.pop(request.id, None):
+            for index in range(request.plan.n):
+                self._post.end(request.outbox, request.id << INDEX_BITS | index, _CANCELLED)
+        for sequence_id in list(request.running):
+            self._end(sequence_id, _CANCELLED, abort=True)
+
+    def _settle(self, client: Attachment, request_id: int, *, keep_regions: bool) -> None:
+        if request := client.requests.get(request_id):
+            self._stats.finished["cancelled"] += request.unfinished  # Where the client gave it up early.
+            self._cancel(request)
+            client.forget(request, keep_regions=keep_regions)
+
+    def _end(self, sequence_id: int, finish: Finish, *, abort: bool) -> None:
+        self._post.end(self._drop(sequence_id, abort=abort).outbox, sequence_id & OUTPUT_MASK, finish)
+
+    def _drop(self, sequence_id: int, *, abort: bool) -> Request:
+        if abort:
+            self._engine.abort(sequence_id)
+        request = self.running.pop(sequence_id)
+        request.running.remove(sequence_id)
+        self._stats.completed += 1
+        return request
+
+    def _report_lost(self, client: Attachment, last_id: int) -> None:
+        """Fails the ids up to `last_id` that never arrived."""
+        if (lost := last_id - client.last_request_id) > 0:
+            error = RequestError("the request was lost on its way to the worker", StatusCode.DATA_LOSS)
+            self._post.fail(client.outbox, client.last_request_id + 1, error, following=lost - 1)
+            client.last_request_id = last_id
+            client.early_aborts = {request_id for request_id in client.early_aborts if request_id > last_id}

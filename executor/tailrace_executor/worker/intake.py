@@ -1,0 +1,214 @@
+"""Checks a request and tokenizes its prompt. Every error names the field and its limit."""
+
+import json
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from grpc import StatusCode
+
+from tailrace_executor.engine import Sampling
+from tailrace_executor.memory import format_bytes
+from tailrace_executor.worker.loader import Loaded
+from tailrace_rpc.errors import RequestError, describe
+from tailrace_rpc.internal.v1.processes_pb2 import TextJob
+from tailrace_rpc.limits import MAX_LOGPROBS, MAX_N, MAX_PROMPT_BYTES, MAX_STOP_BYTES, MAX_STOP_STRINGS
+from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
+
+_DEFAULT_MAX_TOKENS = 32
+
+
+@dataclass(slots=True)
+class Plan:
+    """A request that can run, with every default filled in."""
+
+    prompt: list[int]
+    prompt_is_news: bool  # The client does not have these ids.
+    n: int
+    max_tokens: int
+    sampling: Sampling
+    end_token_ids: frozenset[int]
+    stop_token_ids: frozenset[int]  # The request's own, among end_token_ids.
+    cache_salt: str
+    logprobs: int | None
+    prompt_logprobs: int | None
+    context_rows: int  # Rows of logits to reserve; 0 where none are asked for.
+    generation_rows: int
+    logits_bytes: int
+    text: TextJob | None
+
+
+class Intake:
+    def __init__(self, loaded: Loaded) -> None:
+        self._tokenizer = loaded.tokenizer
+        self._model = model = loaded.engine.info
+        limits = loaded.info.limits
+        self._max_logits_bytes = limits.max_logits_bytes
+        cache_tokens = model.num_blocks * model.tokens_per_block or model.max_seq_len
+        self._max_total = min(model.max_seq_len, cache_tokens)
+        prompt_limits = [
+            (model.max_seq_len, "max_seq_len"),
+            (limits.max_input_len, "max_input_len"),
+            (cache_tokens, "the whole KV cache (kv_cache_config.max_tokens)"),
+        ]
+        if not loaded.config.enable_chunked_prefill:
+            prompt_limits.append((model.max_num_tokens, "max_num_tokens without chunked prefill"))
+        self._prompt_limit = min(prompt_limits, key=lambda limit: limit[0])
+        most_logprobs, last_token = min(MAX_LOGPROBS, model.vocab_size), model.vocab_size - 1
+        self._ranges: dict[str, tuple[float, float]] = {
+            "max_tokens": (1, math.inf),
+            "n": (1, MAX_N),
+            "temperature": (0, math.inf),
+            "top_k": (0, math.inf),
+            "top_p": (0, 1),
+            "min_p": (0, 1),
+            "min_tokens": (0, math.inf),
+            "repetition_penalty": (1e-6, 1e6),
+            "presence_penalty": (-1e6, 1e6),
+            "frequency_penalty": (-1e6, 1e6),
+            "end_id": (0, last_token),
+            "pad_id": (0, last_token),
+            "logprobs": (0, most_logprobs),
+            "prompt_logprobs": (0, most_logprobs),
+            "truncate_prompt_tokens": (1, math.inf),
+        }
+
+    def plan(self, request: GenerateRequest) -> Plan:
+        if (size := request.ByteSize()) > MAX_PROMPT_BYTES:
+            raise RequestError(f"the request has {size} bytes; max_prompt_bytes is {MAX_PROMPT_BYTES}")
+        given: dict[str, Any] = {field.name: value for field, value in request.sampling_params.ListFields()}
+        self._check_options(given)
+        prompt = self.tokenize(request, given.get("add_special_tokens", True))
+        whole_length = len(prompt)
+        prompt = prompt[-given.get("truncate_prompt_tokens", whole_length) :]
+        self._check_prompt(prompt)
+
+        n = given.get("n", 1)
+        # A prompt that fills the context still gets one token, which needs no position of its own.
+        max_tokens = min(given.get("max_tokens", _DEFAULT_MAX_TOKENS), max(self._max_total - len(prompt), 1))
+        stop_token_ids = frozenset(given.get("stop_token_ids", ()))
+        model_ends = (given["end_id"],) if "end_id" in given else self._model.end_token_ids
+        end_token_ids = stop_token_ids.union(() if "ignore_eos" in given else model_ends)
+        context_rows = len(prompt) if "return_context_logits" in given else 0
+        generation_rows = max_tokens if "return_generation_logits" in given else 0
+        logits_bytes = (context_rows + n * generation_rows) * self._model.vocab_size * 4
+        if logits_bytes > self._max_logits_bytes:
+            raise RequestError(
+                f"the request's logits may take {format_bytes(logits_bytes)}; "
+                f"max_logits_bytes is {format_bytes(self._max_logits_bytes)}",
+                StatusCode.RESOURCE_EXHAUSTED,
+            )
+        return Plan(
+            prompt=prompt,
+            prompt_is_news=len(prompt) < whole_length or not request.HasField("prompt_token_ids"),
+            n=n,
+            max_tokens=max_tokens,
+            sampling=_sampling(given),
+            end_token_ids=end_token_ids,
+            stop_token_ids=stop_token_ids,
+            cache_salt=request.cache_salt,
+            logprobs=given.get("logprobs"),
+            prompt_logprobs=given.get("prompt_logprobs"),
+            context_rows=context_rows,
+            generation_rows=generation_rows,
+            logits_bytes=logits_bytes,
+            text=self._text_job(given, end_token_ids),
+        )
+
+    def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
+        """Any thread may call this."""
+        kind = request.WhichOneof("input")
+        if kind is None:
+            raise RequestError("the request needs a prompt, prompt_token_ids or chat")
+        if kind == "prompt_token_ids":
+            return list(request.prompt_token_ids.ids)
+        if self._tokenizer is None:
+            raise RequestError(f"{kind} needs a tokenizer, and skip_tokenizer_init is set; send prompt_token_ids")
+        if kind == "chat":  # The template writes the special tokens itself.
+            return self._tokenizer.encode(self._render(request.chat), add_special_tokens=False)
+        return self._tokenizer.encode(request.prompt, add_special_tokens) if request.prompt else []
+
+    def _render(self, chat: Chat) -> str:
+        assert self._tokenizer
+        if not self._tokenizer.has_chat_template:
+            raise RequestError(f"chat needs a chat template, and {self._tokenizer.source!r} has none; send a prompt")
+        if not chat.messages:
+            raise RequestError("chat.messages is empty; it needs at least 1 message")
+        messages = [
+            _json_object("extra_json", message.extra_json) | {"role": message.role, "content": message.content}
+            for message in chat.messages
+        ]
+        variables = _json_object("template_kwargs_json", chat.template_kwargs_json)
+        add_generation_prompt = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
+        try:
+            return self._tokenizer.render_chat(messages, add_generation_prompt, variables)
+        except Exception as error:  # Templates raise whatever they like.
+            raise RequestError(f"the chat template refused the messages: {describe(error)}") from error
+
+    def _check_options(self, given: dict[str, Any]) -> None:
+        for name in given.keys() & self._ranges.keys():
+            (least, most), value = self._ranges[name], given[name]
+            if not (least <= value <= most and math.isfinite(value)):
+                allowed = f"at least {least} and finite" if most == math.inf else f"from {least} to {most}"
+                raise RequestError(f"{name} must be {allowed}, not {value}")
+        if given.get("min_tokens", 0) > (max_tokens := given.get("max_tokens", _DEFAULT_MAX_TOKENS)):
+            raise RequestError(f"min_tokens must be at most max_tokens ({max_tokens}), not {given['min_tokens']}")
+        for name in ("stop_token_ids", "bad_token_ids"):
+            self._check_token_ids(name, given.get(name, ()))
+        stops = given.get("stop", ())
+        if len(stops) > MAX_STOP_STRINGS:
+            raise RequestError(f"stop has {len(stops)} strings; max_stop_strings is {MAX_STOP_STRINGS}")
+        for stop in stops:
+            if not 0 < (size := len(stop.encode())) <= MAX_STOP_BYTES:
+                raise RequestError(f"a stop string must have from 1 to {MAX_STOP_BYTES} bytes, not {size}")
+
+    def _check_prompt(self, prompt: list[int]) -> None:
+        most, name = self._prompt_limit
+        if not prompt:
+            raise RequestError("the prompt is empty; it needs at least 1 token")
+        if len(prompt) > most:
+            raise RequestError(f"the prompt has {len(prompt)} tokens; {name} allows {most}")
+        self._check_token_ids("prompt_token_ids", prompt)
+
+    def _check_token_ids(self, name: str, ids: Sequence[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self._model.vocab_size:
+                raise RequestError(f"{name} holds {token}; token ids are from 0 to {self._model.vocab_size - 1}")
+
+    def _text_job(self, given: dict[str, Any], end_token_ids: frozenset[int]) -> TextJob | None:
+        if self._tokenizer is None or not given.get("detokenize", True):
+            if "stop" in given:
+                cause = "detokenize is false" if self._tokenizer else "skip_tokenizer_init is set"
+                raise RequestError(f"stop needs text, and {cause}; use stop_token_ids")
+            return None
+        return TextJob(
+            n=given.get("n", 1),
+            stop=given.get("stop", ()),
+            end_token_ids=end_token_ids,
+            min_tokens=given.get("min_tokens", 0),
+            include_stop="include_stop_str_in_output" in given,
+            skip_special_tokens=given.get("skip_special_tokens", True),
+        )
+
+
+_GREEDY = Sampling()
+
+
+def _sampling(given: dict[str, Any]) -> Sampling:
+    options = {name: given[name] for name in given.keys() & Sampling.__dataclass_fields__.keys()}
+    if "top_k" in options or "top_p" in options:
+        options.setdefault("temperature", 1.0)
+    if "bad_token_ids" in options:
+        options["bad_token_ids"] = tuple(set(options["bad_token_ids"]))
+    return Sampling(**options) if options else _GREEDY
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text or "{}")
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise RequestError(f"{name} must be a JSON object")
+    return value

@@ -1,0 +1,153 @@
+"""A worker's states, from empty to gone. All but `run_main_thread` runs on the gRPC thread."""
+
+import asyncio
+import contextlib
+import gc
+import importlib.metadata
+import logging
+import os
+import platform
+import secrets
+import traceback
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from typing import Any
+
+from grpc import StatusCode
+
+from tailrace_executor.engine import EngineContext
+from tailrace_executor.worker.health import Health, Pulse
+from tailrace_executor.worker.loader import load
+from tailrace_executor.worker.loop import Loop
+from tailrace_executor.worker.mailbox import Mailbox
+from tailrace_rpc.errors import RequestError, describe
+from tailrace_rpc.v1 import control_pb2 as pb
+
+logger = logging.getLogger("tailrace.worker")
+
+_PROGRESS_SECONDS = 0.25
+_FAREWELL_SECONDS = 1.0  # For clients to hear that their requests have failed.
+
+
+class Lifecycle:
+    def __init__(self, drain_timeout: float) -> None:
+        self.instance_id = secrets.token_hex(16)
+        self.address = ""
+        self.state = pb.WORKER_STATE_EMPTY
+        self.mailbox = Mailbox()
+        self._pulse = Pulse()
+        self.health = Health(self._pulse)
+        self._aio = asyncio.get_running_loop()
+        self.ended: asyncio.Future[str] = self._aio.create_future()  # Becomes the reason.
+        self.exit_status = 0
+        self._drain_timeout = drain_timeout
+        self._hurry = asyncio.Event()
+        self._loop: Loop | None = None
+        self._stage = ""
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def loop(self) -> Loop:
+        if self._loop is None:
+            doing = "is loading its model" if self.state == pb.WORKER_STATE_LOADING else "has no model"
+            raise RequestError(f"the worker {doing}", StatusCode.UNAVAILABLE)
+        return self._loop
+
+    @property
+    def stopping(self) -> bool:
+        return self.state == pb.WORKER_STATE_DRAINING
+
+    def info(self) -> pb.WorkerInfo:
+        info = pb.WorkerInfo(instance_id=self.instance_id, state=self.state, address=self.address, pids=[os.getpid()])
+        info.versions.update(tailrace=_VERSION, python=platform.python_version())
+        if self._loop:
+            info.MergeFrom(self._loop.loaded.info)
+        return info
+
+    def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def from_any_thread(self, callback: Callable[..., object]) -> Callable[..., object]:
+        return lambda *arguments: self._aio.call_soon_threadsafe(callback, *arguments)
+
+    def run_main_thread(self) -> None:
+        """Loads, then runs the engine loop. It returns only if that fails."""
+        try:
+            while self._loop is None:
+                self.mailbox.run()
+            self._loop.run()
+        except BaseException as error:
+            logger.critical("the engine loop failed", exc_info=True)
+            self.from_any_thread(self.end)(f"its engine failed with {describe(error)}", 1)
+
+    async def load(self, config: pb.WorkerConfig) -> AsyncGenerator[pb.InitWorkerResponse, None]:
+        """The load goes on if the caller leaves."""
+        if self.state != pb.WORKER_STATE_EMPTY:
+            raise RequestError("the worker has a model already, or is loading one", StatusCode.FAILED_PRECONDITION)
+        self.state, self._stage, began = pb.WORKER_STATE_LOADING, "starting", self._aio.time()
+        loading = self.spawn(self._load(config))
+        while not loading.done():
+            progress = pb.LoadProgress(stage=self._stage, elapsed_seconds=self._aio.time() - began)
+            yield pb.InitWorkerResponse(progress=progress)
+            await asyncio.wait([loading], timeout=_PROGRESS_SECONDS)
+        yield loading.result()
+
+    def stop(self, *, drain: bool, timeout: float | None = None) -> None:
+        """Begins to shut down. A later call without `drain` cuts a drain short."""
+        if not drain:
+            self._hurry.set()
+        if not self.stopping:
+            self.state = pb.WORKER_STATE_DRAINING
+            self.spawn(self._stop(self._drain_timeout if timeout is None else timeout))
+
+    def end(self, reason: str, exit_status: int) -> None:
+        if not self.ended.done():
+            self.exit_status = exit_status
+            self.ended.set_result(reason)
+
+    async def _load(self, config: pb.WorkerConfig) -> pb.InitWorkerResponse:
+        def build() -> None:
+            context = EngineContext(report=lambda stage: setattr(self, "_stage", stage), progress=self._pulse.beat)
+            self._loop = Loop(load(config, context), self.mailbox, self._pulse)
+            # The libraries leave half a million objects, which every full collection would walk again.
+            gc.freeze()
+
+        try:
+            await asyncio.wrap_future(self.mailbox.ask(build))
+        except Exception as error:
+            if self.state == pb.WORKER_STATE_LOADING:
+                self.state = pb.WORKER_STATE_EMPTY
+            trace = "".join(traceback.format_exception(error))
+            return pb.InitWorkerResponse(failure=pb.LoadFailure(message=describe(error), traceback=trace))
+        if self.state == pb.WORKER_STATE_LOADING:
+            self.state = pb.WORKER_STATE_READY
+            await self.health.set_ready(True)
+        self.spawn(self.health.watch(self.loop.loaded.config.stall_timeout))
+        return pb.InitWorkerResponse(ready=self.info())
+
+    async def _stop(self, drain_seconds: float) -> None:
+        await self.health.set_ready(False)
+        if loop := self._loop:
+            refusal = RequestError("the worker is shutting down", StatusCode.UNAVAILABLE)
+            self.mailbox.post(lambda: loop.refuse_requests(refusal, running_too=False))
+            await self._until_idle(loop, self._hurry, drain_seconds)
+            self.mailbox.post(lambda: loop.refuse_requests(refusal, running_too=True))
+            await self._until_idle(loop, asyncio.Event(), _FAREWELL_SECONDS)
+        self.end("it was shut down", 0)
+
+    async def _until_idle(self, loop: Loop, done: asyncio.Event, seconds: float) -> None:
+        self.mailbox.post(lambda: loop.when_idle(self.from_any_thread(done.set)))
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(done.wait(), seconds)
+
+
+def _version() -> str:
+    try:
+        return importlib.metadata.version("tailrace")
+    except importlib.metadata.PackageNotFoundError:
+        return "unknown"
+
+
+_VERSION = _version()

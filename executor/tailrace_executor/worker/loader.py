@@ -1,0 +1,66 @@
+"""From a WorkerConfig to an engine, a tokenizer and the limits in force."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tailrace_executor.engine import Engine, EngineContext
+from tailrace_executor.imports import import_object
+from tailrace_executor.memory import available_memory
+from tailrace_executor.worker.config import resolve_config
+from tailrace_rpc import limits
+from tailrace_rpc.v1.control_pb2 import Limits, WorkerConfig, WorkerInfo
+
+if TYPE_CHECKING:
+    from tailrace_executor.engine.hf import Tokenizer
+
+
+@dataclass(frozen=True)
+class Loaded:
+    config: WorkerConfig
+    engine: Engine
+    tokenizer: "Tokenizer | None"
+    info: WorkerInfo  # The fields that describe the model.
+
+
+def load(given: WorkerConfig, context: EngineContext) -> Loaded:
+    config = resolve_config(given)
+    context.report("importing the engine")
+    engine: Engine = import_object("engine", config.engine)(config, context)
+    tokenizer = None
+    if not config.skip_tokenizer_init:
+        context.report("loading the tokenizer")
+        from tailrace_executor.engine.hf import Tokenizer
+
+        tokenizer = Tokenizer(config.tokenizer or config.model, config)
+
+    model = engine.info
+    info = WorkerInfo(
+        model=config.model,
+        revision=config.revision,
+        tokenizer=tokenizer.source if tokenizer else "",
+        has_chat_template=bool(tokenizer and tokenizer.has_chat_template),
+        engine=config.engine,
+        versions=model.versions,
+        dtype=model.dtype,
+        device=model.device,
+        vocab_size=model.vocab_size,
+        tokens_per_block=model.tokens_per_block,
+        num_blocks=model.num_blocks,
+        limits=Limits(
+            max_batch_size=config.max_batch_size,
+            max_num_tokens=model.max_num_tokens,
+            max_seq_len=model.max_seq_len,
+            max_input_len=min(config.max_input_len or model.max_seq_len, model.max_seq_len),
+            max_queued_requests=config.max_queued_requests,
+            max_prompt_bytes=limits.MAX_PROMPT_BYTES,
+            max_stop_strings=limits.MAX_STOP_STRINGS,
+            max_stop_bytes=limits.MAX_STOP_BYTES,
+            max_n=limits.MAX_N,
+            max_logprobs=limits.MAX_LOGPROBS,
+            max_frame_bytes=limits.MAX_FRAME_BYTES,
+            max_logits_bytes=config.max_logits_bytes or available_memory() // 4,
+            max_unread_bytes=config.max_unread_bytes,
+            stall_timeout=config.stall_timeout,
+        ),
+    )
+    return Loaded(config, engine, tokenizer, info)

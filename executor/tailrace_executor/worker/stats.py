@@ -1,0 +1,137 @@
+"""The log of iteration stats, and the running totals."""
+
+import bisect
+import time
+from dataclasses import dataclass
+from functools import cached_property
+
+from tailrace_executor.engine import StepOutput, StepStats
+from tailrace_executor.memory import resident_memory
+from tailrace_executor.worker.attachment import CLIENT_SHIFT, OUTPUT_MASK
+from tailrace_executor.worker.logs import Log
+from tailrace_rpc.limits import INDEX_BITS, MAX_N
+from tailrace_rpc.v1 import telemetry_pb2 as pb
+from tailrace_rpc.v1.control_pb2 import WorkerConfig, WorkerInfo
+from tailrace_rpc.wire import FINISH_REASONS
+
+_BOUNDS = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 50, 100, 250, 1000]
+
+
+class Histogram:
+    def __init__(self) -> None:
+        self._counts = [0] * (len(_BOUNDS) + 1)
+        self._sum = 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect.bisect_left(_BOUNDS, seconds)] += 1
+        self._sum += seconds
+
+    def message(self) -> pb.Histogram:
+        return pb.Histogram(bounds=_BOUNDS, counts=self._counts, sum=self._sum)
+
+
+@dataclass
+class Record:
+    """One step. Its message is built when first read, so that an unread log costs the loop little."""
+
+    info: WorkerInfo
+    iteration: int
+    time_ns: int
+    seconds: float
+    started: int
+    queue_seconds: float
+    completed: int
+    resident_memory: int
+    engine: StepStats
+
+    @cached_property
+    def message(self) -> pb.IterationStats:
+        engine, info = self.engine, self.info
+        message = pb.IterationStats(
+            iter=self.iteration,
+            iter_latency_ms=self.seconds * 1000,
+            new_active_requests_queue_latency_ms=self.queue_seconds * 1000,
+            num_new_active_requests=self.started,
+            num_active_requests=engine.active,
+            num_queued_requests=engine.queued,
+            num_completed_requests=self.completed,
+            max_num_active_requests=info.limits.max_batch_size,
+            gpu_mem_usage=engine.device_memory,
+            cpu_mem_usage=self.resident_memory,
+            kv_cache_stats=pb.KvCacheStats(
+                max_num_blocks=info.num_blocks,
+                free_num_blocks=info.num_blocks - engine.used_blocks,
+                used_num_blocks=engine.used_blocks,
+                tokens_per_block=info.tokens_per_block,
+                alloc_total_blocks=engine.new_blocks + engine.reused_blocks,
+                alloc_new_blocks=engine.new_blocks,
+                reused_blocks=engine.reused_blocks,
+                missed_blocks=engine.missed_blocks,
+                cache_hit_rate=engine.reused_blocks / max(engine.reused_blocks + engine.missed_blocks, 1),
+            ),
+            inflight_batching_stats=pb.InflightBatchingStats(
+                num_scheduled_requests=engine.context_sequences + engine.generation_sequences,
+                num_context_requests=engine.context_sequences,
+                num_gen_requests=engine.generation_sequences,
+                num_paused_requests=engine.preempted,
+                num_ctx_tokens=engine.context_tokens,
+            ),
+        )
+        message.timestamp.FromNanoseconds(self.time_ns)
+        for state in engine.sequences:
+            own = state._replace(id=(state.id & OUTPUT_MASK) >> INDEX_BITS)
+            message.request_stats.add(**own._asdict(), output_index=state.id % MAX_N, client=state.id >> CLIENT_SHIFT)
+        return message
+
+
+class Stats:
+    """The engine loop counts; any thread may read `log` and call `totals`."""
+
+    def __init__(self, config: WorkerConfig, info: WorkerInfo) -> None:
+        self.log = Log[Record](config.iter_stats_max_iterations) if config.enable_iter_perf_stats else None
+        self.steps = 0
+        self.completed = 0  # Sequences, since the last record.
+        self.dropped_frames = 0
+        self.finished = dict.fromkeys([*FINISH_REASONS.values(), "error"], 0)
+        self.request_latency = Histogram()
+        self._info = info
+        self._started = 0
+        self._queue_seconds = 0.0
+        self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._preemptions = 0
+        self._time_to_first_token = Histogram()
+        self._step_latency = Histogram()
+
+    def count_start(self, queue_seconds: float) -> None:
+        self._started += 1
+        self._queue_seconds += queue_seconds
+
+    def count_prefill(self, prompt_tokens: int, cached_tokens: int, seconds: float) -> None:
+        self._prompt_tokens += prompt_tokens
+        self._cached_tokens += cached_tokens
+        self._time_to_first_token.observe(seconds)
+
+    def count_ending(self, reason: int) -> None:
+        self.finished[FINISH_REASONS[reason]] += 1
+
+    def record(self, step: StepOutput, seconds: float) -> None:
+        self._generated_tokens += len(step.tokens)
+        self._preemptions += step.stats.preempted
+        self._step_latency.observe(seconds)
+        if self.log:
+            counts = (self._started, self._queue_seconds, self.completed, resident_memory())
+            self.log.add(Record(self._info, self.steps, time.time_ns(), seconds, *counts, step.stats))
+        self.steps += 1
+        self._started, self._queue_seconds, self.completed = 0, 0.0, 0
+
+    def totals(self) -> pb.Totals:
+        return pb.Totals(
+            prompt_tokens=self._prompt_tokens,
+            cached_tokens=self._cached_tokens,
+            generated_tokens=self._generated_tokens,
+            finished=self.finished,
+            preemptions=self._preemptions,
+            dropped_frames=self.dropped_frames,
+            time_to_first_token=self._time_to_first_token.message(),
+            request_latency=self.request_latency.message(),
+            step_latency=self._step_latency.message(),
+        )

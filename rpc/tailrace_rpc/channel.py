@@ -1,0 +1,109 @@
+"""The calling side of gRPC: a channel that signs every call."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any, Generic
+
+import grpc
+
+from tailrace_rpc import methods
+from tailrace_rpc.errors import RequestError
+from tailrace_rpc.keys import Key
+from tailrace_rpc.methods import In, Method, Out
+from tailrace_rpc.signing import TOKEN_SECONDS, make_token, sign_call
+from tailrace_rpc.v1.control_pb2 import GetWorkerInfoRequest, WorkerInfo
+
+CALL_SECONDS = 30.0
+
+_OPTIONS: list[tuple[str, Any]] = [
+    ("grpc.enable_http_proxy", 0),  # $http_proxy would carry even loopback calls elsewhere.
+    ("grpc.use_local_subchannel_pool", 1),  # One client's backoff or closing is not another's.
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),
+]
+
+
+def call_error(error: grpc.RpcError) -> RequestError:
+    return RequestError(error.details() or error.code().name, error.code())
+
+
+@contextlib.contextmanager
+def _as_request_error() -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        raise call_error(error) from None
+    except ValueError:  # What grpc raises once another thread has closed the channel.
+        raise RequestError("the connection is closed", grpc.StatusCode.UNAVAILABLE) from None
+
+
+class Stream(Generic[Out]):
+    """A server stream. Any thread may cancel it."""
+
+    def __init__(self, call: Any) -> None:
+        self._call = call
+
+    def __iter__(self) -> Iterator[Out]:
+        return self
+
+    def __next__(self) -> Out:
+        try:
+            response: Out = next(self._call)
+        except grpc.RpcError as error:
+            raise call_error(error) from None
+        return response
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+
+class Channel:
+    """Safe from many threads. `hello` comes first: a signed call names the worker's instance."""
+
+    def __init__(self, address: str, key: Key) -> None:
+        self.address = address
+        self.key = key
+        self._instance_id = ""
+        self._channel = grpc.insecure_channel(address, _OPTIONS)
+
+    def hello(self, timeout: float = CALL_SECONDS, wait: bool = False) -> WorkerInfo:
+        """Asks who the worker is. With `wait`, a worker that is not there yet has `timeout` to appear."""
+        token = make_token(self.key.derive(self.key.scopes[-1:]), int(time.time()) + TOKEN_SECONDS)
+        method = methods.GET_WORKER_INFO
+        info = self._call(method, GetWorkerInfoRequest(), timeout, token, wait).info
+        self._instance_id = info.instance_id
+        return info
+
+    def call(self, method: Method[In, Out], request: In, timeout: float = CALL_SECONDS) -> Out:
+        return self._call(method, request, timeout, None, False)
+
+    def start(self, method: Method[In, Out], request: In, timeout: float | None) -> "grpc.Future[Out]":
+        """Starts a unary call. Dropping the future cancels it."""
+        body, metadata = self.sign(method, request)
+        with _as_request_error():
+            stub: Any = self._channel.unary_unary(method.path, None, method.response.FromString)
+            future: grpc.Future[Out] = stub.future(body, timeout, metadata)
+        return future
+
+    def stream(self, method: Method[In, Out], request: In) -> Stream[Out]:
+        body, metadata = self.sign(method, request)
+        stub: Any = self._channel.unary_stream(method.path, None, method.response.FromString)
+        return Stream(stub(body, metadata=metadata))
+
+    def sign(self, method: Method[In, Out], request: In) -> tuple[bytes, tuple[tuple[str, str]]]:
+        body = request.SerializeToString()
+        header = sign_call(self.key, self._instance_id, method.path, body, int(time.time()))
+        return body, (("authorization", header),)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _call(self, method: Method[In, Out], request: In, timeout: float, token: str | None, wait: bool) -> Out:
+        body, metadata = self.sign(method, request)
+        if token:
+            metadata = (("authorization", token),)
+        with _as_request_error():
+            stub: Any = self._channel.unary_unary(method.path, None, method.response.FromString)
+            response: Out = stub(body, timeout, metadata, wait_for_ready=wait)
+        return response

@@ -1,0 +1,53 @@
+"""The errors that callers see."""
+
+from typing import Any
+
+from grpc import StatusCode
+
+STATUS_BY_NUMBER: dict[int, StatusCode] = {code.value[0]: code for code in StatusCode}
+
+
+class TailraceError(RuntimeError):
+    """The base of every error that Tailrace raises at run time."""
+
+
+class RequestError(TailraceError):
+    """One request or call failed; the worker lives on. `code` says whether a retry can help."""
+
+    def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
+        super().__init__(message)
+        self.code = code
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # StatusCode values hold C objects, which a multiprocessing pool could not send back.
+        return _request_error, (str(self), self.code.name)
+
+
+def _request_error(message: str, code: str) -> RequestError:
+    return RequestError(message, StatusCode[code])
+
+
+class EngineDeadError(TailraceError):
+    """The worker is gone, stuck or shut down. The `LLM` that raised this takes no more requests."""
+
+
+class LoadError(TailraceError):
+    """The worker could not load the model. `worker_traceback` holds its side of the story."""
+
+    def __init__(self, message: str, worker_traceback: str = "") -> None:
+        super().__init__(message)
+        self.worker_traceback = worker_traceback
+
+
+class KeyFileError(TailraceError):
+    """A key file is missing or malformed, or its key lacks a scope."""
+
+
+def describe(error: BaseException) -> str:
+    """An exception as one short message for a person."""
+    text = str(error).strip()
+    if len(text) > 600:
+        text = text[:600] + " ..."
+    if isinstance(error, TailraceError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

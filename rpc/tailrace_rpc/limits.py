@@ -1,0 +1,20 @@
+"""Fixed limits, and the layout of output ids. Settable limits are fields of WorkerConfig."""
+
+MAX_PROMPT_BYTES = 4 << 20
+MAX_STOP_STRINGS = 64
+MAX_STOP_BYTES = 1024
+MAX_LOGPROBS = 256
+MAX_FRAME_BYTES = 64 << 20
+# Replies stay well below gRPC's default receive limit of 4 MiB.
+PAGE_BYTES = 1 << 20
+
+# output id = request id << INDEX_BITS | index of the output
+INDEX_BITS = 8
+MAX_N = 1 << INDEX_BITS
+REQUEST_BITS = 40
+
+MAX_WAIT_SECONDS = 3600
+
+
+def heartbeat_period(stall_timeout: float) -> float:
+    return min(1.0, stall_timeout / 4)

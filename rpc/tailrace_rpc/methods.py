@@ -1,0 +1,43 @@
+"""Every method of `tailrace.v1`, with the scope that it needs. The server refuses to start without one."""
+
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from google.protobuf.message import Message
+
+from tailrace_rpc.v1 import control_pb2 as control
+from tailrace_rpc.v1 import inference_pb2 as inference
+from tailrace_rpc.v1 import telemetry_pb2 as telemetry
+
+In = TypeVar("In", bound=Message)
+Out = TypeVar("Out", bound=Message)
+
+SERVICES = [
+    service for file in (control, inference, telemetry) for service in file.DESCRIPTOR.services_by_name.values()
+]
+
+
+@dataclass(frozen=True)
+class Method(Generic[In, Out]):
+    name: str
+    scope: str | None  # None: any scope will do.
+    request: type[In]
+    response: type[Out]
+
+    @property
+    def path(self) -> str:
+        return f"/tailrace.v1.{self.name}"
+
+
+INIT_WORKER = Method("Control/InitWorker", "admin", control.InitWorkerRequest, control.InitWorkerResponse)
+SHUTDOWN = Method("Control/Shutdown", "admin", control.ShutdownRequest, control.ShutdownResponse)
+ATTACH = Method("Control/Attach", "generate", control.AttachRequest, control.AttachResponse)
+ABORT = Method("Control/Abort", "generate", control.AbortRequest, control.AbortResponse)
+GET_WORKER_INFO = Method("Control/GetWorkerInfo", None, control.GetWorkerInfoRequest, control.GetWorkerInfoResponse)
+FETCH_STATS = Method("Telemetry/FetchStats", "stats", telemetry.FetchStatsRequest, telemetry.FetchStatsResponse)
+FETCH_KV_CACHE_EVENTS = Method(
+    "Telemetry/FetchKvCacheEvents",
+    "events",
+    telemetry.FetchKvCacheEventsRequest,
+    telemetry.FetchKvCacheEventsResponse,
+)

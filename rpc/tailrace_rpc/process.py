@@ -1,0 +1,121 @@
+"""Child processes that cannot outlive their parent.
+
+The kernel kills the child when the *thread* that started it ends (PR_SET_PDEATHSIG). So each child
+is started by a thread of its own, which then waits for it and can only end after it, or with the
+whole process. This needs nothing of the child: it holds while the child is stopped or stuck in C.
+"""
+
+import contextlib
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    """`python -m module`, with a socket on which parent and child swap one message each."""
+
+    def __init__(self, module: str) -> None:
+        self.ending: Future[str] = Future()  # Becomes, say, "was killed by SIGKILL".
+        self._socket, theirs = socket.socketpair()
+        started: Future[subprocess.Popen[bytes]] = Future()
+        with theirs:
+            arguments = (module, theirs.fileno(), started)
+            threading.Thread(target=self._supervise, args=arguments, name="tailrace-child", daemon=True).start()
+            try:
+                self._process = started.result()
+            except OSError:
+                self._socket.close()
+                raise
+        self.pid = self._process.pid
+
+    def tell(self, message: bytes) -> None:
+        with contextlib.suppress(ConnectionError):  # `ending` will say why.
+            self._socket.sendall(message)
+            self._socket.shutdown(socket.SHUT_WR)
+
+    def answer(self, timeout: float) -> bytes:
+        """The child's message, or nothing if it died first."""
+        self._socket.settimeout(timeout)
+        with self._socket, contextlib.suppress(ConnectionError):
+            return _read_all(self._socket)
+        return b""
+
+    def on_exit(self, callback: Callable[[str], object]) -> None:
+        self.ending.add_done_callback(lambda ending: callback(ending.result()))
+
+    def wait(self, timeout: float) -> bool:
+        with contextlib.suppress(TimeoutError):
+            self.ending.result(timeout)
+        return self.ending.done()
+
+    def stop(self, grace: float) -> None:
+        """SIGTERM, and SIGKILL after `grace` seconds."""
+        for number, seconds in ((signal.SIGTERM, grace), (signal.SIGKILL, 5.0)):
+            self.signal(number)
+            if self.wait(seconds):
+                break
+        self._socket.close()
+
+    def signal(self, number: int) -> None:
+        if not self.ending.done():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def _supervise(self, module: str, descriptor: int, started: "Future[subprocess.Popen[bytes]]") -> None:
+        # The child finds modules where the parent does. Its own session keeps Ctrl-C and Ctrl-Z away.
+        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
+        try:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(os.getpid()), str(descriptor)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[descriptor],
+                env={**os.environ, "PYTHONPATH": path},
+                start_new_session=True,
+            )
+        except OSError as error:
+            started.set_exception(error)
+            return
+        started.set_result(process)
+        with contextlib.suppress(ChildProcessError, ProcessLookupError):
+            # Until it is reaped, its pid cannot be reused: the group is still its own.
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+            os.killpg(process.pid, signal.SIGKILL)
+        self.ending.set_result(_describe_exit(process.wait()))
+
+
+class Parent:
+    """The child's side. Make it first thing: from then on, the process dies with its parent."""
+
+    def __init__(self) -> None:
+        pid, descriptor = map(int, sys.argv[1:3])
+        if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0):
+            raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
+        if os.getppid() != pid:
+            os._exit(1)
+        os.set_inheritable(descriptor, False)
+        self._socket = socket.socket(fileno=descriptor)
+        self.message = _read_all(self._socket)
+
+    def answer(self, message: bytes) -> None:
+        with self._socket:
+            self._socket.sendall(message)
+            self._socket.shutdown(socket.SHUT_WR)  # A fork of the parent may hold a copy of this end.
+
+
+def _read_all(connection: socket.socket) -> bytes:
+    return b"".join(iter(lambda: connection.recv(1 << 20), b""))
+
+
+def _describe_exit(status: int) -> str:
+    if status >= 0:
+        return f"exited with status {status}"
+    name = signal.Signals(-status).name if -status in set(signal.Signals) else f"signal {-status}"
+    return f"was killed by {name}" + (" (is the host out of memory?)" if name == "SIGKILL" else "")

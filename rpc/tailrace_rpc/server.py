@@ -1,0 +1,124 @@
+"""gRPC server set-up. The only way to add a method puts it behind the HMAC check."""
+
+import contextlib
+import logging
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from typing import Any
+
+import grpc
+from google.protobuf.message import DecodeError, Message
+from grpc_health.v1 import health, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from tailrace_rpc.errors import RequestError, TailraceError, describe
+from tailrace_rpc.limits import MAX_PROMPT_BYTES
+from tailrace_rpc.methods import SERVICES, Method
+from tailrace_rpc.signing import Verifier
+
+logger = logging.getLogger("tailrace.server")
+
+Context = grpc.aio.ServicerContext[Any, Any]
+# A coroutine function for a unary method, an async generator function for a streaming one.
+Handler = Callable[[Any], Awaitable[Message] | AsyncGenerator[Message, None]]
+
+_OPTIONS = [
+    ("grpc.so_reuseport", 0),  # Otherwise two servers bind one port with no error.
+    ("grpc.max_receive_message_length", 2 * MAX_PROMPT_BYTES),
+    ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+]
+# Without these, a client that is stopped or cut off goes unnoticed.
+KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+
+
+def make_server(
+    handlers: Mapping[Method[Any, Any], Handler],
+    verifier: Verifier,
+    health_service: health_pb2_grpc.HealthServicer,
+    *,
+    keepalive: bool,
+) -> grpc.aio.Server:
+    server = grpc.aio.server(options=_OPTIONS + (KEEPALIVE if keepalive else []))
+    by_path = {method.path: method for method in handlers}
+    for service in SERVICES:
+        guarded = {}
+        for descriptor in service.methods:
+            method = by_path[f"/{service.full_name}/{descriptor.name}"]
+            guarded[descriptor.name] = _guard(method, handlers[method], verifier, descriptor.server_streaming)
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, guarded)])
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    names = [service.full_name for service in SERVICES] + [health.SERVICE_NAME, reflection.SERVICE_NAME]
+    reflection.enable_server_reflection(names, server)
+    return server
+
+
+def bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None = None) -> str:
+    """Listens on HOST:PORT, and returns it with the port that the system chose for 0."""
+    try:
+        port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
+    except RuntimeError:
+        raise TailraceError(f"cannot listen on {address}: is it in use, or not this host's?") from None
+    return f"{address.rpartition(':')[0]}:{port}"
+
+
+def _guard(
+    method: Method[Any, Any], handler: Callable[[Any], Any], verifier: Verifier, streaming: bool
+) -> "grpc.RpcMethodHandler[Any, Any]":
+    """No deserializer is registered: the signature covers the raw bytes, and comes first."""
+
+    def admit(body: bytes, context: Context) -> Message:
+        header = next((value for name, value in context.invocation_metadata() or () if name == "authorization"), None)
+        grant = verifier.verify(header if isinstance(header, str) else None, method.path, body, time.time())
+        grant.require(method.scope)
+        try:
+            request: Message = method.request.FromString(body)
+        except DecodeError:
+            raise RequestError(f"the request is not a valid {method.request.__name__}") from None
+        refuse_unknown_fields(request)
+        return request
+
+    async def unary(body: bytes, context: Context) -> Any:
+        async with _as_status(method, context):
+            return await handler(admit(body, context))
+
+    async def stream(body: bytes, context: Context) -> None:
+        # Writing, rather than yielding, lets a cancelled call close the handler's generator at once.
+        async with (
+            _as_status(method, context),
+            contextlib.aclosing(handler(admit(body, context))) as responses,
+        ):
+            async for response in responses:
+                try:
+                    await context.write(response)
+                except (grpc.aio.BaseError, TimeoutError):
+                    return  # The client has gone.
+
+    make = grpc.unary_stream_rpc_method_handler if streaming else grpc.unary_unary_rpc_method_handler
+    return make(stream if streaming else unary, response_serializer=method.response.SerializeToString)
+
+
+@contextlib.asynccontextmanager
+async def _as_status(method: Method[Any, Any], context: Context) -> AsyncIterator[None]:
+    # Details travel in a header, and clients drop headers of more than 8 KiB.
+    try:
+        yield
+    except RequestError as error:
+        await context.abort(error.code, str(error).encode()[-2000:].decode(errors="ignore"))
+    except (OSError, MemoryError) as error:
+        await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the worker ran short: {describe(error)}")
+    except Exception as error:
+        logger.exception("%s failed", method.name)
+        await context.abort(grpc.StatusCode.INTERNAL, describe(error))
+
+
+def refuse_unknown_fields(request: Message) -> None:
+    """An option from a newer client must not be ignored."""
+    size = request.ByteSize()
+    request.DiscardUnknownFields()
+    if request.ByteSize() != size:
+        raise RequestError(f"{type(request).__name__} has a field that this worker does not know")

@@ -1,0 +1,1 @@
+"""The `tailrace` command and its benchmarks."""

@@ -1,0 +1,3 @@
+from tailrace_tools.cli import main
+
+main()

@@ -1,0 +1,1 @@
+"""Benchmarks. Each reports ratios between things measured in one run."""

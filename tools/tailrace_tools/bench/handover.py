@@ -1,0 +1,39 @@
+"""The producer's side of the logits benchmark, which is the same for Tailrace and for each baseline.
+
+A hand-over runs from the moment that the producer has the tensor until the consumer has it. The
+producer writes the start, on the host's monotonic clock, into the tensor's first eight bytes.
+"""
+
+import functools
+import time
+
+import torch
+
+from tailrace_executor.engine import LogitsRows
+from tailrace_tools.bench.null_engine import VOCAB_SIZE, NullEngine
+
+HANDOVER_ENGINE = f"{__name__}:HandoverEngine"
+
+
+@functools.cache
+def _source(rows: int) -> torch.Tensor:
+    return torch.ones(rows, VOCAB_SIZE)
+
+
+def stamped_logits(rows: int) -> torch.Tensor:
+    logits = _source(rows)
+    memoryview(logits.numpy()).cast("B").cast("d")[0] = time.monotonic()
+    return logits
+
+
+def seconds_since_stamp(logits: torch.Tensor) -> float:
+    arrived = time.monotonic()
+    if logits[-1, -1] != 1:
+        raise RuntimeError("the logits did not arrive whole")
+    return arrived - float(logits.view(torch.float64)[0, 0])
+
+
+class HandoverEngine(NullEngine):
+    def write_logits(self, rows: LogitsRows, tokens: list[int]) -> None:
+        logits = stamped_logits(len(tokens))
+        torch.frombuffer(rows.next_rows(len(tokens)), dtype=torch.float32).view_as(logits).copy_(logits)

@@ -1,0 +1,24 @@
+"""Small things that every benchmark needs."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def cpu_seconds(pid: int) -> float:
+    """User and system time of all of a process's threads, to the nanosecond."""
+    return time.clock_gettime(~pid << 3 | 2)  # What clock_getcpuclockid(3) returns.
+
+
+def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = Table(*header, title=title, title_justify="left", box=box.SIMPLE_HEAD)
+    for column in table.columns[1:]:
+        column.justify = "right"
+    for row in rows:
+        table.add_row(*row)
+    console = Console(markup=False)
+    console.width = console.width if console.is_terminal else 120
+    console.print(table)
