@@ -7,13 +7,13 @@ whole process. This needs nothing of the child: it holds while the child is stop
 
 import contextlib
 import ctypes
+import fcntl
 import os
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future
 
 _PR_SET_PDEATHSIG = 1
@@ -48,9 +48,6 @@ class Child:
             return _read_all(self._socket)
         return b""
 
-    def on_exit(self, callback: Callable[[str], object]) -> None:
-        self.ending.add_done_callback(lambda ending: callback(ending.result()))
-
     def wait(self, timeout: float) -> bool:
         with contextlib.suppress(TimeoutError):
             self.ending.result(timeout)
@@ -84,10 +81,6 @@ class Child:
             started.set_exception(error)
             return
         started.set_result(process)
-        with contextlib.suppress(ChildProcessError, ProcessLookupError):
-            # Until it is reaped, its pid cannot be reused: the group is still its own.
-            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
-            os.killpg(process.pid, signal.SIGKILL)
         self.ending.set_result(_describe_exit(process.wait()))
 
 
@@ -100,6 +93,7 @@ class Parent:
             raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
         if os.getppid() != pid:
             os._exit(1)
+        _take_group_along()
         os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=descriptor)
         self.message = _read_all(self._socket)
@@ -108,6 +102,24 @@ class Parent:
         with self._socket:
             self._socket.sendall(message)
             self._socket.shutdown(socket.SHUT_WR)  # A fork of the parent may hold a copy of this end.
+
+
+def _take_group_along() -> None:
+    """Has the kernel kill this process's group when the process ends, for whatever an engine has started.
+
+    Only this process holds the pipe. Whichever end is closed first signals the other end's owner.
+    """
+    ends = list(os.pipe())
+    for end in ends:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close_in_fork() -> None:
+        while ends:
+            os.close(ends.pop())
+
+    os.register_at_fork(after_in_child=close_in_fork)
 
 
 def _read_all(connection: socket.socket) -> bytes:

@@ -111,7 +111,8 @@ class LocalTransport:
                     self._fail_sender(sender)
                 self._apply(sender, frame)
         with ledger.lock:
-            if self._link.due:
+            # With nothing in flight, what is due can ride with the next request or heartbeat.
+            if ledger.requests and self._link.due:
                 self._link.flush()
         ledger.wake()
 

@@ -22,7 +22,7 @@ def _source(rows: int) -> torch.Tensor:
 
 def stamped_logits(rows: int) -> torch.Tensor:
     logits = _source(rows)
-    memoryview(logits.numpy()).cast("B").cast("d")[0] = time.monotonic()
+    logits.numpy().data.cast("B").cast("d")[0] = time.monotonic()
     return logits
 
 

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from statistics import median
 from typing import TYPE_CHECKING
@@ -44,7 +44,7 @@ def _timed(call: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _in_turns(contenders: dict[str, Callable[[], float]], rounds: int, repeats: int) -> dict[str, float]:
+def _in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int, repeats: int) -> dict[str, float]:
     """Medians. Taking turns spreads the machine's noise evenly; each turn's first try is a warm-up."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):

@@ -1,0 +1,155 @@
+"""The torch engine, in this process, on tiny random models of each family."""
+
+import random
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tailrace.v1.control_pb2 import WorkerConfig
+from transformers.models.llama import modeling_llama
+
+from tailrace import LoadError
+from tailrace_executor.engine import EngineContext, LogitsRows, SequenceRequest
+from tailrace_executor.engine.torch_engine import TorchEngine
+from tailrace_executor.worker.config import resolve_config
+from tests.tiny_models import (
+    REFUSED,
+    SUPPORTED,
+    VOCAB,
+    WINDOW,
+    assert_close,
+    load_reference,
+    reference_answer,
+    save_tiny_model,
+)
+
+DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+COUNT = 20
+
+
+def make_engine(folder, device="cpu", dtype="float32", **options):
+    return TorchEngine(
+        resolve_config(WorkerConfig(model=folder, device=device, dtype=dtype, **options)), EngineContext()
+    )
+
+
+def run(engine, prompts, context=()):
+    """Each prompt's tokens, context logits and generation logits, and the steps that it took."""
+    results, steps = [], []
+    for number, prompt in enumerate(prompts):
+        logits = [torch.zeros(rows, VOCAB) for rows in (len(prompt), COUNT)]
+        first, rest = (LogitsRows(tensor.numpy().data.cast("B"), 4 * VOCAB) for tensor in logits)
+        first = first if number in context else None
+        engine.add(SequenceRequest(number, prompt, COUNT, context_logits=first, generation_logits=rest))
+        results.append(([], *logits))
+    while sum(len(step.finished) + len(step.failed) for step in steps) < len(prompts):
+        steps.append(step := engine.step())
+        for number, token in zip(step.ids, step.tokens, strict=True):
+            results[number][0].append(token)
+    return results, steps
+
+
+def some_prompts(lengths):
+    pick = random.Random(1)
+    shared = [pick.randrange(3, VOCAB) for _ in range(12)]
+    return [(shared + [pick.randrange(3, VOCAB) for _ in range(length)])[:length] for length in lengths]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("family", SUPPORTED)
+def test_a_family_gives_transformers_answers_chunked_cached_and_preempted(family, device, tmp_path):
+    folder = save_tiny_model(family, tmp_path)
+    engine = make_engine(folder, device, max_num_tokens=11, kv_cache_config={"max_tokens": 72, "tokens_per_block": 4})
+    for layer in engine._cache.keys + engine._cache.values:
+        layer.fill_(torch.nan)  # Unwritten memory may hold anything.
+    prompts = some_prompts([4 * WINDOW, 1, 14, 2 * WINDOW + 1, 5])
+    results, steps = run(engine, prompts, context={0, 1, 3})
+
+    reference = load_reference(folder)
+    for number, (prompt, (tokens, context, generation)) in enumerate(zip(prompts, results, strict=True)):
+        expected = reference_answer(reference, prompt, COUNT)
+        assert tokens == expected[0]
+        assert_close(generation, expected[2])
+        if number in (0, 1, 3):
+            assert_close(context, expected[1])
+    assert sum(step.stats.preempted for step in steps) and any(step.prefilled.get(2) for step in steps)
+    assert steps[-1].stats.used_blocks == 0
+
+
+def test_a_long_prompt_beside_short_ones(tmp_path):
+    folder = save_tiny_model("llama", tmp_path, max_position_embeddings=1024)
+    prompts = some_prompts([700, 3, 90])
+    results, _ = run(make_engine(folder, max_num_tokens=1024), prompts, context={0, 1, 2})
+    for prompt, (tokens, context, _) in zip(prompts, results, strict=True):
+        expected = reference_answer(load_reference(folder), prompt, COUNT)
+        assert tokens == expected[0]
+        assert_close(context, expected[1])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_sixteen_bits_stay_near_float32(tiny_llama, dtype):
+    engine, (prompt,) = make_engine(tiny_llama, dtype=dtype), some_prompts([30])
+    ((_, context, _),), _ = run(engine, [prompt], context={0})
+    exact = reference_answer(load_reference(tiny_llama), prompt, 1)[1]
+    assert engine.info.dtype == dtype and 0 < (context - exact).std() < 0.05 * exact.std()
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [("lfm2", "conv layers"), ("llama4_text", "chunked_attention"), ("bloom", "AttentionInterface")],
+)
+def test_a_model_that_would_be_silently_wrong_is_refused_by_name(family, cause, tmp_path):
+    assert family in REFUSED
+    with pytest.raises(LoadError, match=f"unsupported architecture '{family}'.*{cause}"):
+        make_engine(save_tiny_model(family, tmp_path))
+
+
+def test_longrope_runs_only_where_it_does_not_depend_on_the_batch(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [3.0] * 4, "rope_theta": 1e4}
+    folder = save_tiny_model("phi3", tmp_path, rope_parameters=rope, original_max_position_embeddings=64)
+    with pytest.raises(LoadError, match=r"longrope.*max_seq_len=64"):
+        make_engine(folder)
+    (prompt,) = some_prompts([40])
+    ((tokens, *_),), _ = run(make_engine(folder, max_seq_len=64), [prompt])
+    assert tokens == reference_answer(load_reference(folder), prompt, COUNT)[0]
+
+
+def test_the_probe_finds_state_that_leaks_between_positions(tiny_llama, monkeypatch):
+    real = modeling_llama.LlamaMLP.forward
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: real(self, x + 0.05 * x.roll(1, 1)))
+    with pytest.raises(LoadError, match="differ from separate runs"):
+        make_engine(tiny_llama)
+
+
+def test_a_layer_that_skips_the_hook_is_found(tiny_llama, monkeypatch):
+    real = modeling_llama.LlamaAttention.forward
+
+    def forward(self, hidden_states, **options):
+        return real(self, hidden_states, **options) if self.layer_idx else (hidden_states, None)
+
+    monkeypatch.setattr(modeling_llama.LlamaAttention, "forward", forward)
+    with pytest.raises(LoadError, match="1 of its 2 layers"):
+        make_engine(tiny_llama)
+
+
+def test_a_window_that_the_hook_is_not_told_of_is_found(tmp_path):
+    with pytest.raises(LoadError, match="sliding window"):
+        make_engine(save_tiny_model("llama", tmp_path, sliding_window=100))
+
+
+def test_missing_weights_are_not_left_random(tmp_path):
+    folder = save_tiny_model("llama", tmp_path)
+    weights = load_file(tmp_path / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(LoadError, match=r"lacks 1 weights, such as model\.norm\.weight"):
+        make_engine(folder)
+
+
+def test_a_step_that_runs_out_of_memory_fails_its_sequences_and_the_engine_goes_on(tiny_llama, monkeypatch):
+    engine = make_engine(tiny_llama)
+    with monkeypatch.context() as patch:
+        patch.setattr(engine._model, "forward", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+        _, (step,) = run(engine, [[5, 6]])
+    assert isinstance(step.failed[0], MemoryError) and step.stats.used_blocks == 0
+    assert run(engine, [[5, 6]])[0][0][0] == reference_answer(load_reference(tiny_llama), [5, 6], COUNT)[0]

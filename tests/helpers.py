@@ -1,0 +1,111 @@
+"""What many tests share."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+from tailrace import LLM
+
+ROOT = Path(__file__).parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "distilbert/distilgpt2"
+TAILRACE = str(Path(sys.executable).with_name("tailrace"))
+SCRIPTED = "tests.engines:ScriptedEngine"
+FOREVER = 1_000_000
+
+
+def scripted(pace=0.0, load_seconds=0.0, **options):
+    """Arguments of LLM for the engine that repeats its prompt, one token every `pace` seconds."""
+    model = json.dumps({"pace": pace, "load_seconds": load_seconds})
+    return {"model": model, "engine": SCRIPTED, "skip_tokenizer_init": "tokenizer" not in options, **options}
+
+
+def scripted_llm(**options):
+    return LLM(**scripted(**options))
+
+
+def wait_until(condition, seconds=20.0):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"not within {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def arenas(pid="self"):
+    """The bytes in memory of each arena that a process has open."""
+    sizes = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "tailrace-arena" in os.readlink(link):
+                stat = link.stat()
+                sizes[stat.st_ino] = stat.st_blocks * 512
+    return sizes
+
+
+def our_sockets():
+    return {line.split()[-1] for line in Path("/proc/net/unix").read_text().splitlines() if "@tailrace-" in line}
+
+
+def idle_stats(llm):
+    """The newest record, once the worker has nothing left to run."""
+    records = []
+
+    def is_idle():
+        records.extend(llm.get_stats(timeout=0.05))
+        return records and not records[-1]["numActiveRequests"] and not records[-1]["numQueuedRequests"]
+
+    wait_until(is_idle, 60)
+    return records[-1]
+
+
+@contextlib.contextmanager
+def script(source, *arguments, **options):
+    """Runs Python source as a user's program, with its output on a pipe."""
+    prelude = "import os, sys, time\nfrom tailrace import *\nfrom tests.helpers import *\n"
+    command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+class CacheCopy:
+    """A reader's copy of the cached blocks, kept from the SDK's events, which it also checks."""
+
+    def __init__(self):
+        self.blocks = {}
+        self.snapshots = 0
+
+    def apply(self, events):
+        for event in events:
+            data = event["data"]
+            self.snapshots += event.get("snapshot") == "end"
+            if data["type"] == "created":
+                self.blocks.clear()
+            elif data["type"] == "removed":
+                for block_hash in data["block_hashes"]:
+                    del self.blocks[block_hash]
+            else:
+                parent = data["parent_hash"]
+                assert parent is None or parent in self.blocks, "a stored block has an unknown parent"
+                for block in data["blocks"]:
+                    assert block["block_hash"] and block["block_hash"] not in self.blocks
+                    self.blocks[block["block_hash"]] = (parent, [token["token_id"] for token in block["tokens"]])
+                    parent = block["block_hash"]
+        return self

@@ -1,0 +1,76 @@
+"""Tiny random models of each family, and transformers' own answers to compare with."""
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+VOCAB, WINDOW = 160, 8
+_COMMON = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+}
+_GROUPED = {"num_key_value_heads": 2, "head_dim": 8}
+_MIXED = {"sliding_window": WINDOW, "layer_types": ["sliding_attention", "full_attention"]}
+SUPPORTED = {
+    "gpt2": {"scale_attn_by_inverse_layer_idx": True},
+    "llama": _GROUPED,
+    "qwen2": _GROUPED | _MIXED | {"use_sliding_window": True},
+    "qwen3": _GROUPED,
+    "gemma2": _GROUPED | _MIXED | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 4},
+    "gemma3_text": _GROUPED | _MIXED,
+    "mistral": _GROUPED | {"sliding_window": WINDOW},
+    "phi3": {"num_key_value_heads": 2, "sliding_window": WINDOW},
+    "opt": {"ffn_dim": 48, "word_embed_proj_dim": 32, "init_std": 0.2},
+    "gpt_neox": {},
+    "gpt_oss": _GROUPED | _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
+}
+REFUSED = {
+    "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "llama4_text": _GROUPED | {"attention_chunk_size": 64, "intermediate_size_mlp": 48, "num_local_experts": 2},
+    "bloom": {},
+}
+
+
+def save_tiny_model(family, folder, **changes):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **_COMMON | (SUPPORTED | REFUSED).get(family, {}) | changes)
+    model = AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():  # Biases start at 0 and norms at 1, where leaving them out would go unnoticed.
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def load_reference(name):
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@torch.no_grad()
+def reference_answer(model, prompt, count, **options):
+    """Greedy tokens from `generate`, going on past the end token, and the logits of prompt and output."""
+    ids = torch.tensor([prompt])
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=count,
+        do_sample=False,
+        eos_token_id=[],
+        pad_token_id=0,
+        output_logits=True,
+        return_dict_in_generate=True,
+        **options,
+    )
+    return output.sequences[0, len(prompt) :].tolist(), model(ids).logits[0], torch.cat(output.logits)
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)

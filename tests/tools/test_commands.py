@@ -1,0 +1,44 @@
+import re
+import subprocess
+import sys
+
+from tests.helpers import GPT2, ROOT, TAILRACE
+
+TIMING = r"\[(\d+) tokens, time to first token \d+ ms, \d+\.\d tokens/s\]\n"
+
+
+def tailrace(*arguments, **options):
+    return subprocess.run([TAILRACE, *arguments], capture_output=True, text=True, timeout=280, **options)
+
+
+def test_generate_uses_the_chat_template_unless_raw():
+    chat = tailrace("generate", "What is the capital of France?", "--max-tokens", "12")
+    raw = tailrace("generate", "--raw", "-", "--max-tokens", "2", input="The capital of France is")
+    assert chat.stdout.startswith("The capital of France is Paris") and re.search(TIMING + "$", chat.stderr)
+    assert raw.stdout == " Paris.\n" and re.search(TIMING, raw.stderr)[1] == "2"
+
+
+def test_generate_with_a_model_that_has_no_template():
+    result = tailrace("generate", "--model", GPT2, "--max-tokens", "1", "one, two, three,")
+    assert (result.returncode, result.stdout) == (0, " four\n")
+
+
+def test_an_error_is_one_line_and_a_failing_status():
+    result = tailrace("generate", "--device", "abacus", "hi")
+    assert (result.returncode, result.stderr) == (1, "Error: device must be auto, cpu, cuda or cuda:N, not 'abacus'\n")
+
+
+def test_bench_transport_reports_every_comparison():
+    result = tailrace("bench", "transport", "--rounds", "1")
+    assert result.returncode == 0, result.stderr
+    assert (
+        len(re.findall(r"\d(?:x faster|x slower|x less) +at (?:least|most) \d+x +(?:met|MISSED)", result.stdout)) == 7
+    )
+    assert "First touch" in result.stdout and "Round trip" in result.stdout
+
+
+def test_the_readmes_example_runs_as_written(tmp_path):
+    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    (tmp_path / "example.py").write_text(example)
+    result = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert result.returncode == 0 and len(result.stdout.split()) > 10, result.stderr

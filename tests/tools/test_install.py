@@ -1,0 +1,40 @@
+"""The ways that users install Tailrace, each into an environment outside the checkout."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT
+
+UV = str(Path(sys.executable).with_name("uv"))
+
+
+def run(*command, cwd):
+    result = subprocess.run(list(map(str, command)), cwd=cwd, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_it_installs_and_runs_the_main_job(source, tmp_path):
+    if source == "wheel":
+        run(UV, "build", "--wheel", "--out-dir", tmp_path, ROOT, cwd=tmp_path)
+        (package,) = tmp_path.glob("*.whl")
+    else:
+        package = f"git+{ROOT.as_uri()}@{run('git', 'rev-parse', 'HEAD', cwd=ROOT).strip()}"
+    venv = tmp_path / "venv"
+    try:
+        run(UV, "venv", "--python", sys.executable, venv, cwd=tmp_path)
+        run(UV, "pip", "install", "--python", venv, package, cwd=tmp_path)
+        found = run(venv / "bin/python", "-c", "import tailrace.v1 as v1; print(v1.control_pb2.__file__)", cwd=tmp_path)
+        assert found.startswith(str(venv))
+        reply = run(
+            venv / "bin/tailrace", "generate", "--max-tokens", "9", "What is the capital of France?", cwd=tmp_path
+        )
+        assert "Paris" in reply
+    finally:
+        shutil.rmtree(venv, ignore_errors=True)
