@@ -10,7 +10,8 @@ PROMPT ?= Explain in two sentences what a tailrace is.
 run: $(VENV)/.installed
 	@$(BIN)/tailrace generate "$(PROMPT)"
 
-test: $(VENV)/.installed
+# Tests that need Go, Rust or grpcurl skip where those are missing, except in CI.
+test: $(VENV)/.installed $(if $(shell command -v go),$(TOOLS)/grpcurl)
 	$(BIN)/pytest $(ARGS)
 
 lint: $(VENV)/.installed $(TOOLS)/buf
@@ -45,3 +46,6 @@ $(VENV)/.installed: pyproject.toml
 
 $(TOOLS)/buf:
 	GOBIN=$(TOOLS) go install github.com/bufbuild/buf/cmd/buf@v1.75.0
+
+$(TOOLS)/grpcurl:
+	GOBIN=$(TOOLS) go install github.com/fullstorydev/grpcurl/cmd/grpcurl@v1.9.4

@@ -3,7 +3,9 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import SMOL, scripted_llm
+from tailrace import LLM
+from tests.helpers import SMOL
+from tests.serving import scripted_flags, serving
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -19,9 +21,16 @@ def own_config_folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def echo():
-    """An LLM with a real tokenizer, whose output is its prompt over and over."""
-    with scripted_llm(pace=0.002, tokenizer=SMOL, max_batch_size=16) as llm:
+def echo_server():
+    """A worker with a real tokenizer, whose output is its prompt over and over."""
+    with serving(*scripted_flags(pace=0.002, tokenizer=SMOL), "--max-batch-size", 16) as server:
+        yield server
+
+
+@pytest.fixture(scope="session", params=["zmq", "grpc"])
+def echo(request, echo_server):
+    with LLM.connect(echo_server.address, transport=request.param) as llm:
+        assert llm.info.transport == request.param
         yield llm
 
 

@@ -12,6 +12,8 @@ from pathlib import Path
 import psutil
 
 from tailrace import LLM
+from tailrace._feeds import as_dict
+from tailrace.v1.telemetry_pb2 import FetchStatsRequest
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -63,14 +65,12 @@ def our_sockets():
 
 def idle_stats(llm):
     """The newest record, once the worker has nothing left to run."""
-    records = []
 
-    def is_idle():
-        records.extend(llm.get_stats(timeout=0.05))
-        return records and not records[-1]["numActiveRequests"] and not records[-1]["numQueuedRequests"]
+    def if_idle():
+        (record,) = llm._stats.fetch(FetchStatsRequest(latest=True, wait_seconds=20)).stats
+        return not record.num_active_requests and not record.num_queued_requests and as_dict(record)
 
-    wait_until(is_idle, 60)
-    return records[-1]
+    return wait_until(if_idle, 60)
 
 
 @contextlib.contextmanager

@@ -3,13 +3,14 @@
 import contextlib
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Generic
 
 import grpc
 
 from tailrace_rpc import methods
-from tailrace_rpc.errors import RequestError
-from tailrace_rpc.keys import Key
+from tailrace_rpc.errors import RequestError, TailraceError
+from tailrace_rpc.keys import Key, StrPath
 from tailrace_rpc.methods import In, Method, Out
 from tailrace_rpc.signing import TOKEN_SECONDS, make_token, sign_call
 from tailrace_rpc.v1.control_pb2 import GetWorkerInfoRequest, WorkerInfo
@@ -22,6 +23,25 @@ _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
+# Without these, a peer that is stopped or cut off goes unnoticed.
+KEEPALIVE = [
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.max_pings_without_data", 0),
+]
+# A trailer that tells the worker's own refusal from a broken connection, which has the same codes.
+FROM_WORKER = ("tailrace-refusal", "1")
+
+
+def tls_credentials(tls: bool | StrPath) -> grpc.ChannelCredentials | None:
+    """True trusts the system's authorities, and a path the PEM certificates in that file."""
+    if isinstance(tls, bool):
+        return grpc.ssl_channel_credentials() if tls else None
+    try:
+        return grpc.ssl_channel_credentials(Path(tls).expanduser().read_bytes())
+    except OSError as error:
+        raise TailraceError(f"cannot read the TLS certificates in {tls}: {error.strerror}") from None
 
 
 def call_error(error: grpc.RpcError) -> RequestError:
@@ -61,17 +81,31 @@ class Stream(Generic[Out]):
 class Channel:
     """Safe from many threads. `hello` comes first: a signed call names the worker's instance."""
 
-    def __init__(self, address: str, key: Key) -> None:
+    def __init__(self, address: str, key: Key, tls: bool | StrPath = False) -> None:
         self.address = address
         self.key = key
         self._instance_id = ""
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
+        self._credentials = tls_credentials(tls)
+        self._channel: grpc.Channel = self._open(grpc)
+
+    def open_async(self) -> grpc.aio.Channel:
+        """A second connection to the same worker, for the running event loop."""
+        channel: grpc.aio.Channel = self._open(grpc.aio)
+        return channel
 
     def hello(self, timeout: float = CALL_SECONDS, wait: bool = False) -> WorkerInfo:
         """Asks who the worker is. With `wait`, a worker that is not there yet has `timeout` to appear."""
         token = make_token(self.key.derive(self.key.scopes[-1:]), int(time.time()) + TOKEN_SECONDS)
         method = methods.GET_WORKER_INFO
-        info = self._call(method, GetWorkerInfoRequest(), timeout, token, wait).info
+        try:
+            info = self._call(method, GetWorkerInfoRequest(), timeout, token, wait).info
+        except RequestError as error:
+            if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
+                cause = str(error).rpartition("last error: ")[2]
+                raise RequestError(
+                    f"no worker answers at {self.address}: {cause}", grpc.StatusCode.UNAVAILABLE
+                ) from None
+            raise
         self._instance_id = info.instance_id
         return info
 
@@ -98,6 +132,11 @@ class Channel:
 
     def close(self) -> None:
         self._channel.close()
+
+    def _open(self, api: Any) -> Any:
+        if self._credentials:
+            return api.secure_channel(self.address, self._credentials, _OPTIONS)
+        return api.insecure_channel(self.address, _OPTIONS)
 
     def _call(self, method: Method[In, Out], request: In, timeout: float, token: str | None, wait: bool) -> Out:
         body, metadata = self.sign(method, request)

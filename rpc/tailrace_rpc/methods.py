@@ -31,6 +31,9 @@ class Method(Generic[In, Out]):
 
 INIT_WORKER = Method("Control/InitWorker", "admin", control.InitWorkerRequest, control.InitWorkerResponse)
 SHUTDOWN = Method("Control/Shutdown", "admin", control.ShutdownRequest, control.ShutdownResponse)
+RESET_PREFIX_CACHE = Method(
+    "Control/ResetPrefixCache", "admin", control.ResetPrefixCacheRequest, control.ResetPrefixCacheResponse
+)
 ATTACH = Method("Control/Attach", "generate", control.AttachRequest, control.AttachResponse)
 ABORT = Method("Control/Abort", "generate", control.AbortRequest, control.AbortResponse)
 GET_WORKER_INFO = Method("Control/GetWorkerInfo", None, control.GetWorkerInfoRequest, control.GetWorkerInfoResponse)
@@ -41,3 +44,9 @@ FETCH_KV_CACHE_EVENTS = Method(
     telemetry.FetchKvCacheEventsRequest,
     telemetry.FetchKvCacheEventsResponse,
 )
+WATCH_STATS = Method("Telemetry/WatchStats", "stats", telemetry.WatchStatsRequest, telemetry.WatchStatsResponse)
+WATCH_KV_CACHE_EVENTS = Method(
+    "Telemetry/WatchKvCacheEvents", "events", telemetry.WatchKvCacheEventsRequest, telemetry.WatchKvCacheEventsResponse
+)
+GENERATE = Method("Inference/Generate", "generate", inference.GenerateRequest, inference.GenerateResponse)
+TOKENIZE = Method("Inference/Tokenize", "generate", inference.TokenizeRequest, inference.TokenizeResponse)

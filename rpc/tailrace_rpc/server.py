@@ -1,6 +1,7 @@
 """gRPC server set-up. The only way to add a method puts it behind the HMAC check."""
 
 import contextlib
+import ipaddress
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
@@ -11,6 +12,7 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from tailrace_rpc.channel import FROM_WORKER, KEEPALIVE
 from tailrace_rpc.errors import RequestError, TailraceError, describe
 from tailrace_rpc.limits import MAX_PROMPT_BYTES
 from tailrace_rpc.methods import SERVICES, Method
@@ -25,14 +27,10 @@ Handler = Callable[[Any], Awaitable[Message] | AsyncGenerator[Message, None]]
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Otherwise two servers bind one port with no error.
     ("grpc.max_receive_message_length", 2 * MAX_PROMPT_BYTES),
+    # By default, calls are cancelled at random once 1,000 wait for the event loop to pick them up.
+    ("grpc.server.max_pending_requests", 1 << 17),
+    ("grpc.server.max_pending_requests_hard_limit", 1 << 17),
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
-]
-# Without these, a client that is stopped or cut off goes unnoticed.
-KEEPALIVE = [
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 20_000),
-    ("grpc.keepalive_timeout_ms", 20_000),
-    ("grpc.http2.max_pings_without_data", 0),
 ]
 
 
@@ -55,6 +53,20 @@ def make_server(
     names = [service.full_name for service in SERVICES] + [health.SERVICE_NAME, reflection.SERVICE_NAME]
     reflection.enable_server_reflection(names, server)
     return server
+
+
+def make_health_server(health_service: health_pb2_grpc.HealthServicer) -> grpc.aio.Server:
+    """Health alone, for probes that can send neither TLS nor headers."""
+    server = grpc.aio.server(options=_OPTIONS[:1])
+    health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
+    return server
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None = None) -> str:
@@ -108,7 +120,7 @@ async def _as_status(method: Method[Any, Any], context: Context) -> AsyncIterato
     try:
         yield
     except RequestError as error:
-        await context.abort(error.code, str(error).encode()[-2000:].decode(errors="ignore"))
+        await context.abort(error.code, str(error).encode()[-2000:].decode(errors="ignore"), (FROM_WORKER,))
     except (OSError, MemoryError) as error:
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the worker ran short: {describe(error)}")
     except Exception as error:

@@ -27,6 +27,11 @@ NEEDS = {
     "Attach": "generate",
     "Abort": "generate",
     "GetWorkerInfo": None,
+    "ResetPrefixCache": "admin",
+    "Generate": "generate",
+    "Tokenize": "generate",
+    "WatchStats": "stats",
+    "WatchKvCacheEvents": "events",
     "FetchStats": "stats",
     "FetchKvCacheEvents": "events",
 }

@@ -131,12 +131,8 @@ def test_async_feeds_wait_for_news_without_blocking_the_loop_and_lose_nothing(la
     async def collect(feed):
         return [entry async for entry in feed]
 
-    async def first_of(feed):
-        async for entry in feed:
-            return entry
-
     async def main():
-        readers = asyncio.gather(first_of(large.get_stats_async(20)), collect(large.get_kv_cache_events_async(2)))
+        readers = asyncio.gather(anext(large.get_stats_async(20)), collect(large.get_kv_cache_events_async(2)))
         await asyncio.sleep(0.2)
         await large.generate_async([7] * 40, params(5))
         return await readers

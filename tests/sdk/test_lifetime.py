@@ -77,7 +77,8 @@ def test_cases_3_and_4_nothing_outlives_a_killed_caller(stage):
         print("starting")
         llm = scripted_llm(pace=0.01, load_seconds=60 if sys.argv[1] == "loading" else 0)
         if sys.argv[1] != "idle":
-            output = llm.generate_async([5], SamplingParams(max_tokens=5000, return_generation_logits=True), streaming=True)
+            params = SamplingParams(max_tokens=5000, return_generation_logits=True)
+            output = llm.generate_async([5], params, streaming=True)
             next(output)
         print("ready")
         time.sleep(60)

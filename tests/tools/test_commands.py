@@ -2,13 +2,10 @@ import re
 import subprocess
 import sys
 
-from tests.helpers import GPT2, ROOT, TAILRACE
+from tests.helpers import GPT2, ROOT
+from tests.serving import tailrace
 
 TIMING = r"\[(\d+) tokens, time to first token \d+ ms, \d+\.\d tokens/s\]\n"
-
-
-def tailrace(*arguments, **options):
-    return subprocess.run([TAILRACE, *arguments], capture_output=True, text=True, timeout=280, **options)
 
 
 def test_generate_uses_the_chat_template_unless_raw():

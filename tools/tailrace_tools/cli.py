@@ -5,8 +5,11 @@ from typing import Any
 import click
 
 from tailrace import TailraceError
+from tailrace_tools import admin
 from tailrace_tools.bench.transport import transport
 from tailrace_tools.generate import generate
+from tailrace_tools.serve import serve
+from tailrace_tools.top import top
 
 
 class _Commands(click.Group):
@@ -18,7 +21,14 @@ class _Commands(click.Group):
             raise click.ClickException(str(error)) from error
 
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+_SETTINGS = {
+    "help_option_names": ["-h", "--help"],
+    "max_content_width": 110,
+    "token_normalize_func": lambda name: name.replace("_", "-"),  # TensorRT-LLM spells flags with underscores.
+}
+
+
+@click.group(cls=_Commands, context_settings=_SETTINGS)
 @click.version_option(package_name="tailrace")
 def main() -> None:
     """Runs language models in worker processes."""
@@ -29,5 +39,6 @@ def bench() -> None:
     """Measure Tailrace."""
 
 
-main.add_command(generate)
+for command in (generate, serve, top, admin.key, admin.token, admin.init, admin.reset_cache, admin.shutdown):
+    main.add_command(command)
 bench.add_command(transport)

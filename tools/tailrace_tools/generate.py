@@ -7,8 +7,7 @@ from typing import Any
 import click
 
 from tailrace import LLM, SamplingParams
-
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+from tailrace_tools.options import DEFAULT_MODEL
 
 
 @click.command()

@@ -3,6 +3,7 @@
 from tailrace._batch import BatchError
 from tailrace._info import WorkerInfo
 from tailrace._llm import LLM
+from tailrace._monitor import Monitor
 from tailrace._params import KvCacheConfig, SamplingParams
 from tailrace._results import CompletionOutput, Logprob, RequestOutput
 from tailrace_rpc.errors import EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError
@@ -16,6 +17,7 @@ __all__ = [
     "KvCacheConfig",
     "LoadError",
     "Logprob",
+    "Monitor",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

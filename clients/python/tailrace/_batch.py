@@ -6,10 +6,10 @@ from functools import partial
 
 from tqdm.auto import tqdm
 
-from tailrace._ledger import RequestState
 from tailrace._proxy import Proxy
 from tailrace._results import RequestOutput
 from tailrace_rpc.errors import RequestError
+from tailrace_rpc.ledger import RequestState
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 

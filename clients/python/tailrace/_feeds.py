@@ -78,15 +78,19 @@ class Feed:
         deadline = _deadline(timeout)
         for _ in range(_MOST_PAGES):
             cursor, request = self._request(deadline)
-            try:
-                page = self._channel.call(self.method, request, request.wait_seconds + CALL_SECONDS)
-            except RequestError as error:
-                self._on_error(error)
-                page = self._channel.call(self.method, request, request.wait_seconds + CALL_SECONDS)
+            page = self.fetch(request)
             if not self._take(cursor, page) and (self._entries or time.monotonic() >= deadline):
                 break
         with self._lock:
             return [self._entries.popleft() for _ in range(len(self._entries))]
+
+    def fetch(self, request: Any) -> Any:
+        """One page, which moves no cursor."""
+        try:
+            return self._channel.call(self.method, request, request.wait_seconds + CALL_SECONDS)
+        except RequestError as error:
+            self._on_error(error)
+        return self._channel.call(self.method, request, request.wait_seconds + CALL_SECONDS)
 
     async def follow(self, timeout: float | None) -> AsyncIterator[Entry]:
         """Entries as they come, until `timeout` seconds pass with none."""

@@ -23,6 +23,8 @@ class WorkerInfo:
     vocab_size: int
     tokens_per_block: int
     num_blocks: int
+    kv_events_endpoint: str
+    kv_events_replay_endpoint: str
     versions: dict[str, str]
     limits: dict[str, float]
 

@@ -1,4 +1,4 @@
-"""Starting a worker that this process owns, and loading a model into any worker."""
+"""Getting to a worker that is ready: starting one, loading its model, or waiting for another's."""
 
 import contextlib
 import logging
@@ -14,10 +14,16 @@ from tailrace_rpc import methods
 from tailrace_rpc.channel import Channel
 from tailrace_rpc.errors import EngineDeadError, LoadError, RequestError
 from tailrace_rpc.internal.v1.processes_pb2 import WorkerLaunch, WorkerListening
-from tailrace_rpc.keys import SCOPES, Key
+from tailrace_rpc.keys import SCOPES, Key, StrPath
 from tailrace_rpc.process import Child
 from tailrace_rpc.silence import Silence
-from tailrace_rpc.v1.control_pb2 import InitWorkerRequest, InitWorkerResponse, WorkerConfig
+from tailrace_rpc.v1.control_pb2 import (
+    WORKER_STATE_EMPTY,
+    WORKER_STATE_LOADING,
+    InitWorkerRequest,
+    InitWorkerResponse,
+    WorkerConfig,
+)
 
 logger = logging.getLogger("tailrace.client")
 
@@ -46,6 +52,20 @@ def launch(config: WorkerConfig, key: Key) -> tuple[Child, Channel]:
             raise EngineDeadError(f"the worker (pid {child.pid}) {cause} while it loaded {config.model!r}") from None
         undo.pop_all()
     return child, channel
+
+
+def reach(address: str, key: Key, tls: bool | StrPath, wait: float) -> Channel:
+    """A channel to a worker, which has `wait` seconds to appear and to become ready."""
+    deadline = time.monotonic() + wait
+    with contextlib.ExitStack() as undo:
+        channel = Channel(address, key, tls)
+        undo.callback(channel.close)
+        info = channel.hello(wait, wait=True) if wait > 0 else channel.hello()
+        while info.state in (WORKER_STATE_EMPTY, WORKER_STATE_LOADING) and time.monotonic() < deadline:
+            time.sleep(0.1)  # Only an admin may follow a load, so others have to ask.
+            info = channel.hello()
+        undo.pop_all()
+    return channel
 
 
 def init_worker(channel: Channel, config: WorkerConfig) -> None:

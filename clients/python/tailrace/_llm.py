@@ -4,22 +4,22 @@ import contextlib
 import os
 import tempfile
 import weakref
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
-from typing import Any, Self, cast, overload
+from typing import Any, Literal, Self, cast, overload
 
 from tailrace._batch import BatchError, run_rows
-from tailrace._feeds import Entry, EventFeed, StatsFeed
 from tailrace._info import WorkerInfo, describe_worker
 from tailrace._inputs import Conversation, Messages, Prompt, build_request, for_each_row, split_inputs
-from tailrace._launch import launch
-from tailrace._ledger import RequestState
+from tailrace._launch import launch, reach
+from tailrace._monitor import LogReader
 from tailrace._params import KvCacheConfig, SamplingParams, write_fields
 from tailrace._proxy import Proxy
 from tailrace._results import RequestOutput
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.keys import Key, StrPath, load_key
+from tailrace_rpc.ledger import RequestState
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 from tailrace_rpc.v1.telemetry_pb2 import Cursor
@@ -28,7 +28,7 @@ EachParams = SamplingParams | Sequence[SamplingParams | None] | None
 EachSalt = str | Sequence[str | None] | None
 
 
-class LLM:
+class LLM(LogReader):
     """A model in a worker process. Safe from many threads and event loops.
 
     Options left as None take the defaults of `tailrace.v1.WorkerConfig`. The worker ends with
@@ -66,6 +66,9 @@ class LLM:
         max_logits_bytes: int | None = None,
         max_unread_bytes: int | None = None,
         stall_timeout: float | None = None,
+        kv_events_endpoint: str | None = None,
+        kv_events_replay_endpoint: str | None = None,
+        kv_events_topic: str | None = None,
     ) -> None:
         given = dict(locals())
         for name, only in _FIXED_OPTIONS.items():
@@ -78,14 +81,37 @@ class LLM:
                 tokenizer.save_pretrained(given["tokenizer"])
                 self.__dict__["tokenizer"] = tokenizer
             child, channel = launch(worker_config(given), key)
-        proxy = Proxy(channel, child)
+        proxy = Proxy(channel, child, "zmq")
         self._adopt(proxy, Cursor(instance_id=proxy.info.instance_id), trust_remote_code)
+
+    @classmethod
+    def connect(
+        cls,
+        address: str,
+        *,
+        key_file: StrPath | None = None,
+        transport: Literal["auto", "zmq", "grpc"] = "auto",
+        tls: bool | StrPath = False,
+        wait: float = 0,
+    ) -> Self:
+        """Attaches to a running worker, such as `tailrace serve`. `shutdown()` then only detaches.
+
+        Results come by zmq and shared memory on the worker's host, and by gRPC elsewhere; `info.transport`
+        says which. `tls` is True for the system's authorities, or a file of certificates to trust. The
+        worker has `wait` seconds to come up and load its model.
+        """
+        if transport not in ("auto", "zmq", "grpc"):
+            raise ValueError(f"transport must be auto, zmq or grpc, not {transport!r}")
+        key = load_key(key_file)
+        key.derive(["generate"])
+        llm = cls.__new__(cls)
+        llm._adopt(Proxy(reach(address, key, tls, wait), None, transport), Cursor(), trust_remote_code=False)
+        return llm
 
     def _adopt(self, proxy: Proxy, start: Cursor, trust_remote_code: bool) -> None:
         self._proxy = proxy
         self._trust_remote_code = trust_remote_code
-        self._stats = StatsFeed(proxy.channel, start, proxy.explain)
-        self._events = EventFeed(proxy.channel, start, proxy.explain)
+        LogReader.__init__(self, proxy.channel, start, proxy.ledger.check_alive, proxy.explain)
         weakref.finalize(self, setattr, proxy, "unreferenced", True).atexit = False
 
     @property
@@ -211,28 +237,11 @@ class LLM:
         conversation = Conversation(messages, add_generation_prompt, chat_template_kwargs)
         return self._submit(build_request(conversation, sampling_params, cache_salt), streaming)
 
-    def get_stats(self, timeout: float | None = 2) -> list[Entry]:
-        """The stats records that are new since the last call. With none, waits `timeout` seconds for one."""
-        self._proxy.ledger.check_alive()
-        return self._stats.read(timeout)
-
-    def get_kv_cache_events(self, timeout: float | None = 2) -> list[Entry]:
-        """The KV events that are new since the last call. With none, waits `timeout` seconds for one."""
-        self._proxy.ledger.check_alive()
-        return self._events.read(timeout)
-
-    def get_stats_async(self, timeout: float | None = 2) -> AsyncIterator[Entry]:
-        """Stats records as they come, until `timeout` seconds pass with none."""
-        self._proxy.ledger.check_alive()
-        return self._stats.follow(timeout)
-
-    def get_kv_cache_events_async(self, timeout: float | None = 2) -> AsyncIterator[Entry]:
-        """KV events as they come, until `timeout` seconds pass with none."""
-        self._proxy.ledger.check_alive()
-        return self._events.follow(timeout)
-
     def shutdown(self) -> None:
-        """Ends the worker. Unfinished requests get `EngineDeadError`; results and tensors stay valid."""
+        """Ends the worker, or detaches from one that this `LLM` did not start.
+
+        Unfinished requests get `EngineDeadError`. Results and tensors stay valid.
+        """
         self._proxy.shutdown()
 
     def __enter__(self) -> Self:

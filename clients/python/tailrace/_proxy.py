@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import logging
 import signal
 import threading
 from collections.abc import Sequence
@@ -9,16 +10,19 @@ from typing import Protocol
 
 from grpc import StatusCode
 
-from tailrace._ledger import Ledger, RequestState
 from tailrace._local import LocalTransport
+from tailrace._remote import RemoteTransport
 from tailrace_rpc import methods
 from tailrace_rpc.channel import CALL_SECONDS, Channel, Stream
 from tailrace_rpc.errors import RequestError
+from tailrace_rpc.ledger import Ledger, RequestState
 from tailrace_rpc.limits import heartbeat_period
 from tailrace_rpc.process import Child
 from tailrace_rpc.silence import Silence
 from tailrace_rpc.v1.control_pb2 import Attached, AttachRequest, AttachResponse, Heartbeat, ShutdownRequest
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
+
+logger = logging.getLogger("tailrace.client")
 
 _EXIT_SECONDS = 2.0  # For an owned worker: after the Shutdown call, and again after SIGTERM.
 
@@ -38,7 +42,7 @@ class Proxy:
     Any thread may declare the end. The watcher thread alone tears down, so that no thread waits for itself.
     """
 
-    def __init__(self, channel: Channel, child: Child | None) -> None:
+    def __init__(self, channel: Channel, child: Child | None, transport: str) -> None:
         self.channel = channel
         self.ledger = Ledger()
         self.unreferenced = False  # Its LLM was collected: it ends with its last request.
@@ -50,7 +54,7 @@ class Proxy:
         self._orderly = False
         with contextlib.ExitStack() as undo:
             undo.callback(self._let_go)
-            self.transport: Transport = self._attach(undo)
+            self.transport: Transport = self._attach(transport)
             undo.pop_all()
         threading.Thread(target=self._listen, name="tailrace-heartbeats", daemon=True).start()
         self._watcher = threading.Thread(target=self._watch, name="tailrace-watcher", daemon=True)
@@ -76,17 +80,29 @@ class Proxy:
             self._watcher.join()
 
     def explain(self, error: RequestError) -> None:
-        """Raises EngineDeadError if the worker's end is why a call failed."""
+        """Raises EngineDeadError if the worker's end is why a call failed, and otherwise the error itself."""
         if error.code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.UNAUTHENTICATED):
             self._ending.wait(1.5)
         self.ledger.check_alive()
+        raise error
 
-    def _attach(self, undo: contextlib.ExitStack) -> Transport:
-        local = LocalTransport(self.channel, self.ledger, self._lost)
-        undo.callback(local.close)
-        if not local.open(self._open_stream(AttachRequest(data_path=local.offer))):
-            raise RequestError(f"{self._name} is not on this host", StatusCode.FAILED_PRECONDITION)
-        return local
+    def _attach(self, wanted: str) -> Transport:
+        if wanted != "grpc":
+            with contextlib.ExitStack() as undo:
+                local = LocalTransport(self.channel, self.ledger, self._lost)
+                undo.callback(local.close)
+                try:
+                    if not local.open(self._open_stream(AttachRequest(data_path=local.offer))):
+                        self._stream.cancel()
+                        raise RequestError(f"{self._name} is not on this host", StatusCode.FAILED_PRECONDITION)
+                    undo.pop_all()
+                    return local
+                except RequestError as error:  # Another host, or another version of the frames.
+                    if wanted == "zmq" or error.code != StatusCode.FAILED_PRECONDITION:
+                        raise
+                    logger.info("using gRPC for results: %s", error)
+        self._open_stream(AttachRequest())
+        return RemoteTransport(self.channel, self.ledger)
 
     def _open_stream(self, request: AttachRequest) -> Attached:
         self._stream: Stream[AttachResponse] = self.channel.stream(methods.ATTACH, request)

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tailrace._ledger import Ledger, RequestState, Track, Waiter
+from tailrace_rpc.ledger import Ledger, Matrix, RequestState, Track, Waiter
 from tailrace_rpc.v1.inference_pb2 import Finish, Logprobs
 from tailrace_rpc.wire import FINISH_REASONS
 
@@ -38,6 +38,20 @@ class _Mark(NamedTuple):
 
 
 _START = _Mark(0, 0, None)
+
+
+def _tensor(matrix: Matrix, rows: int) -> "torch.Tensor":
+    """The first rows, with no copy, and with storage of just that size."""
+    import torch
+
+    tensor: torch.Tensor | None = matrix.tensor
+    if tensor is None or len(tensor) != rows:
+        dtype = getattr(torch, matrix.dtype)
+        if not rows:
+            return torch.empty(0, matrix.columns, dtype=dtype)
+        memory = matrix.memory.view(rows * matrix.row_bytes)
+        tensor = matrix.tensor = torch.frombuffer(memory, dtype=dtype).view(rows, matrix.columns)
+    return tensor
 
 
 def _extend_rows(rows: list[dict[int, Logprob]], scores: Logprobs, count: int) -> None:
@@ -122,7 +136,7 @@ class CompletionOutput:
     @property
     def generation_logits(self) -> "torch.Tensor | None":
         """[tokens, vocabulary], the caller's to keep and to change. None unless asked for."""
-        return self._track.logits.tensor(self.length) if self._track.logits else None
+        return _tensor(self._track.logits, self.length) if self._track.logits else None
 
     def __repr__(self) -> str:
         shown = f"text={self.text!r}, token_ids={self.token_ids}, finish_reason={self.finish_reason!r}"
@@ -197,7 +211,7 @@ class RequestOutput:
         state = self._state
         if state.context_logits is None or state.cached_tokens is None:
             return None
-        return state.context_logits.tensor(len(state.prompt_token_ids))
+        return _tensor(state.context_logits, len(state.prompt_token_ids))
 
     def abort(self) -> None:
         """Returns at once. Outputs that have not ended yet end as "cancelled"."""

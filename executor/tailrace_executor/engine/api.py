@@ -133,7 +133,10 @@ class StepOutput:
 
 
 class Engine(Protocol):
-    """Chosen by `LLM(engine="module:Class")`."""
+    """Chosen by `LLM(engine="module:Class")`.
+
+    An engine with a prefix cache also has `reset_prefix_cache()`, after which its next step has a `created` event.
+    """
 
     info: EngineInfo
 

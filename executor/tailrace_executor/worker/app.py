@@ -6,37 +6,61 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn, TypeVar
 
 import grpc
 
 from tailrace_executor.worker.control import ControlService
+from tailrace_executor.worker.inference import InferenceService
 from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.telemetry import TelemetryService
 from tailrace_rpc import methods
 from tailrace_rpc.keys import Key
-from tailrace_rpc.server import Handler, bind, make_server
+from tailrace_rpc.server import Handler, bind, make_health_server, make_server
 from tailrace_rpc.signing import Verifier
+from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
 
 T = TypeVar("T")
 
 _CLOSING_SECONDS = 0.25  # For last replies to leave. Streams that are still open then are cut.
 
 
+async def _made_on_loop(drain_timeout: float, trusted_network: bool) -> Lifecycle:
+    return Lifecycle(drain_timeout, trusted_network)
+
+
 class Worker:
     """Made on the main thread, which then calls `listen` and `run`."""
 
-    def __init__(self, key: Key, *, keepalive: bool = True, drain_timeout: float = 0) -> None:
+    def __init__(
+        self, key: Key, *, keepalive: bool = True, drain_timeout: float = 0, trusted_network: bool = False
+    ) -> None:
         self._aio = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._aio.run_forever, name="tailrace-grpc", daemon=True)
         self._thread.start()
-        self._life, self._server = self._call(self._assemble(key, keepalive, drain_timeout))
+        self._life = self._call(_made_on_loop(drain_timeout, trusted_network))
+        self._server = self._call(self._assemble(key, keepalive))
         self._watch_signals()
 
-    def listen(self, address: str) -> str:
+    def listen(self, address: str, credentials: grpc.ServerCredentials | None = None) -> str:
         """Starts to answer calls, and returns the address with its port filled in."""
-        return self._call(self._listen(address))
+        return self._call(self._listen(address, credentials))
+
+    def listen_for_probes(self, address: str) -> str:
+        """Also serves health alone, in plaintext, on a second address."""
+        return self._call(self._listen_for_probes(address))
+
+    def load(self, config: WorkerConfig, report: Callable[[InitWorkerResponse], object]) -> None:
+        """What InitWorker does, begun from within. If it fails, the worker exits."""
+
+        async def follow() -> None:
+            async for response in self._life.load(config):
+                report(response)
+                if response.HasField("failure"):
+                    self._life.end("its model did not load", 1)
+
+        self._aio.call_soon_threadsafe(self._life.spawn, follow())
 
     def run(self) -> NoReturn:
         self._life.run_main_thread()
@@ -46,30 +70,42 @@ class Worker:
     def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._aio).result()
 
-    async def _assemble(self, key: Key, keepalive: bool, drain_timeout: float) -> tuple[Lifecycle, grpc.aio.Server]:
-        life = Lifecycle(drain_timeout)
+    async def _assemble(self, key: Key, keepalive: bool) -> grpc.aio.Server:
+        life = self._life
         await life.health.set_ready(False)
-        control, telemetry = ControlService(life, key), TelemetryService(life)
+        control, telemetry, inference = ControlService(life, key), TelemetryService(life), InferenceService(life, key)
         handlers: dict[methods.Method[Any, Any], Handler] = {
             methods.INIT_WORKER: control.init_worker,
             methods.ATTACH: control.attach,
             methods.ABORT: control.abort,
             methods.SHUTDOWN: control.shutdown,
+            methods.RESET_PREFIX_CACHE: control.reset_prefix_cache,
+            methods.GENERATE: inference.generate,
+            methods.TOKENIZE: inference.tokenize,
+            methods.WATCH_STATS: telemetry.watch_stats,
+            methods.WATCH_KV_CACHE_EVENTS: telemetry.watch_kv_cache_events,
             methods.GET_WORKER_INFO: control.get_worker_info,
             methods.FETCH_STATS: telemetry.fetch_stats,
             methods.FETCH_KV_CACHE_EVENTS: telemetry.fetch_kv_cache_events,
         }
         verifier = Verifier(key, life.instance_id)
-        return life, make_server(handlers, verifier, life.health.service, keepalive=keepalive)
+        return make_server(handlers, verifier, life.health.service, keepalive=keepalive)
 
-    async def _listen(self, address: str) -> str:
-        self._life.address = bind(self._server, address)
+    async def _listen_for_probes(self, address: str) -> str:
+        self._probe_server = make_health_server(self._life.health.service)
+        address = bind(self._probe_server, address)
+        await self._probe_server.start()
+        return address
+
+    async def _listen(self, address: str, credentials: grpc.ServerCredentials | None) -> str:
+        self._life.address = bind(self._server, address, credentials)
         await self._server.start()
         self._life.spawn(self._exit_at_end())
         return self._life.address
 
     async def _exit_at_end(self) -> None:
         await self._life.ended
+        await asyncio.sleep(0.01)  # Streams write their last message; once the server stops, they cannot be told why.
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._server.stop(_CLOSING_SECONDS), 2 * _CLOSING_SECONDS)
         # The main thread may be deep in a load or a step, and nothing is left that the kernel does not free.

@@ -48,4 +48,6 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
         raise LoadError("tokenizer names one, but skip_tokenizer_init asks for none")
     if config.enable_iter_req_stats and not config.enable_iter_perf_stats:
         raise LoadError("enable_iter_req_stats needs enable_iter_perf_stats")
+    if config.kv_events_endpoint and not config.kv_cache_config.event_buffer_max_size:
+        raise LoadError("kv_events_endpoint needs KV events, and event_buffer_max_size is 0")
     return config

@@ -35,6 +35,13 @@ class ControlService:
         self._worker.stop(drain=request.drain, timeout=timeout)
         return pb.ShutdownResponse()
 
+    async def reset_prefix_cache(self, request: pb.ResetPrefixCacheRequest) -> pb.ResetPrefixCacheResponse:
+        worker, done = self._worker, asyncio.Event()
+        worker.mailbox.post(worker.loop.reset_prefix_cache)
+        worker.mailbox.post(worker.from_any_thread(done.set))
+        await done.wait()
+        return pb.ResetPrefixCacheResponse()
+
     async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
         loop = self._worker.loop
         self._worker.mailbox.post(lambda: loop.abort(request.attachment_id, list(request.request_ids)))

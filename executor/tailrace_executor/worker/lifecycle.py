@@ -19,6 +19,7 @@ from tailrace_executor.worker.health import Health, Pulse
 from tailrace_executor.worker.loader import load
 from tailrace_executor.worker.loop import Loop
 from tailrace_executor.worker.mailbox import Mailbox
+from tailrace_executor.worker.vllm_publisher import Publisher
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.v1 import control_pb2 as pb
 
@@ -29,7 +30,7 @@ _FAREWELL_SECONDS = 1.0  # For clients to hear that their requests have failed.
 
 
 class Lifecycle:
-    def __init__(self, drain_timeout: float) -> None:
+    def __init__(self, drain_timeout: float, trusted_network: bool) -> None:
         self.instance_id = secrets.token_hex(16)
         self.address = ""
         self.state = pb.WORKER_STATE_EMPTY
@@ -40,7 +41,9 @@ class Lifecycle:
         self.ended: asyncio.Future[str] = self._aio.create_future()  # Becomes the reason.
         self.exit_status = 0
         self._drain_timeout = drain_timeout
-        self._hurry = asyncio.Event()
+        self._trusted_network = trusted_network
+        self.open_calls: set[asyncio.Future[None]] = set()  # Of Generate; a drain waits for them.
+        self._hurry: asyncio.Future[None] = self._aio.create_future()
         self._loop: Loop | None = None
         self._stage = ""
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -69,8 +72,11 @@ class Lifecycle:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def from_any_thread(self, callback: Callable[..., object]) -> Callable[..., object]:
-        return lambda *arguments: self._aio.call_soon_threadsafe(callback, *arguments)
+    def from_any_thread(self, callback: Callable[..., object]) -> Callable[..., None]:
+        def call_on_grpc_thread(*arguments: object) -> None:
+            self._aio.call_soon_threadsafe(callback, *arguments)
+
+        return call_on_grpc_thread
 
     def run_main_thread(self) -> None:
         """Loads, then runs the engine loop. It returns only if that fails."""
@@ -96,8 +102,8 @@ class Lifecycle:
 
     def stop(self, *, drain: bool, timeout: float | None = None) -> None:
         """Begins to shut down. A later call without `drain` cuts a drain short."""
-        if not drain:
-            self._hurry.set()
+        if not drain and not self._hurry.done():
+            self._hurry.set_result(None)
         if not self.stopping:
             self.state = pb.WORKER_STATE_DRAINING
             self.spawn(self._stop(self._drain_timeout if timeout is None else timeout))
@@ -110,7 +116,13 @@ class Lifecycle:
     async def _load(self, config: pb.WorkerConfig) -> pb.InitWorkerResponse:
         def build() -> None:
             context = EngineContext(report=lambda stage: setattr(self, "_stage", stage), progress=self._pulse.beat)
-            self._loop = Loop(load(config, context), self.mailbox, self._pulse)
+            with contextlib.ExitStack() as undo:
+                # Bound first, so that a port in use is found before a long load.
+                publisher = undo.enter_context(Publisher(config, self._trusted_network))
+                loop = Loop(load(config, context), self.mailbox, self._pulse)
+                publisher.start(loop.events, loop.loaded.info)
+                undo.pop_all()
+            self._loop = loop
             # The libraries leave half a million objects, which every full collection would walk again.
             gc.freeze()
 
@@ -132,15 +144,20 @@ class Lifecycle:
         if loop := self._loop:
             refusal = RequestError("the worker is shutting down", StatusCode.UNAVAILABLE)
             self.mailbox.post(lambda: loop.refuse_requests(refusal, running_too=False))
-            await self._until_idle(loop, self._hurry, drain_seconds)
+            await self._until_idle(loop, drain_seconds, self._hurry)
             self.mailbox.post(lambda: loop.refuse_requests(refusal, running_too=True))
-            await self._until_idle(loop, asyncio.Event(), _FAREWELL_SECONDS)
+            await self._until_idle(loop, _FAREWELL_SECONDS)
         self.end("it was shut down", 0)
 
-    async def _until_idle(self, loop: Loop, done: asyncio.Event, seconds: float) -> None:
-        self.mailbox.post(lambda: loop.when_idle(self.from_any_thread(done.set)))
-        with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(done.wait(), seconds)
+    async def _until_idle(self, loop: Loop, seconds: float, *interruptions: "asyncio.Future[None]") -> None:
+        async def idle() -> None:
+            settled = asyncio.Event()
+            self.mailbox.post(lambda: loop.when_idle(self.from_any_thread(settled.set)))
+            await settled.wait()
+            if self.open_calls:
+                await asyncio.wait(self.open_calls)
+
+        await asyncio.wait([self.spawn(idle()), *interruptions], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
 
 
 def _version() -> str:

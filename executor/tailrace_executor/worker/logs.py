@@ -41,20 +41,20 @@ class Log(Generic[T]):
     def __init__(self, capacity: int) -> None:
         self.lock = threading.RLock()
         self.next = 0
-        self._capacity = capacity
+        self.capacity = capacity
         self._ring: list[T] = []
         self._listeners: set[Callable[[], object]] = set()
 
     @property
     def first(self) -> int:
-        return max(self.next - self._capacity, 0)
+        return max(self.next - self.capacity, 0)
 
     def add(self, entry: T) -> None:
         with self.lock:
-            if self.next < self._capacity:
+            if self.next < self.capacity:
                 self._ring.append(entry)
             else:
-                self._ring[self.next % self._capacity] = entry
+                self._ring[self.next % self.capacity] = entry
             self.next += 1
             while self._listeners:
                 self._listeners.pop()()
@@ -64,7 +64,7 @@ class Log(Generic[T]):
         with self.lock:
             start = max(start, self.first)
             numbers = range(start, min(self.next, start + PAGE_ENTRIES))
-            return start, [self._ring[number % self._capacity] for number in numbers]
+            return start, [self._ring[number % self.capacity] for number in numbers]
 
     def listen(self, number: int, listener: Callable[[], object]) -> None:
         """Calls `listener` once, as soon as entry `number` exists. It must not block."""

@@ -85,6 +85,11 @@ class Loop:
         if client := self._by_id.get(attachment_id):
             self._dispatcher.abort(client, request_ids)
 
+    def reset_prefix_cache(self) -> None:
+        if reset := getattr(self.loaded.engine, "reset_prefix_cache", None):
+            reset()
+            self._step()
+
     def refuse_requests(self, error: RequestError, *, running_too: bool) -> None:
         self._dispatcher.refusal = error
         for client in self._dispatcher.clients.values() if running_too else ():

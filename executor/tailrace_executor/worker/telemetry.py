@@ -1,17 +1,23 @@
 """The Telemetry service."""
 
 import asyncio
-import contextlib
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from functools import partial
+from typing import Any, TypeVar
 
 from grpc import StatusCode
 
 from tailrace_executor.worker.lifecycle import Lifecycle
-from tailrace_executor.worker.logs import KvEventLog, Log, fill_page
+from tailrace_executor.worker.logs import PAGE_ENTRIES, KvEventLog, Log, fill_page
 from tailrace_executor.worker.stats import Record
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.limits import MAX_WAIT_SECONDS
 from tailrace_rpc.v1 import telemetry_pb2 as pb
+
+Page = TypeVar("Page")
+
+_WATCH_INTERVAL = 0.5
+_HEARTBEAT_SECONDS = 10.0
 
 
 class TelemetryService:
@@ -21,12 +27,49 @@ class TelemetryService:
     async def fetch_stats(self, request: pb.FetchStatsRequest) -> pb.FetchStatsResponse:
         log = self._stats_log()
         await self._wait(log, request.cursor, request.wait_seconds)
-        return self._stats_page(log, request.cursor, latest=request.latest)
+        return self._stats_page(pb.FetchStatsResponse, log, request.latest, request.cursor)
 
     async def fetch_kv_cache_events(self, request: pb.FetchKvCacheEventsRequest) -> pb.FetchKvCacheEventsResponse:
         log = self._event_log()
         await self._wait(log, request.cursor, request.wait_seconds)
-        return self._event_page(log, request.cursor)
+        return self._event_page(pb.FetchKvCacheEventsResponse, log, request.cursor)
+
+    async def watch_stats(self, request: pb.WatchStatsRequest) -> AsyncGenerator[pb.WatchStatsResponse, None]:
+        log = self._stats_log()
+        async for page in self._watch(
+            log, request, partial(self._stats_page, pb.WatchStatsResponse, log, request.latest)
+        ):
+            yield page
+
+    async def watch_kv_cache_events(
+        self, request: pb.WatchKvCacheEventsRequest
+    ) -> AsyncGenerator[pb.WatchKvCacheEventsResponse, None]:
+        log = self._event_log()
+        async for page in self._watch(log, request, partial(self._event_page, pb.WatchKvCacheEventsResponse, log)):
+            yield page
+
+    async def _watch(
+        self,
+        log: Log[Any],
+        request: pb.WatchStatsRequest | pb.WatchKvCacheEventsRequest,
+        read: Callable[[pb.Cursor], Any],
+    ) -> AsyncIterator[Any]:
+        """A stream holds only a cursor and the page being written, however far behind its reader is."""
+        interval = request.interval_seconds if request.HasField("interval_seconds") else _WATCH_INTERVAL
+        if not 0.01 <= interval <= MAX_WAIT_SECONDS:
+            raise RequestError(f"interval_seconds must be from 0.01 to {MAX_WAIT_SECONDS}, not {interval}")
+        cursor, ended = request.cursor, self._worker.ended
+        while True:
+            is_last = ended.done()
+            page = read(cursor)
+            cursor = pb.Cursor.FromString(page.cursor.SerializeToString())
+            yield page
+            if page.more:
+                continue
+            if is_last:
+                raise RequestError(f"the worker is gone: {ended.result()}", StatusCode.UNAVAILABLE)
+            await asyncio.wait([ended], timeout=interval)
+            await self._wait(log, cursor, max(_HEARTBEAT_SECONDS - interval, 0))
 
     def _stats_log(self) -> Log[Record]:
         if (log := self._worker.loop.stats.log) is None:
@@ -52,24 +95,26 @@ class TelemetryService:
             )
         return cursor.next
 
-    def _stats_page(self, log: Log[Record], cursor: pb.Cursor, *, latest: bool = False) -> pb.FetchStatsResponse:
+    def _stats_page(self, page: Callable[..., Page], log: Log[Record], latest: bool, cursor: pb.Cursor) -> Page:
         place = self._place(log, cursor)
         wanted = max(place or 0, log.next - 1 if latest else 0)
         start, records = log.read(wanted)
-        stats = fill_page(record.message for record in records[: 1 if latest else None])
-        return pb.FetchStatsResponse(
+        records = records[: 1 if latest else None]
+        stats = fill_page(record.message for record in records)
+        return page(
             stats=stats,
             cursor=pb.Cursor(instance_id=self._worker.instance_id, next=start + len(stats)),
-            more=start + len(stats) < log.next,
+            more=len(stats) < len(records) or len(records) == PAGE_ENTRIES,
             lost=start - wanted if cursor.ByteSize() and not latest else 0,
             restarted=place is None,
             totals=self._worker.loop.stats.totals(),
         )
 
-    def _event_page(self, log: KvEventLog, cursor: pb.Cursor) -> pb.FetchKvCacheEventsResponse:
+    def _event_page(self, page: Callable[..., Page], log: KvEventLog, cursor: pb.Cursor) -> Page:
+        known = log.next  # What arrives while the page is built can wait for the next batch.
         events, start, offset = log.page(self._place(log, cursor), cursor.snapshot_offset)
         after = pb.Cursor(instance_id=self._worker.instance_id, next=start, snapshot_offset=offset)
-        return pb.FetchKvCacheEventsResponse(events=events, cursor=after, more=bool(offset) or start < log.next)
+        return page(events=events, cursor=after, more=bool(offset) or start < known)
 
     async def _wait(self, log: Log[Any], cursor: pb.Cursor, seconds: float) -> None:
         """Returns when there is news for the cursor, or the time is up."""
@@ -78,12 +123,10 @@ class TelemetryService:
         place = self._place(log, cursor)
         if place is None or place < log.next or cursor.snapshot_offset or not seconds:
             return
-        news = asyncio.Event()
-        listener = self._worker.from_any_thread(news.set)
+        news: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+        listener = partial(self._worker.from_any_thread(news.set_result), None)
         log.listen(place, listener)
         try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(seconds):
-                    await news.wait()
+            await asyncio.wait([news, self._worker.ended], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         finally:
             log.unlisten(listener)

@@ -78,6 +78,9 @@ class WorkerConfig(_message.Message):
     MAX_LOGITS_BYTES_FIELD_NUMBER: _builtins.int
     MAX_UNREAD_BYTES_FIELD_NUMBER: _builtins.int
     STALL_TIMEOUT_FIELD_NUMBER: _builtins.int
+    KV_EVENTS_ENDPOINT_FIELD_NUMBER: _builtins.int
+    KV_EVENTS_REPLAY_ENDPOINT_FIELD_NUMBER: _builtins.int
+    KV_EVENTS_TOPIC_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A Hugging Face model name, or a folder on the worker's host. Required."""
     tokenizer: _builtins.str
@@ -120,6 +123,14 @@ class WorkerConfig(_message.Message):
     """Most bytes of results that a client may leave unread. Default: 256 MiB."""
     stall_timeout: _builtins.float
     """Seconds without progress after which the worker counts as stuck. Default: 60."""
+    kv_events_endpoint: _builtins.str
+    """Also publish KV events in vLLM's format, on a zmq PUB socket bound here, such as
+    "tcp://127.0.0.1:5557". That format has no authentication and shows prompt tokens. Default: off.
+    """
+    kv_events_replay_endpoint: _builtins.str
+    """Where to bind that publisher's replay socket. Default: none."""
+    kv_events_topic: _builtins.str
+    """That publisher's topic. Default: "kv@HOSTNAME@MODEL"."""
     @_builtins.property
     def kv_cache_config(self) -> Global___KvCacheConfig:
         """The KV cache."""
@@ -148,10 +159,13 @@ class WorkerConfig(_message.Message):
         max_logits_bytes: _builtins.int | None = ...,
         max_unread_bytes: _builtins.int | None = ...,
         stall_timeout: _builtins.float | None = ...,
+        kv_events_endpoint: _builtins.str | None = ...,
+        kv_events_replay_endpoint: _builtins.str | None = ...,
+        kv_events_topic: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kv_cache_config", b"kv_cache_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "revision", b"revision", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "revision", b"revision", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kv_cache_config", b"kv_cache_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
@@ -165,6 +179,12 @@ class WorkerConfig(_message.Message):
     _WhichOneofArgType__engine: _TypeAlias = _typing.Literal["_engine", b"_engine"]  # noqa: Y015
     _WhichOneofReturnType__iter_stats_max_iterations: _TypeAlias = _typing.Literal["iter_stats_max_iterations"]  # noqa: Y015
     _WhichOneofArgType__iter_stats_max_iterations: _TypeAlias = _typing.Literal["_iter_stats_max_iterations", b"_iter_stats_max_iterations"]  # noqa: Y015
+    _WhichOneofReturnType__kv_events_endpoint: _TypeAlias = _typing.Literal["kv_events_endpoint"]  # noqa: Y015
+    _WhichOneofArgType__kv_events_endpoint: _TypeAlias = _typing.Literal["_kv_events_endpoint", b"_kv_events_endpoint"]  # noqa: Y015
+    _WhichOneofReturnType__kv_events_replay_endpoint: _TypeAlias = _typing.Literal["kv_events_replay_endpoint"]  # noqa: Y015
+    _WhichOneofArgType__kv_events_replay_endpoint: _TypeAlias = _typing.Literal["_kv_events_replay_endpoint", b"_kv_events_replay_endpoint"]  # noqa: Y015
+    _WhichOneofReturnType__kv_events_topic: _TypeAlias = _typing.Literal["kv_events_topic"]  # noqa: Y015
+    _WhichOneofArgType__kv_events_topic: _TypeAlias = _typing.Literal["_kv_events_topic", b"_kv_events_topic"]  # noqa: Y015
     _WhichOneofReturnType__max_batch_size: _TypeAlias = _typing.Literal["max_batch_size"]  # noqa: Y015
     _WhichOneofArgType__max_batch_size: _TypeAlias = _typing.Literal["_max_batch_size", b"_max_batch_size"]  # noqa: Y015
     _WhichOneofReturnType__max_input_len: _TypeAlias = _typing.Literal["max_input_len"]  # noqa: Y015
@@ -197,6 +217,12 @@ class WorkerConfig(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__engine) -> _WhichOneofReturnType__engine | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__iter_stats_max_iterations) -> _WhichOneofReturnType__iter_stats_max_iterations | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_events_endpoint) -> _WhichOneofReturnType__kv_events_endpoint | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_events_replay_endpoint) -> _WhichOneofReturnType__kv_events_replay_endpoint | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_events_topic) -> _WhichOneofReturnType__kv_events_topic | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_batch_size) -> _WhichOneofReturnType__max_batch_size | None: ...
     @_typing.overload
@@ -319,6 +345,8 @@ class WorkerInfo(_message.Message):
     TOKENS_PER_BLOCK_FIELD_NUMBER: _builtins.int
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
+    KV_EVENTS_ENDPOINT_FIELD_NUMBER: _builtins.int
+    KV_EVENTS_REPLAY_ENDPOINT_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Random, and new each time the worker starts."""
     state: Global___WorkerState.ValueType
@@ -345,6 +373,10 @@ class WorkerInfo(_message.Message):
     """Tokens in a block of the KV cache."""
     num_blocks: _builtins.int
     """Blocks in the KV cache."""
+    kv_events_endpoint: _builtins.str
+    """Where the vLLM-format publisher is bound; empty when it is off."""
+    kv_events_replay_endpoint: _builtins.str
+    """Where its replay socket is bound; empty when there is none."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, rank 0 first."""
@@ -376,10 +408,12 @@ class WorkerInfo(_message.Message):
         tokens_per_block: _builtins.int = ...,
         num_blocks: _builtins.int = ...,
         limits: Global___Limits | None = ...,
+        kv_events_endpoint: _builtins.str = ...,
+        kv_events_replay_endpoint: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "engine", b"engine", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "revision", b"revision", "state", b"state", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "engine", b"engine", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "revision", b"revision", "state", b"state", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -814,6 +848,40 @@ class ShutdownResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ShutdownResponse: _TypeAlias = ShutdownResponse  # noqa: Y015
+
+@_typing.final
+class ResetPrefixCacheRequest(_message.Message):
+    """Asks for an empty prefix cache."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetPrefixCacheRequest: _TypeAlias = ResetPrefixCacheRequest  # noqa: Y015
+
+@_typing.final
+class ResetPrefixCacheResponse(_message.Message):
+    """The prefix cache is empty, and the event is in the log."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResetPrefixCacheResponse: _TypeAlias = ResetPrefixCacheResponse  # noqa: Y015
 
 @_typing.final
 class GetWorkerInfoRequest(_message.Message):

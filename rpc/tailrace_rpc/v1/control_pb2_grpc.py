@@ -55,6 +55,11 @@ class ControlStub:
                 request_serializer=tailrace_dot_v1_dot_control__pb2.ShutdownRequest.SerializeToString,
                 response_deserializer=tailrace_dot_v1_dot_control__pb2.ShutdownResponse.FromString,
                 _registered_method=True)
+        self.ResetPrefixCache = channel.unary_unary(
+                '/tailrace.v1.Control/ResetPrefixCache',
+                request_serializer=tailrace_dot_v1_dot_control__pb2.ResetPrefixCacheRequest.SerializeToString,
+                response_deserializer=tailrace_dot_v1_dot_control__pb2.ResetPrefixCacheResponse.FromString,
+                _registered_method=True)
         self.GetWorkerInfo = channel.unary_unary(
                 '/tailrace.v1.Control/GetWorkerInfo',
                 request_serializer=tailrace_dot_v1_dot_control__pb2.GetWorkerInfoRequest.SerializeToString,
@@ -96,6 +101,13 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResetPrefixCache(self, request, context):
+        """Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def GetWorkerInfo(self, request, context):
         """Describes the worker, in any state. Scope: any.
         """
@@ -125,6 +137,11 @@ def add_ControlServicer_to_server(servicer, server):
                     servicer.Shutdown,
                     request_deserializer=tailrace_dot_v1_dot_control__pb2.ShutdownRequest.FromString,
                     response_serializer=tailrace_dot_v1_dot_control__pb2.ShutdownResponse.SerializeToString,
+            ),
+            'ResetPrefixCache': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResetPrefixCache,
+                    request_deserializer=tailrace_dot_v1_dot_control__pb2.ResetPrefixCacheRequest.FromString,
+                    response_serializer=tailrace_dot_v1_dot_control__pb2.ResetPrefixCacheResponse.SerializeToString,
             ),
             'GetWorkerInfo': grpc.unary_unary_rpc_method_handler(
                     servicer.GetWorkerInfo,
@@ -241,6 +258,33 @@ class Control:
             '/tailrace.v1.Control/Shutdown',
             tailrace_dot_v1_dot_control__pb2.ShutdownRequest.SerializeToString,
             tailrace_dot_v1_dot_control__pb2.ShutdownResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResetPrefixCache(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Control/ResetPrefixCache',
+            tailrace_dot_v1_dot_control__pb2.ResetPrefixCacheRequest.SerializeToString,
+            tailrace_dot_v1_dot_control__pb2.ResetPrefixCacheResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -45,6 +45,8 @@ class ControlStub:
     """Cancels requests of one attachment, even those that have yet to arrive. Scope: generate."""
     Shutdown: _grpc.UnaryUnaryMultiCallable[_control_pb2.ShutdownRequest, _control_pb2.ShutdownResponse]
     """Makes the worker exit. It answers first. Scope: admin."""
+    ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_control_pb2.ResetPrefixCacheRequest, _control_pb2.ResetPrefixCacheResponse]
+    """Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin."""
     GetWorkerInfo: _grpc.UnaryUnaryMultiCallable[_control_pb2.GetWorkerInfoRequest, _control_pb2.GetWorkerInfoResponse]
     """Describes the worker, in any state. Scope: any."""
 
@@ -65,6 +67,8 @@ class ControlAsyncStub(ControlStub):
     """Cancels requests of one attachment, even those that have yet to arrive. Scope: generate."""
     Shutdown: _aio.UnaryUnaryMultiCallable[_control_pb2.ShutdownRequest, _control_pb2.ShutdownResponse]  # type: ignore[assignment]
     """Makes the worker exit. It answers first. Scope: admin."""
+    ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_control_pb2.ResetPrefixCacheRequest, _control_pb2.ResetPrefixCacheResponse]  # type: ignore[assignment]
+    """Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin."""
     GetWorkerInfo: _aio.UnaryUnaryMultiCallable[_control_pb2.GetWorkerInfoRequest, _control_pb2.GetWorkerInfoResponse]  # type: ignore[assignment]
     """Describes the worker, in any state. Scope: any."""
 
@@ -106,6 +110,14 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ShutdownResponse, _abc.Awaitable[_control_pb2.ShutdownResponse]]:
         """Makes the worker exit. It answers first. Scope: admin."""
+
+    @_abc_1.abstractmethod
+    def ResetPrefixCache(
+        self,
+        request: _control_pb2.ResetPrefixCacheRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.ResetPrefixCacheResponse, _abc.Awaitable[_control_pb2.ResetPrefixCacheResponse]]:
+        """Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin."""
 
     @_abc_1.abstractmethod
     def GetWorkerInfo(

@@ -721,3 +721,151 @@ class BlocksRemoved(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___BlocksRemoved: _TypeAlias = BlocksRemoved  # noqa: Y015
+
+@_typing.final
+class WatchStatsRequest(_message.Message):
+    """Asks for a stream of stats."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: _builtins.int
+    INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
+    LATEST_FIELD_NUMBER: _builtins.int
+    interval_seconds: _builtins.float
+    """The least time between batches, from 0.01 to 3600 seconds. Default: 0.5."""
+    latest: _builtins.bool
+    """Send only the newest record of each batch, passing over earlier ones on purpose."""
+    @_builtins.property
+    def cursor(self) -> Global___Cursor:
+        """Where to go on from. Unset: the oldest record retained."""
+
+    def __init__(
+        self,
+        *,
+        cursor: Global___Cursor | None = ...,
+        interval_seconds: _builtins.float | None = ...,
+        latest: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_interval_seconds", b"_interval_seconds", "cursor", b"cursor", "interval_seconds", b"interval_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_interval_seconds", b"_interval_seconds", "cursor", b"cursor", "interval_seconds", b"interval_seconds", "latest", b"latest"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__interval_seconds: _TypeAlias = _typing.Literal["interval_seconds"]  # noqa: Y015
+    _WhichOneofArgType__interval_seconds: _TypeAlias = _typing.Literal["_interval_seconds", b"_interval_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__interval_seconds) -> _WhichOneofReturnType__interval_seconds | None: ...
+
+Global___WatchStatsRequest: _TypeAlias = WatchStatsRequest  # noqa: Y015
+
+@_typing.final
+class WatchStatsResponse(_message.Message):
+    """A page of stats. An empty one is a heartbeat."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATS_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
+    LOST_FIELD_NUMBER: _builtins.int
+    RESTARTED_FIELD_NUMBER: _builtins.int
+    TOTALS_FIELD_NUMBER: _builtins.int
+    more: _builtins.bool
+    """More records are waiting already."""
+    lost: _builtins.int
+    """Records of this instance that fell off the log between the given cursor and this page."""
+    restarted: _builtins.bool
+    """The given cursor was another instance's: whatever that one logged after it is gone, and the
+    totals have started again from zero.
+    """
+    @_builtins.property
+    def stats(self) -> _containers.RepeatedCompositeFieldContainer[Global___IterationStats]:
+        """The records, oldest first."""
+
+    @_builtins.property
+    def cursor(self) -> Global___Cursor:
+        """Where the next page begins. It names the worker's instance."""
+
+    @_builtins.property
+    def totals(self) -> Global___Totals:
+        """Totals as of now, whatever was lost."""
+
+    def __init__(
+        self,
+        *,
+        stats: _abc.Iterable[Global___IterationStats] | None = ...,
+        cursor: Global___Cursor | None = ...,
+        more: _builtins.bool = ...,
+        lost: _builtins.int = ...,
+        restarted: _builtins.bool = ...,
+        totals: Global___Totals | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "totals", b"totals"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "lost", b"lost", "more", b"more", "restarted", b"restarted", "stats", b"stats", "totals", b"totals"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchStatsResponse: _TypeAlias = WatchStatsResponse  # noqa: Y015
+
+@_typing.final
+class WatchKvCacheEventsRequest(_message.Message):
+    """Asks for a stream of KV events."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CURSOR_FIELD_NUMBER: _builtins.int
+    INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
+    interval_seconds: _builtins.float
+    """The least time between batches, from 0.01 to 3600 seconds. Default: 0.5."""
+    @_builtins.property
+    def cursor(self) -> Global___Cursor:
+        """Where to go on from. Unset: the first event. If that place is gone, a snapshot comes instead."""
+
+    def __init__(
+        self,
+        *,
+        cursor: Global___Cursor | None = ...,
+        interval_seconds: _builtins.float | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_interval_seconds", b"_interval_seconds", "cursor", b"cursor", "interval_seconds", b"interval_seconds"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_interval_seconds", b"_interval_seconds", "cursor", b"cursor", "interval_seconds", b"interval_seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__interval_seconds: _TypeAlias = _typing.Literal["interval_seconds"]  # noqa: Y015
+    _WhichOneofArgType__interval_seconds: _TypeAlias = _typing.Literal["_interval_seconds", b"_interval_seconds"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__interval_seconds) -> _WhichOneofReturnType__interval_seconds | None: ...
+
+Global___WatchKvCacheEventsRequest: _TypeAlias = WatchKvCacheEventsRequest  # noqa: Y015
+
+@_typing.final
+class WatchKvCacheEventsResponse(_message.Message):
+    """A page of KV events. An empty one is a heartbeat."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EVENTS_FIELD_NUMBER: _builtins.int
+    CURSOR_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
+    more: _builtins.bool
+    """More events are waiting already."""
+    @_builtins.property
+    def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvCacheEvent]:
+        """The events. Applied in order, they keep an exact copy of the set of cached blocks."""
+
+    @_builtins.property
+    def cursor(self) -> Global___Cursor:
+        """Where the next page begins. It names the worker's instance."""
+
+    def __init__(
+        self,
+        *,
+        events: _abc.Iterable[Global___KvCacheEvent] | None = ...,
+        cursor: Global___Cursor | None = ...,
+        more: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cursor", b"cursor", "events", b"events", "more", b"more"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WatchKvCacheEventsResponse: _TypeAlias = WatchKvCacheEventsResponse  # noqa: Y015

@@ -46,6 +46,16 @@ class TelemetryStub:
                 request_serializer=tailrace_dot_v1_dot_telemetry__pb2.FetchKvCacheEventsRequest.SerializeToString,
                 response_deserializer=tailrace_dot_v1_dot_telemetry__pb2.FetchKvCacheEventsResponse.FromString,
                 _registered_method=True)
+        self.WatchStats = channel.unary_stream(
+                '/tailrace.v1.Telemetry/WatchStats',
+                request_serializer=tailrace_dot_v1_dot_telemetry__pb2.WatchStatsRequest.SerializeToString,
+                response_deserializer=tailrace_dot_v1_dot_telemetry__pb2.WatchStatsResponse.FromString,
+                _registered_method=True)
+        self.WatchKvCacheEvents = channel.unary_stream(
+                '/tailrace.v1.Telemetry/WatchKvCacheEvents',
+                request_serializer=tailrace_dot_v1_dot_telemetry__pb2.WatchKvCacheEventsRequest.SerializeToString,
+                response_deserializer=tailrace_dot_v1_dot_telemetry__pb2.WatchKvCacheEventsResponse.FromString,
+                _registered_method=True)
 
 
 class TelemetryServicer:
@@ -67,6 +77,21 @@ class TelemetryServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def WatchStats(self, request, context):
+        """Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
+        stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchKvCacheEvents(self, request, context):
+        """Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_TelemetryServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -79,6 +104,16 @@ def add_TelemetryServicer_to_server(servicer, server):
                     servicer.FetchKvCacheEvents,
                     request_deserializer=tailrace_dot_v1_dot_telemetry__pb2.FetchKvCacheEventsRequest.FromString,
                     response_serializer=tailrace_dot_v1_dot_telemetry__pb2.FetchKvCacheEventsResponse.SerializeToString,
+            ),
+            'WatchStats': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchStats,
+                    request_deserializer=tailrace_dot_v1_dot_telemetry__pb2.WatchStatsRequest.FromString,
+                    response_serializer=tailrace_dot_v1_dot_telemetry__pb2.WatchStatsResponse.SerializeToString,
+            ),
+            'WatchKvCacheEvents': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchKvCacheEvents,
+                    request_deserializer=tailrace_dot_v1_dot_telemetry__pb2.WatchKvCacheEventsRequest.FromString,
+                    response_serializer=tailrace_dot_v1_dot_telemetry__pb2.WatchKvCacheEventsResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -137,6 +172,60 @@ class Telemetry:
             '/tailrace.v1.Telemetry/FetchKvCacheEvents',
             tailrace_dot_v1_dot_telemetry__pb2.FetchKvCacheEventsRequest.SerializeToString,
             tailrace_dot_v1_dot_telemetry__pb2.FetchKvCacheEventsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tailrace.v1.Telemetry/WatchStats',
+            tailrace_dot_v1_dot_telemetry__pb2.WatchStatsRequest.SerializeToString,
+            tailrace_dot_v1_dot_telemetry__pb2.WatchStatsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchKvCacheEvents(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tailrace.v1.Telemetry/WatchKvCacheEvents',
+            tailrace_dot_v1_dot_telemetry__pb2.WatchKvCacheEventsRequest.SerializeToString,
+            tailrace_dot_v1_dot_telemetry__pb2.WatchKvCacheEventsResponse.FromString,
             options,
             channel_credentials,
             insecure,

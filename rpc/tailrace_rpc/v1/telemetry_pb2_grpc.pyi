@@ -39,6 +39,12 @@ class TelemetryStub:
     """Returns one page of stats. Scope: stats."""
     FetchKvCacheEvents: _grpc.UnaryUnaryMultiCallable[_telemetry_pb2.FetchKvCacheEventsRequest, _telemetry_pb2.FetchKvCacheEventsResponse]
     """Returns one page of KV events. Scope: events."""
+    WatchStats: _grpc.UnaryStreamMultiCallable[_telemetry_pb2.WatchStatsRequest, _telemetry_pb2.WatchStatsResponse]
+    """Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
+    stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+    """
+    WatchKvCacheEvents: _grpc.UnaryStreamMultiCallable[_telemetry_pb2.WatchKvCacheEventsRequest, _telemetry_pb2.WatchKvCacheEventsResponse]
+    """Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events."""
 
 @_typing.type_check_only
 class TelemetryAsyncStub(TelemetryStub):
@@ -51,6 +57,12 @@ class TelemetryAsyncStub(TelemetryStub):
     """Returns one page of stats. Scope: stats."""
     FetchKvCacheEvents: _aio.UnaryUnaryMultiCallable[_telemetry_pb2.FetchKvCacheEventsRequest, _telemetry_pb2.FetchKvCacheEventsResponse]  # type: ignore[assignment]
     """Returns one page of KV events. Scope: events."""
+    WatchStats: _aio.UnaryStreamMultiCallable[_telemetry_pb2.WatchStatsRequest, _telemetry_pb2.WatchStatsResponse]  # type: ignore[assignment]
+    """Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
+    stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+    """
+    WatchKvCacheEvents: _aio.UnaryStreamMultiCallable[_telemetry_pb2.WatchKvCacheEventsRequest, _telemetry_pb2.WatchKvCacheEventsResponse]  # type: ignore[assignment]
+    """Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events."""
 
 class TelemetryServicer(metaclass=_abc_1.ABCMeta):
     """Two bounded logs: one record for each engine step, and one event for each change to the set of
@@ -72,5 +84,23 @@ class TelemetryServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_telemetry_pb2.FetchKvCacheEventsResponse, _abc.Awaitable[_telemetry_pb2.FetchKvCacheEventsResponse]]:
         """Returns one page of KV events. Scope: events."""
+
+    @_abc_1.abstractmethod
+    def WatchStats(
+        self,
+        request: _telemetry_pb2.WatchStatsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_telemetry_pb2.WatchStatsResponse], _abc.AsyncIterator[_telemetry_pb2.WatchStatsResponse]]:
+        """Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
+        stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+        """
+
+    @_abc_1.abstractmethod
+    def WatchKvCacheEvents(
+        self,
+        request: _telemetry_pb2.WatchKvCacheEventsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_telemetry_pb2.WatchKvCacheEventsResponse], _abc.AsyncIterator[_telemetry_pb2.WatchKvCacheEventsResponse]]:
+        """Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events."""
 
 def add_TelemetryServicer_to_server(servicer: TelemetryServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

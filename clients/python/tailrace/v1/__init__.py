@@ -6,6 +6,7 @@ from tailrace_rpc.v1 import (
     control_pb2,
     control_pb2_grpc,
     inference_pb2,
+    inference_pb2_grpc,
     telemetry_pb2,
     telemetry_pb2_grpc,
 )
@@ -14,6 +15,7 @@ __all__ = [
     "control_pb2",
     "control_pb2_grpc",
     "inference_pb2",
+    "inference_pb2_grpc",
     "telemetry_pb2",
     "telemetry_pb2_grpc",
 ]

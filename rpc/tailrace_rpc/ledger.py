@@ -1,4 +1,4 @@
-"""The state of one LLM's unfinished requests, and the waking of those who wait for them.
+"""The state of one client's unfinished requests, and the waking of those who wait for them.
 
 Invariants:
 - A request's state only grows, under the ledger's lock, and is fixed once `done` is set.
@@ -12,14 +12,11 @@ import os
 import threading
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from tailrace_rpc.errors import EngineDeadError, TailraceError
 from tailrace_rpc.limits import INDEX_BITS, MAX_N
-from tailrace_rpc.v1.inference_pb2 import Finish, GenerateRequest, Logprobs
-
-if TYPE_CHECKING:
-    import torch
+from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_CANCELLED, Finish, GenerateRequest, Logprobs
 
 # A future for a coroutine, or a function that must not block. Each is woken once.
 Waiter = asyncio.Future[None] | Callable[[], object]
@@ -34,31 +31,14 @@ class Memory(Protocol):
     def view(self, size: int) -> Any: ...
 
 
-def row_bytes(columns: int, dtype: str) -> int:
-    return columns * _ITEM_BYTES[dtype]
-
-
 class Matrix:
-    """Rows of logits that become a tensor, with no copy, when first asked for."""
+    """Room for up to `max_rows` rows of logits."""
 
-    def __init__(self, memory: Memory, columns: int, dtype: str) -> None:
-        self.memory = memory
-        self.row_bytes = row_bytes(columns, dtype)
-        self._columns = columns
-        self._dtype = dtype
-        self._tensor: torch.Tensor | None = None
-
-    def tensor(self, rows: int) -> "torch.Tensor":
-        import torch
-
-        tensor = self._tensor
-        if tensor is None or len(tensor) != rows:
-            dtype = getattr(torch, self._dtype)
-            if not rows:
-                return torch.empty(0, self._columns, dtype=dtype)
-            tensor = torch.frombuffer(self.memory.view(rows * self.row_bytes), dtype=dtype).view(rows, self._columns)
-            self._tensor = tensor
-        return tensor
+    def __init__(self, allocate: Callable[[int], Memory], max_rows: int, columns: int, dtype: str) -> None:
+        self.max_rows, self.columns, self.dtype = max_rows, columns, dtype
+        self.row_bytes = columns * _ITEM_BYTES[dtype]
+        self.memory = allocate(max_rows * self.row_bytes)
+        self.tensor: Any = None  # The latest that the SDK has made of it.
 
 
 class Track:
@@ -112,7 +92,7 @@ class Ledger:
         self.death: str | None = None
         self.lock = threading.Lock()
         self._pid = os.getpid()
-        self._last_id = 0
+        self.last_id = 0
         self._due: list[Waiter] = []
 
     @property
@@ -131,10 +111,15 @@ class Ledger:
 
     def open(self, state: RequestState) -> None:
         self.check_alive()
-        self._last_id = state.id = self._last_id + 1
+        self.last_id = state.id = self.last_id + 1
         self.requests[state.id] = state
         for index, track in enumerate(state.tracks):
             self.tracks[state.id << INDEX_BITS | index] = track
+
+    def cancel(self, state: RequestState) -> None:
+        """Ends, here and now, the outputs that have not ended."""
+        for index in range(len(state.tracks)):
+            self.end_output(state.id << INDEX_BITS | index, Finish(reason=FINISH_REASON_CANCELLED))
 
     def announce(self, waiters: list[Waiter]) -> None:
         self._due += waiters

@@ -1,0 +1,155 @@
+"""The transport for other hosts: one Generate call for each request, with logits inline."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import mmap
+import os
+import threading
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import grpc
+from grpc import StatusCode
+
+from tailrace_rpc import methods
+from tailrace_rpc.channel import FROM_WORKER, Channel
+from tailrace_rpc.errors import RequestError, describe
+from tailrace_rpc.ledger import Ledger, Matrix, RequestState
+from tailrace_rpc.limits import INDEX_BITS
+from tailrace_rpc.v1.inference_pb2 import GenerateRequest, GenerateResponse, LogitsShape
+
+_VERDICT_SECONDS = 1.5  # For the heartbeat stream to show whether a broken call means a dead worker.
+
+
+@cache
+def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
+    """One for the process: grpc.aio serves a single loop best."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="tailrace-grpc", daemon=True).start()
+    return loop
+
+
+class _Buffer:
+    """Private memory for logits. Pages that are never written cost nothing."""
+
+    def __init__(self, size: int) -> None:
+        self.map = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+
+    def mark_filled(self, size: int) -> None:
+        pass
+
+    def view(self, size: int) -> memoryview:
+        return memoryview(self.map)[:size]
+
+
+def _matrix(shape: LogitsShape) -> Matrix | None:
+    return Matrix(_Buffer, shape.max_rows, shape.columns, shape.dtype) if shape.max_rows else None
+
+
+class RemoteTransport:
+    name = "grpc"
+
+    def __init__(self, channel: Channel, ledger: Ledger) -> None:
+        self._channel = channel
+        self._ledger = ledger
+        self._loop = _event_loop(os.getpid())
+        self._calls: dict[int, asyncio.Task[None]] = {}  # The loop's own.
+        self._connection = asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
+
+    def submit(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
+        with self._ledger.lock:
+            for state, _ in requests:
+                self._ledger.open(state)
+            self._loop.call_soon_threadsafe(self._start, requests)
+
+    def abort(self, states: list[RequestState]) -> None:
+        """Logits and logprobs arrive no later than their tokens, so what is here already is whole."""
+        with self._ledger.lock:
+            for state in states:
+                self._ledger.cancel(state)
+        self._ledger.wake()
+        self._loop.call_soon_threadsafe(self._cancel, [state.id for state in states])
+
+    def tick(self) -> None:
+        pass
+
+    def close(self) -> None:
+        closing = asyncio.run_coroutine_threadsafe(self._close(), self._loop)
+        with contextlib.suppress(concurrent.futures.TimeoutError):
+            closing.result(1)
+        self._ledger.fail_all()
+
+    async def _connect(self) -> grpc.aio.Channel:
+        return self._channel.open_async()
+
+    async def _close(self) -> None:
+        if self._calls:  # A drained worker's last messages may be just behind its farewell.
+            await asyncio.wait(self._calls.values(), timeout=0.2)
+        self._cancel(list(self._calls))
+        await self._connection.close()
+
+    def _start(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
+        for state, request in requests:
+            task = self._calls[state.id] = self._loop.create_task(self._run(state, request))
+            task.add_done_callback(partial(self._calls.pop, state.id))
+
+    def _cancel(self, request_ids: list[int]) -> None:
+        for request_id in request_ids:
+            if task := self._calls.get(request_id):
+                task.cancel()
+
+    async def _run(self, state: RequestState, request: GenerateRequest) -> None:
+        body, metadata = self._channel.sign(methods.GENERATE, request)
+        stub: Any = self._connection.unary_stream(methods.GENERATE.path, None, GenerateResponse.FromString)
+        call = stub(body, metadata=metadata)
+        cause, code = "the worker ended the call before the request", StatusCode.DATA_LOSS
+        try:
+            async for response in call:
+                self._apply(state, response)
+        except grpc.aio.AioRpcError as error:
+            cause, code = error.details() or error.code().name, error.code()
+            if FROM_WORKER not in tuple(error.trailing_metadata() or ()):
+                await asyncio.sleep(_VERDICT_SECONDS)
+        except Exception as error:
+            cause, code = f"the results could not be read: {describe(error)}", StatusCode.INTERNAL
+        finally:
+            call.cancel()
+        with self._ledger.lock:
+            if not state.done:
+                self._ledger.close(state, partial(RequestError, cause, code))
+        self._ledger.wake()
+
+    def _apply(self, state: RequestState, response: GenerateResponse) -> None:
+        ledger, kind = self._ledger, response.WhichOneof("event")
+        if kind == "logits":
+            chunk = response.logits
+            matrix = state.tracks[chunk.index].logits if chunk.HasField("index") else state.context_logits
+            assert matrix and isinstance(matrix.memory, _Buffer)
+            matrix.memory.map.write(chunk.data)
+            return
+        with ledger.lock:
+            if state.done:
+                return
+            if kind == "accepted":
+                accepted = response.accepted
+                state.prompt_token_ids = accepted.prompt_token_ids[:] or state.prompt_token_ids
+                state.context_logits = _matrix(accepted.context_logits)
+                for track in state.tracks:
+                    track.logits = _matrix(accepted.generation_logits)
+            elif kind == "computed":
+                state.cached_tokens = response.computed.cached_tokens
+            elif kind == "prompt_logprobs":
+                state.tracks[response.prompt_logprobs.index].add_scores(response.prompt_logprobs.rows, prompt=True)
+            elif kind == "delta":
+                delta = response.delta
+                track = state.tracks[delta.index]
+                track.add_scores(delta.logprobs, prompt=False)
+                track.tokens += delta.token_ids
+                if delta.text:
+                    track.texts.append(delta.text)
+                ledger.announce(state.on_news)
+                if delta.HasField("finish"):
+                    ledger.end_output(state.id << INDEX_BITS | delta.index, delta.finish)
+        ledger.wake()

@@ -1,0 +1,110 @@
+"""The Inference service. To the engine loop, all Generate calls together are one more attachment."""
+
+import asyncio
+import os
+import secrets
+from collections.abc import AsyncGenerator
+
+from grpc import StatusCode
+
+from tailrace_executor.worker.attachment import Attachment
+from tailrace_executor.worker.lifecycle import Lifecycle
+from tailrace_executor.worker.responses import Responder
+from tailrace_rpc.errors import EngineDeadError, RequestError
+from tailrace_rpc.keys import Key
+from tailrace_rpc.ledger import Ledger, RequestState
+from tailrace_rpc.limits import MAX_PROMPT_BYTES, heartbeat_period
+from tailrace_rpc.link import Link
+from tailrace_rpc.pipes import Receiver
+from tailrace_rpc.v1 import inference_pb2 as pb
+from tailrace_shm import ArenaReader
+
+
+class _Gateway:
+    """The client's end of that attachment."""
+
+    def __init__(self, worker: Lifecycle, key: Key) -> None:
+        self._worker, loop = worker, worker.loop
+        self.ledger = Ledger()
+        self._broken: asyncio.Queue[str] = asyncio.Queue()
+        on_broken = worker.from_any_thread(self._broken.put_nowait)
+        results = Receiver(loop.context)
+        self._client = client = Attachment(loop.context, key, results.address, secrets.token_bytes(16))
+        arena = ArenaReader(os.dup(client.arena.descriptor))
+        self.link = Link(self.ledger, results, client.pipe.address, client.keys, arena, on_broken)
+        worker.mailbox.post(lambda: loop.attach(client, on_broken))
+        worker.spawn(self._keep())
+
+    def abort(self, state: RequestState) -> None:
+        if not state.done:
+            loop, request_ids = self._worker.loop, [state.id]
+            self._worker.mailbox.post(lambda: loop.abort(self._client.id, request_ids))
+
+    async def _keep(self) -> None:
+        """Does for Generate's callers what the SDK's watcher does for its own."""
+        worker, loop = self._worker, self._worker.loop
+        limit = loop.loaded.config.stall_timeout
+        broken = worker.spawn(self._broken.get())
+        while not (broken.done() or worker.ended.done() or worker.health.stalled_seconds >= limit):
+            self.link.tick()
+            await asyncio.wait([broken, worker.ended], timeout=heartbeat_period(limit), return_when="FIRST_COMPLETED")
+        stuck = f"its engine made no progress for stall_timeout ({limit:g} s)"
+        reason = next((future.result() for future in (worker.ended, broken) if future.done()), stuck)
+        broken.cancel()
+        self.ledger.death = f"the worker cannot finish the request: {reason}"
+        self.link.close()
+        worker.mailbox.post(lambda: loop.detach(self._client))
+
+
+class InferenceService:
+    def __init__(self, worker: Lifecycle, key: Key) -> None:
+        self._worker = worker
+        self._key = key
+        self._gateway: _Gateway | None = None
+
+    async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
+        if (size := request.ByteSize()) > MAX_PROMPT_BYTES:
+            raise RequestError(f"the request has {size} bytes; max_prompt_bytes is {MAX_PROMPT_BYTES}")
+        if not (kind := request.WhichOneof("input")):
+            raise RequestError("the request needs a prompt or chat")
+        same = pb.GenerateRequest(**{kind: getattr(request, kind)})
+        special = request.add_special_tokens or not request.HasField("add_special_tokens")
+        return pb.TokenizeResponse(token_ids=await asyncio.to_thread(self._worker.loop.intake.tokenize, same, special))
+
+    async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
+        worker, aio = self._worker, asyncio.get_running_loop()
+        patience = worker.loop.loaded.config.stall_timeout
+        if worker.ended.done() or worker.health.stalled_seconds >= patience:
+            raise RequestError("the worker is shutting down, or stuck", StatusCode.UNAVAILABLE)
+        if self._gateway is None or self._gateway.ledger.death:
+            self._gateway = _Gateway(worker, self._key)
+        gateway, state = self._gateway, RequestState(request, streaming=True)
+        responder = Responder(state, gateway.ledger, list(request.prompt_token_ids.ids))
+
+        def give_up() -> None:
+            gateway.abort(state)
+            responder.abandon()
+
+        gateway.link.submit([(state, request)])
+        worker.open_calls.add(closed := aio.create_future())
+        try:
+            while not responder.is_finished:
+                await responder.news()
+                for response in responder.take():
+                    # A caller that stops reading would hold its logits for as long as its connection lasts.
+                    deadline = aio.call_later(patience, give_up)
+                    try:
+                        yield response
+                    finally:
+                        deadline.cancel()
+            if responder.abandoned:
+                cause = f"the caller read nothing for stall_timeout ({patience:g} s)"
+                raise RequestError(cause, StatusCode.RESOURCE_EXHAUSTED)
+            if state.error:
+                raise state.error()
+        except EngineDeadError as error:
+            raise RequestError(str(error), StatusCode.UNAVAILABLE) from None
+        finally:
+            give_up()
+            worker.open_calls.remove(closed)
+            closed.set_result(None)

@@ -1,0 +1,66 @@
+"""Running `tailrace serve`, and the outside tools that talk to it."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import dataclass
+
+import pytest
+
+from tests.helpers import ROOT, TAILRACE, scripted
+
+
+def need_tool(name):
+    """The program's path. Without it a test skips, except in CI, where a skip would hide a gap."""
+    path = shutil.which(name, path=os.pathsep.join([str(ROOT / ".tools"), os.environ["PATH"]]))
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
+    return path
+
+
+def tailrace(*arguments, **options):
+    return subprocess.run([TAILRACE, *map(str, arguments)], capture_output=True, text=True, timeout=280, **options)
+
+
+def scripted_flags(pace=0.0, load_seconds=0.0, tokenizer=None):
+    """Flags for the engine that repeats its prompt. With no tokenizer it starts in under a second."""
+    options = scripted(pace, load_seconds)
+    text = ["--tokenizer", tokenizer] if tokenizer else ["--skip-tokenizer-init"]
+    return ["--model", options["model"], "--engine", options["engine"], *text]
+
+
+def tiny_flags(folder, blocks=24, tokens_per_block=4):
+    """Flags for the torch engine on a tiny model, with a cache that evicts all the time."""
+    cache = ["--kv-cache-max-tokens", blocks * tokens_per_block, "--tokens-per-block", tokens_per_block]
+    return ["--model", folder, "--skip-tokenizer-init", *cache]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    address: str
+    lines: list
+
+    def read_until(self, start):
+        while not (line := self.process.stdout.readline()).startswith(start):
+            assert line, f"the server ended with status {self.process.wait()}"
+            self.lines.append(line)
+        self.lines.append(line)
+        return line
+
+
+@contextlib.contextmanager
+def serving(*flags, listen="127.0.0.1:0", ready=True, prefix=()):
+    """A worker on loopback. With `ready`, it has loaded its model, or waits for one."""
+    command = [*prefix, TAILRACE, "serve", "--listen", listen, *map(str, flags)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            server = Server(process, "", [])
+            server.address = re.search(r"on (\S+)", server.read_until("Listening"))[1]
+            if ready:
+                server.read_until("  grpcurl")
+            yield server
+        finally:
+            process.kill()

@@ -1,0 +1,106 @@
+"""Flags that several commands share."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from typing import Any, TypeVar
+
+import click
+
+from tailrace._llm import worker_config
+from tailrace_rpc.channel import Channel
+from tailrace_rpc.keys import KEY_FILE_VARIABLE, load_key
+from tailrace_rpc.v1.control_pb2 import KvCacheConfig, WorkerConfig
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_ADDRESS = "127.0.0.1:50051"
+
+# One flag for each option of LLM and of KvCacheConfig. A flag that is not given leaves the worker's default.
+_WORKER_FLAGS: list[tuple[str, type, str]] = [
+    ("tokenizer", str, "A tokenizer other than the model's."),
+    ("skip_tokenizer_init", bool, "Load no tokenizer: token ids in, token ids out."),
+    ("trust_remote_code", bool, "Let the model's repository run its own code."),
+    ("revision", str, "A branch, tag or commit of the model."),
+    ("dtype", str, "auto, float32, bfloat16 or float16."),
+    ("device", str, "auto, cpu, cuda or cuda:N."),
+    ("engine", str, "Another engine, as module:Class."),
+    ("max_batch_size", int, "Sequences in a step."),
+    ("max_num_tokens", int, "Tokens in a step."),
+    ("max_seq_len", int, "Tokens in a prompt and its output."),
+    ("max_input_len", int, "Tokens in a prompt."),
+    ("enable_chunked_prefill", bool, "Spread long prompts over steps (the default)."),
+    ("kv_cache_max_tokens", int, "The KV cache's capacity."),
+    ("free_gpu_memory_fraction", float, "The KV cache's share of free CUDA memory."),
+    ("tokens_per_block", int, "Tokens in a block of the KV cache."),
+    ("enable_block_reuse", bool, "Reuse cached prefixes (the default)."),
+    ("event_buffer_max_size", int, "KV events retained; 0 turns them off."),
+    ("enable_iter_perf_stats", bool, "Keep the stats log (the default)."),
+    ("enable_iter_req_stats", bool, "Add each request's state to the stats."),
+    ("iter_stats_max_iterations", int, "Stats records retained."),
+    ("max_queued_requests", int, "Unfinished requests of one client."),
+    ("max_logits_bytes", int, "Logits reserved for one client's unfinished requests."),
+    ("max_unread_bytes", int, "Results that one client may leave unread."),
+    ("stall_timeout", float, "Seconds without progress before the worker counts as stuck."),
+    ("kv_events_endpoint", str, "Publish KV events in vLLM's format here, such as tcp://127.0.0.1:5557."),
+    ("kv_events_replay_endpoint", str, "That publisher's replay socket."),
+    ("kv_events_topic", str, "That publisher's topic."),
+]
+
+
+def _apply(command: F, *decorators: Callable[[F], F]) -> F:
+    for decorator in reversed(decorators):
+        command = decorator(command)
+    return command
+
+
+def worker_flags(command: F) -> F:
+    def option(name: str, kind: type, about: str) -> Callable[[F], F]:
+        flag = "--" + name.replace("_", "-")
+        if kind is not bool:
+            return click.option(flag, type=kind, help=about)
+        opposite = "/" + flag.replace("enable", "disable") if name.startswith("enable_") else ""
+        return click.option(flag + opposite, name, is_flag=True, default=None, help=about)
+
+    return _apply(command, *(option(*entry) for entry in _WORKER_FLAGS))
+
+
+def llm_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of `LLM` for those of `worker_flags` that were given."""
+    given = {name: flags[name] for name, *_ in _WORKER_FLAGS if flags[name] is not None}
+    if "kv_cache_max_tokens" in given:
+        given["max_tokens"] = given.pop("kv_cache_max_tokens")
+    cache = {name: given.pop(name) for name in KvCacheConfig.DESCRIPTOR.fields_by_name if name in given}
+    return given | ({"kv_cache_config": cache} if cache else {})
+
+
+def config_from_flags(model: str, flags: Mapping[str, Any]) -> WorkerConfig:
+    try:
+        return worker_config({"model": model, **llm_arguments(flags)})
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
+
+
+def key_file_flag(command: F) -> F:
+    about = f"Default: ${KEY_FILE_VARIABLE}, or else your own key, which is made on first use."
+    return click.option("--key-file", metavar="FILE", help=about)(command)
+
+
+def connection_flags(command: F) -> F:
+    return _apply(
+        command,
+        key_file_flag,
+        click.option("--tls", is_flag=True, help="Use TLS, trusting the system's authorities."),
+        click.option("--tls-ca", metavar="FILE", help="Use TLS, trusting the certificates in this file."),
+    )
+
+
+def worker_address(command: F) -> F:
+    return click.argument("address", default=DEFAULT_ADDRESS)(connection_flags(command))
+
+
+@contextmanager
+def open_channel(address: str, key_file: str | None, tls: bool, tls_ca: str | None) -> Iterator[Channel]:
+    with closing(Channel(address, load_key(key_file), tls_ca or tls)) as channel:
+        channel.hello()
+        yield channel
