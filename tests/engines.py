@@ -4,7 +4,10 @@ import json
 import subprocess
 import sys
 import time
+from dataclasses import replace
+from pathlib import Path
 
+from tailrace_executor.engine.block_pool import BlockPool, BlockTable, wire_hash
 from tailrace_rpc.errors import RequestError
 from tailrace_tools.bench.null_engine import NullEngine
 
@@ -45,3 +48,28 @@ class ScriptedEngine(NullEngine):
             time.sleep(0.1)
             self._context.progress()
         super()._start(request, output)
+
+
+class CachingEngine(NullEngine):
+    """Keeps prompts in a real block pool, without torch. It lists its blocks in the file that is its model's name."""
+
+    def __init__(self, config, context):
+        super().__init__(config, context)
+        size = config.kv_cache_config.tokens_per_block
+        self._pool = BlockPool(config.kv_cache_config.max_tokens // size, size)
+        self._path = Path(config.model)
+        self.info = replace(self.info, tokens_per_block=size, num_blocks=self._pool.num_blocks)
+        self.reset_prefix_cache = self._pool.reset
+
+    def step(self):
+        output = super().step()
+        output.kv_events = self._pool.take_events()
+        self._path.write_text(json.dumps([wire_hash(digest) for digest in self._pool._block_of]))
+        return output
+
+    def _start(self, request, output):
+        super()._start(request, output)
+        table, prompt = BlockTable(request.cache_salt), request.prompt
+        self._pool.admit(table, self._pool.match(table, prompt, len(prompt))[0], len(prompt))
+        self._pool.publish(table, prompt, len(prompt))
+        self._pool.release(table)

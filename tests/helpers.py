@@ -10,10 +10,10 @@ import time
 from pathlib import Path
 
 import psutil
+from tailrace.v1.telemetry_pb2 import FetchStatsRequest
 
 from tailrace import LLM
 from tailrace._feeds import as_dict
-from tailrace.v1.telemetry_pb2 import FetchStatsRequest
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -74,10 +74,10 @@ def idle_stats(llm):
 
 
 @contextlib.contextmanager
-def script(source, *arguments, **options):
+def script(source, *arguments, prefix=(), **options):
     """Runs Python source as a user's program, with its output on a pipe."""
     prelude = "import os, sys, time\nfrom tailrace import *\nfrom tests.helpers import *\n"
-    command = [sys.executable, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
+    command = [*prefix, sys.executable, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             yield process

@@ -1,6 +1,7 @@
 """gRPC server set-up. The only way to add a method puts it behind the HMAC check."""
 
 import contextlib
+import functools
 import ipaddress
 import logging
 import time
@@ -8,6 +9,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from typing import Any
 
 import grpc
+from google.protobuf import descriptor_pool
+from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
@@ -51,7 +54,7 @@ def make_server(
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, guarded)])
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     names = [service.full_name for service in SERVICES] + [health.SERVICE_NAME, reflection.SERVICE_NAME]
-    reflection.enable_server_reflection(names, server)
+    reflection.enable_server_reflection(names, server, _pool_with_json_names(names))
     return server
 
 
@@ -76,6 +79,26 @@ def bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredenti
     except RuntimeError:
         raise TailraceError(f"cannot listen on {address}: is it in use, or not this host's?") from None
     return f"{address.rpartition(':')[0]}:{port}"
+
+
+def _pool_with_json_names(services: list[str]) -> descriptor_pool.DescriptorPool:
+    """Python's stubs leave default JSON names out, and grpcurl then prints snake_case."""
+    pool, default = descriptor_pool.DescriptorPool(), descriptor_pool.Default()
+
+    @functools.cache
+    def add(name: str) -> None:
+        file = FileDescriptorProto.FromString(default.FindFileByName(name).serialized_pb)
+        for dependency in file.dependency:
+            add(dependency)
+        for message in file.message_type:
+            fields = default.FindMessageTypeByName(f"{file.package}.{message.name}").fields_by_name
+            for field in message.field:
+                field.json_name = fields[field.name].json_name
+        pool.Add(file)
+
+    for service in services:
+        add(default.FindServiceByName(service).file.name)
+    return pool
 
 
 def _guard(

@@ -6,7 +6,9 @@ import click
 
 from tailrace import TailraceError
 from tailrace_tools import admin
+from tailrace_tools.bench.routing import routing
 from tailrace_tools.bench.transport import transport
+from tailrace_tools.bench.watchers import watchers
 from tailrace_tools.generate import generate
 from tailrace_tools.serve import serve
 from tailrace_tools.top import top
@@ -41,4 +43,5 @@ def bench() -> None:
 
 for command in (generate, serve, top, admin.key, admin.token, admin.init, admin.reset_cache, admin.shutdown):
     main.add_command(command)
-bench.add_command(transport)
+for command in (transport, watchers, routing):
+    bench.add_command(command)

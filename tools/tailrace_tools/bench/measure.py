@@ -1,11 +1,16 @@
 """Small things that every benchmark needs."""
 
+import contextlib
+import tempfile
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from tailrace_rpc.keys import Key, write_key
 
 
 def cpu_seconds(pid: int) -> float:
@@ -22,3 +27,15 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     console = Console(markup=False)
     console.width = console.width if console.is_terminal else 120
     console.print(table)
+
+
+def verdict(figure: float, target: float, *, at_least: bool, unit: str = "x") -> list[str]:
+    met = figure >= target if at_least else figure <= target
+    return [f"{'at least' if at_least else 'at most'} {target:g}{unit}", "met" if met else "MISSED"]
+
+
+@contextlib.contextmanager
+def scratch_key() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        write_key(Key.generate(), path := Path(folder, "key"))
+        yield path

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tailrace import LLM, RequestOutput, SamplingParams
-from tailrace_tools.bench.measure import cpu_seconds, print_table
+from tailrace_tools.bench.measure import cpu_seconds, print_table, verdict
 from tailrace_tools.bench.null_engine import VOCAB_SIZE
 
 if TYPE_CHECKING:
@@ -54,11 +54,6 @@ def _in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int, repeat
     return {name: median(values) for name, values in samples.items()}
 
 
-def _verdict(ratio: float, target: float, *, at_least: bool) -> list[str]:
-    met = ratio >= target if at_least else ratio <= target
-    return [f"{'at least' if at_least else 'at most'} {target:g}x", "met" if met else "MISSED"]
-
-
 def _hand_over(llm: LLM, rows: int, keep: list[RequestOutput] | None = None) -> float:
     from tailrace_tools.bench.handover import seconds_since_stamp
 
@@ -90,10 +85,10 @@ def _compare_logits(llm: LLM, baselines: "Baselines", rounds: int) -> None:
         ):
             ratio = times[name] / ours
             figures = [f"{times[name] * 1e3:.2f}", f"{ratio:.1f}x faster"]
-            lines.append([f"  {label}", *figures, *_verdict(ratio, target, at_least=True)])
+            lines.append([f"  {label}", *figures, *verdict(ratio, target, at_least=True)])
         ratio = ours / times["copy"]
         figures = [f"{times['copy'] * 1e3:.2f}", f"{ratio:.2f}x slower"]
-        lines.append(["  one Tensor.copy_", *figures, *_verdict(ratio, 2, at_least=False)])
+        lines.append(["  one Tensor.copy_", *figures, *verdict(ratio, 2, at_least=False)])
         cold_lines.append([size, f"{cold['ours'] * 1e3:.2f}", f"{cold['copy'] * 1e3:.2f}"])
     print_table("Handing over logits", ["", "ms", "Tailrace is", "target", ""], lines)
     print_table("First touch (cold pages)", ["", "Tailrace, ms", "Tensor.copy_, ms"], cold_lines)
@@ -123,6 +118,6 @@ def _compare_tokens(llm: LLM, baselines: "Baselines", rounds: int) -> None:
         ["Tailrace, submitting and the engine included", f"{cost['ours'] * 1e6:.2f}"],
         ["pickled responses into per-request queues", f"{cost['pickle'] * 1e6:.2f}", f"{ratio:.1f}x less"],
     ]
-    lines[1] += _verdict(ratio, 4, at_least=True)
+    lines[1] += verdict(ratio, 4, at_least=True)
     title = f"CPU per token, both ends, {_REQUESTS} streaming requests of {_STEPS} tokens"
     print_table(title, ["", "µs", "Tailrace takes", "target", ""], lines)
