@@ -1,11 +1,11 @@
-# Every target sets up what it needs. Only Python 3.11 or later is assumed, and Go for `make lint`.
+# Every target sets up what it needs. Only Python 3.11 or later is assumed, and Go and Rust for `lint` and `stubs`.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 TOOLS := $(CURDIR)/.tools
 PROMPT ?= Explain in two sentences what a tailrace is.
 
-.PHONY: run test lint format stubs wheel clean
+.PHONY: run test lint format stubs wheel soak fuzz clean
 
 run: $(VENV)/.installed
 	@$(BIN)/tailrace generate "$(PROMPT)"
@@ -22,16 +22,30 @@ lint: $(VENV)/.installed $(TOOLS)/buf
 	$(TOOLS)/buf lint
 	$(TOOLS)/buf format --diff --exit-code
 	$(BIN)/python tools/generate_stubs.py --check
+	$(MAKE) -C clients/go lint
+	$(MAKE) -C clients/rust lint
 
 format: $(VENV)/.installed
 	$(BIN)/ruff check --fix-only --quiet
 	$(BIN)/ruff format
 
-stubs: $(VENV)/.installed
+stubs: $(VENV)/.installed $(TOOLS)/buf
 	$(BIN)/python tools/generate_stubs.py
+	$(MAKE) -C clients/go stubs
+	$(MAKE) -C clients/rust stubs
 
 wheel: $(VENV)/.installed
 	$(BIN)/uv build --wheel
+
+soak: $(VENV)/.installed
+	$(BIN)/python -m tests.soak $(ARGS)
+
+FUZZ_SECONDS ?= 60
+fuzz: $(VENV)/.installed
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --group fuzz
+	for target in header key_line frame region requests; do \
+		$(BIN)/python -m tests.fuzz.run $$target -max_total_time=$(FUZZ_SECONDS) || exit 1; \
+	done
 
 clean:
 	rm -rf $(VENV) $(TOOLS) build dist

@@ -5,6 +5,7 @@ from hypothesis import HealthCheck, settings
 
 from tailrace import LLM
 from tests.helpers import SMOL
+from tests.post_processors import POST_PROCESSORS
 from tests.serving import scripted_flags, serving
 
 settings.register_profile(
@@ -20,10 +21,12 @@ def own_config_folder(tmp_path_factory):
     os.environ.pop("TAILRACE_KEY_FILE", None)
 
 
-@pytest.fixture(scope="session")
-def echo_server():
+@pytest.fixture(scope="session", params=[0, 2], ids=["inline", "pool"])
+def echo_server(request):
     """A worker with a real tokenizer, whose output is its prompt over and over."""
-    with serving(*scripted_flags(pace=0.002, tokenizer=SMOL), "--max-batch-size", 16) as server:
+    flags = ["--max-batch-size", 16, "--num-postprocess-workers", request.param]
+    flags += [f"--post-processor={name}={reference}" for name, reference in POST_PROCESSORS.items()]
+    with serving(*scripted_flags(pace=0.002, tokenizer=SMOL), *flags) as server:
         yield server
 
 

@@ -50,6 +50,12 @@ class ScriptedEngine(NullEngine):
         super()._start(request, output)
 
 
+class BackwardEngine(ScriptedEngine):
+    def add(self, request):
+        super().add(request)
+        self._waiting.move_to_end(request.id, last=False)
+
+
 class CachingEngine(NullEngine):
     """Keeps prompts in a real block pool, without torch. It lists its blocks in the file that is its model's name."""
 

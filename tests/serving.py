@@ -7,7 +7,9 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
+import grpc
 import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.helpers import ROOT, TAILRACE, scripted
 
@@ -64,3 +66,9 @@ def serving(*flags, listen="127.0.0.1:0", ready=True, prefix=()):
             yield server
         finally:
             process.kill()
+
+
+def health(address, service):
+    with grpc.insecure_channel(address) as channel:
+        answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), timeout=20)
+    return answer.status == answer.SERVING

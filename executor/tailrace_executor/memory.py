@@ -16,7 +16,10 @@ def format_bytes(size: float) -> str:
 
 def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken before the host, or any cgroup above this process, runs out."""
-    room = _field(root / "proc/meminfo", "MemAvailable:") * 1024
+    meminfo = root / "proc/meminfo"
+    room = _field(meminfo, "MemAvailable:") * 1024
+    if _commits_strictly(root):  # There, touching a shared page past the limit is a SIGBUS.
+        room = min(room, 1024 * (_field(meminfo, "CommitLimit:") - _field(meminfo, "Committed_AS:")))
     for limit, usage, cache in _cgroup_limits(root):
         if (most := limit.read_text().strip()) != "max":
             # Usage includes file cache, which the kernel drops before it kills.
@@ -33,6 +36,12 @@ def resident_memory() -> int:
 @functools.cache
 def _statm() -> int:
     return os.open("/proc/self/statm", os.O_RDONLY)
+
+
+@functools.cache
+def _commits_strictly(root: Path) -> bool:
+    setting = root / "proc/sys/vm/overcommit_memory"
+    return setting.exists() and setting.read_text().strip() == "2"
 
 
 def _field(path: Path, name: str) -> int:

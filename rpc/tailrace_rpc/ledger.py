@@ -8,6 +8,7 @@ Invariants:
 
 import asyncio
 import contextlib
+import copy
 import os
 import threading
 from collections.abc import Callable
@@ -16,7 +17,7 @@ from typing import Any, Protocol
 
 from tailrace_rpc.errors import EngineDeadError, TailraceError
 from tailrace_rpc.limits import INDEX_BITS, MAX_N
-from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_CANCELLED, Finish, GenerateRequest, Logprobs
+from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_CANCELLED, Finish, GenerateRequest, Logprobs, PostprocResult
 
 # A future for a coroutine, or a function that must not block. Each is woken once.
 Waiter = asyncio.Future[None] | Callable[[], object]
@@ -35,6 +36,8 @@ class Matrix:
     """Room for up to `max_rows` rows of logits."""
 
     def __init__(self, allocate: Callable[[int], Memory], max_rows: int, columns: int, dtype: str) -> None:
+        if dtype not in _ITEM_BYTES:
+            raise ValueError(f"logits cannot have the type {dtype!r}")
         self.max_rows, self.columns, self.dtype = max_rows, columns, dtype
         self.row_bytes = columns * _ITEM_BYTES[dtype]
         self.memory = allocate(max_rows * self.row_bytes)
@@ -44,16 +47,20 @@ class Matrix:
 class Track:
     """What has arrived of one output."""
 
-    __slots__ = ("finish", "logits", "logprobs", "on_news", "prompt_logprobs", "texts", "tokens")
+    __slots__ = ("finish", "logits", "logprobs", "on_news", "prompt_logprobs", "results", "texts", "tokens")
 
     def __init__(self, on_news: list[Waiter]) -> None:
         self.on_news = on_news  # Its request's list.
         self.tokens: list[int] = []
         self.texts: list[str] = []
+        self.results: list[PostprocResult] = []
         self.logprobs: Logprobs | None = None
         self.prompt_logprobs: Logprobs | None = None
         self.logits: Matrix | None = None
         self.finish: Finish | None = None
+
+    def add_result(self, result: PostprocResult) -> None:
+        self.results.append(copy.deepcopy(result))  # The original would keep its whole frame alive.
 
     def add_scores(self, rows: Logprobs, *, prompt: bool) -> None:
         if (own := self.prompt_logprobs if prompt else self.logprobs) is not None:
@@ -90,7 +97,7 @@ class Ledger:
         self.requests: dict[int, RequestState] = {}
         self.tracks: dict[int, Track] = {}  # Unfinished outputs, by output id.
         self.death: str | None = None
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()  # A signal handler may call in while its thread holds this.
         self._pid = os.getpid()
         self.last_id = 0
         self._due: list[Waiter] = []
@@ -98,6 +105,11 @@ class Ledger:
     @property
     def inherited(self) -> bool:
         return os.getpid() != self._pid
+
+    @property
+    def held_here(self) -> bool:
+        held: bool = self.lock._is_owned()  # type: ignore[attr-defined]
+        return held
 
     def check_process(self) -> None:
         """Comes before taking the lock, which a forked child may have inherited held."""
@@ -130,7 +142,7 @@ class Ledger:
         if (track := self.tracks.pop(output_id, None)) is None:
             return None
         track.finish = Finish()
-        track.finish.CopyFrom(finish)  # The original would keep its whole frame alive.
+        track.finish.CopyFrom(finish)
         state = self.requests[output_id >> INDEX_BITS]
         self.announce(state.on_news)
         state.unfinished -= 1
@@ -146,7 +158,7 @@ class Ledger:
             if track.logits:
                 track.logits.memory.mark_filled(len(track.tokens) * track.logits.row_bytes)
         if state.context_logits and state.cached_tokens is not None:
-            state.context_logits.memory.mark_filled(len(state.prompt_token_ids) * state.context_logits.row_bytes)
+            state.context_logits.memory.mark_filled(state.context_logits.max_rows * state.context_logits.row_bytes)
         state.error, state.done = error, True
         self.announce(state.on_news)
         self.announce(state.on_done)

@@ -15,6 +15,7 @@ from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Failure, Region, Reque
 from tailrace_rpc.ledger import ErrorFactory, Ledger, Matrix, Memory, RequestState
 from tailrace_rpc.limits import PAGE_BYTES
 from tailrace_rpc.pipes import AttachmentKeys, Receiver, Sender
+from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 logger = logging.getLogger("tailrace.client")
@@ -42,13 +43,18 @@ class Link:
         keys: AttachmentKeys,
         arena: Arena,
         on_broken: Callable[[str], None],
+        tracer: Tracer,
     ) -> None:
+        self._tracer = tracer
+        self._take = tracer.wrap("receive", self._take_frames)
         self.results = results.expect(keys.results)
         self._ledger = ledger
         self._requests = Sender(results.socket.context, request_address, keys.requests)
         self._arena = arena
         self._on_broken = on_broken
         self._next = RequestFrame()
+        self._counter = 0
+        self._unsent: list[tuple[int, bytes]] = []
         self._unacknowledged_bytes = 0
         self._stop = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread = threading.Thread(target=self._receive, name="tailrace-results", daemon=True)
@@ -84,7 +90,10 @@ class Link:
         self._thread.join()
         os.close(self._stop)
         self._ledger.fail_all()
-        self._requests.close()
+        self._tracer.close()
+        with self._ledger.lock:
+            last_words = bool(self._tracer.spans) and self._flush()
+        self._requests.close(linger_ms=200 if last_words else 0)
         self.results.close()
         self._arena.close()
         del self._arena  # Its mapping now lasts only as long as the caller's tensors.
@@ -93,16 +102,23 @@ class Link:
     def _due(self) -> bool:
         """Whether the worker is waiting for something that the next frame would tell it."""
         frame = self._next
-        freed = frame.settled or frame.abandoned or frame.released
-        return bool(freed) or self._unacknowledged_bytes > _ACKNOWLEDGE_BYTES
+        freed = frame.settled or frame.abandoned or frame.released or self._tracer.spans
+        return bool(freed or self._unsent or frame.submissions) or self._unacknowledged_bytes > _ACKNOWLEDGE_BYTES
 
     def _flush(self, *, probe: bool = False) -> bool:
-        frame, self._next = self._next, RequestFrame()
-        self._unacknowledged_bytes = 0
+        frame = self._next
         frame.released.extend(self._arena.take_released())
+        frame.spans.extend(self._tracer.take())
         frame.last_request_id, frame.probe = self._ledger.last_id, probe
         frame.acknowledged.update(self.results.checker.counters.copy())
-        return self._requests.send(frame.SerializeToString())
+        # Ctrl-C can land anywhere here but inside this one assignment. A frame that it keeps from going out
+        # goes with the next, and one that it makes go out twice is dropped by its counter.
+        unsent = [*self._unsent, (self._counter + 1, frame.SerializeToString())]
+        self._next, self._unsent, self._counter = RequestFrame(), unsent, self._counter + 1
+        self._unacknowledged_bytes = 0
+        sent = all(self._requests.send(payload, counter) for counter, payload in unsent)
+        self._unsent = []
+        return sent
 
     def _settle(self, state: RequestState) -> None:
         (self._next.abandoned if state.sender is None else self._next.settled).append(state.id)
@@ -113,7 +129,7 @@ class Link:
         poller.register(self._stop, zmq.POLLIN)
         try:
             while self._stop not in dict(poller.poll()):
-                self._take_frames(64)
+                self._take(64)
             self._take_frames(10_000)
         except Exception as error:
             logger.exception("the result thread failed")
@@ -153,11 +169,14 @@ class Link:
         for output_id, text in zip(frame.text_outputs[:], frame.texts[:], strict=True):
             if track := tracks.get(output_id):
                 track.texts.append(text)
+        for custom in frame.results:
+            if track := tracks.get(custom.output_id):
+                track.add_result(custom.result)
+        for failure in frame.failures:
+            self._fail_range(failure)
         for ending in frame.endings:
             if state := ledger.end_output(ending.output_id, ending.finish):
                 self._settle(state)
-        for failure in frame.failures:
-            self._fail_range(failure)
 
     def _accept(self, sender: int, accepted: Accepted) -> None:
         if (state := self._ledger.requests.get(accepted.request_id)) is None:

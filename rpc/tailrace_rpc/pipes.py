@@ -104,11 +104,11 @@ class Sender:
         self._socket.linger = 0
         self._socket.connect(address)
 
-    def send(self, payload: bytes) -> bool:
-        """False when the receiver has gone."""
+    def send(self, payload: bytes, counter: int | None = None) -> bool:
+        """False when the receiver has gone. A caller that numbers its own frames can safely send one again."""
         if len(payload) > MAX_FRAME_BYTES:  # The receiver would drop the connection, and good frames too.
             raise ValueError(f"a frame of {len(payload)} bytes is over the limit of {MAX_FRAME_BYTES}")
-        self.counter += 1
+        self.counter = counter or self.counter + 1
         try:
             self._socket.send(seal(self._key, self._sender, self.counter, payload), _NOBLOCK)
         except zmq.Again:

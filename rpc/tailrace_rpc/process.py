@@ -31,7 +31,7 @@ class Child:
             threading.Thread(target=self._supervise, args=arguments, name="tailrace-child", daemon=True).start()
             try:
                 self._process = started.result()
-            except OSError:
+            except Exception:
                 self._socket.close()
                 raise
         self.pid = self._process.pid
@@ -68,8 +68,10 @@ class Child:
 
     def _supervise(self, module: str, descriptor: int, started: "Future[subprocess.Popen[bytes]]") -> None:
         # The child finds modules where the parent does. Its own session keeps Ctrl-C and Ctrl-Z away.
-        path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
         try:
+            # It starts in the same folder, so relative entries hold, unless that folder is gone.
+            has_folder = os.stat(".").st_nlink > 0
+            path = os.pathsep.join(str(entry) or "." for entry in sys.path if has_folder or os.path.isabs(entry))
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(os.getpid()), str(descriptor)],
                 stdin=subprocess.DEVNULL,
@@ -77,7 +79,7 @@ class Child:
                 env={**os.environ, "PYTHONPATH": path},
                 start_new_session=True,
             )
-        except OSError as error:
+        except Exception as error:
             started.set_exception(error)
             return
         started.set_result(process)

@@ -20,6 +20,7 @@ from tailrace_shm.extents import whole_pages
 @dataclass(eq=False)
 class _Held:
     offset: int
+    size: int
     filled: int = 0
     forked: bool = False  # A forked child may have views of it, so it is never released.
 
@@ -37,6 +38,8 @@ class Lease:
 
     def mark_filled(self, size: int) -> None:
         """Says how much of the region holds data. The writer takes back the rest."""
+        if size > self._held.size:
+            raise ValueError(f"{size} bytes reach past a region of {self._held.size}")
         self._held.filled = max(size, self._held.filled)
 
     def view(self, size: int) -> np.ndarray[Any, Any]:
@@ -66,7 +69,7 @@ class ArenaReader:
             raise ValueError(f"no region of {size} bytes can be at {offset} in the arena")
         if offset in self._held:
             raise ValueError(f"the region at {offset} is held already")
-        held = self._held[offset] = _Held(offset)
+        held = self._held[offset] = _Held(offset, size)
         lease = Lease(self._map, held)
         weakref.finalize(lease, self._drop, held).atexit = False
         return lease

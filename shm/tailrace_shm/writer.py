@@ -8,6 +8,7 @@ MADV_REMOVE works on whole pages. One thread uses a writer.
 import fcntl
 import mmap
 import os
+import resource
 
 from tailrace_shm.extents import Extents, whole_pages
 
@@ -20,7 +21,11 @@ class ArenaFullError(MemoryError):
 
 def _default_size() -> int:
     # Only address space: twice the host's memory leaves room for fragmentation.
-    return min(2 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, 512 << 30)
+    size = min(2 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, 512 << 30)
+    address_space, file_size = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE))
+    for limit in (address_space // 8, file_size // 2):  # No limit reads as -1.
+        size = min(size, limit) if limit > 0 else size
+    return size
 
 
 class ArenaWriter:
@@ -41,6 +46,11 @@ class ArenaWriter:
         self._cold = Extents()
         self._cold.add(0, size)
         self.regions: dict[int, int] = {}  # Offset to size.
+        self._size = size
+
+    @property
+    def used_bytes(self) -> int:
+        return self._size - self._warm.total - self._cold.total
 
     def reserve(self, size: int) -> int:
         """A new region's offset."""
@@ -52,7 +62,7 @@ class ArenaWriter:
             self._cool(0)
             offset = self._cold.take(size)
         if offset is None:
-            raise ArenaFullError(f"the arena of {len(self._map)} bytes has no room for {size} more")
+            raise ArenaFullError(f"the arena of {self._size} bytes has no room for {size} more")
         self.regions[offset] = size
         return offset
 

@@ -27,9 +27,9 @@ DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 COUNT = 20
 
 
-def make_engine(folder, device="cpu", dtype="float32", **options):
+def make_engine(folder, device="cpu", dtype="float32", context=None, **options):
     return TorchEngine(
-        resolve_config(WorkerConfig(model=folder, device=device, dtype=dtype, **options)), EngineContext()
+        resolve_config(WorkerConfig(model=folder, device=device, dtype=dtype, **options)), context or EngineContext()
     )
 
 
@@ -153,3 +153,16 @@ def test_a_step_that_runs_out_of_memory_fails_its_sequences_and_the_engine_goes_
         _, (step,) = run(engine, [[5, 6]])
     assert isinstance(step.failed[0], MemoryError) and step.stats.used_blocks == 0
     assert run(engine, [[5, 6]])[0][0][0] == reference_answer(load_reference(tiny_llama), [5, 6], COUNT)[0]
+
+
+def test_an_end_token_outside_the_vocabulary_is_dropped(tmp_path):
+    assert make_engine(save_tiny_model("llama", tmp_path, eos_token_id=[7, 50256])).info.end_token_ids == (7,)
+
+
+def test_the_torch_engine_shows_progress_within_a_step(tiny_llama):
+
+    beats = []
+    engine = make_engine(tiny_llama, context=EngineContext(progress=lambda: beats.append(1)))
+    engine.add(SequenceRequest(0, [5] * 20, 1))
+    engine.step()
+    assert len(beats) >= 2  # One for each layer.

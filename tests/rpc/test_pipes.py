@@ -113,11 +113,8 @@ def test_a_lost_request_frame_is_an_error_and_never_a_hang(llm):
     sender = link_of(llm)._requests
     real = sender.send
 
-    def lose_submissions(payload):
-        if not RequestFrame.FromString(payload).submissions:
-            return real(payload)
-        sender.counter += 1
-        return True
+    def lose_submissions(payload, counter):
+        return bool(RequestFrame.FromString(payload).submissions) or real(payload, counter)
 
     sender.send = lose_submissions
     lost = [llm.generate_async([2]) for _ in range(3)]

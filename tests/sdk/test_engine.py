@@ -10,8 +10,8 @@ import pytest
 
 from tailrace import LLM, KvCacheConfig, RequestError, SamplingParams
 from tailrace_rpc.methods import FETCH_STATS
-from tests.helpers import CacheCopy, idle_stats
-from tests.tiny_models import VOCAB
+from tests.helpers import CacheCopy, idle_stats, scripted_llm
+from tests.tiny_models import VOCAB, assert_close
 
 BLOCKS = 24
 
@@ -140,3 +140,21 @@ def test_async_feeds_wait_for_news_without_blocking_the_loop_and_lose_nothing(la
     first, events = asyncio.run(main())
     assert [record["iter"] - first["iter"] for record in large.get_stats()] == [1, 2, 3, 4]
     assert [event["data"]["type"] for event in events] == ["stored"]
+
+
+def test_context_logits_show_only_when_whole_though_another_output_is_ahead(small):
+    prompt = list(range(70))
+    expected = small.generate(prompt, params(1, return_context_logits=True)).context_logits
+    for step in small.generate_async(prompt, params(4, n=2, return_context_logits=True), streaming=True):
+        assert (step.context_logits is not None) == bool(step.outputs[0].length) and step.cached_tokens == 0
+    assert_close(step.context_logits, expected)
+
+
+def test_only_output_0_announces_context_logits():
+    """Output 1 is a step ahead here, as it can be when it hits the cache."""
+    with scripted_llm(pace=0.2, engine="tests.engines:BackwardEngine", max_batch_size=1) as llm:
+        step = next(
+            llm.generate_async([5, 6], SamplingParams(max_tokens=2, n=2, return_context_logits=True), streaming=True)
+        )
+        assert [output.length for output in step.outputs] == [0, 1] and step.context_logits is None
+        assert step.result().context_logits[:, 0].tolist() == [5, 6]

@@ -236,3 +236,43 @@ def test_the_sdk_loads_torch_only_for_a_tensor():
     """
     with script(source) as program:
         assert program.communicate()[0] == "False False False\ntorch.Size([1, 49152])\n"
+
+
+def test_shutdown_from_a_signal_handler_that_interrupts_a_submit():
+    source = """
+        import signal
+        llm = scripted_llm()
+        signal.signal(signal.SIGUSR1, lambda *_: llm.shutdown())
+        with llm._proxy.ledger.lock:
+            signal.raise_signal(signal.SIGUSR1)
+        wait_until(lambda: is_gone(llm.info.pids[0]))
+    """
+    with script(source) as program:
+        assert program.wait(30) == 0
+
+
+@pytest.mark.parametrize("sent", [False, True])
+def test_ctrl_c_in_the_middle_of_a_send_harms_no_other_request(sent):
+    with scripted_llm(pace=0.01) as llm:
+        other, sender = llm.generate_async([5], SamplingParams(max_tokens=50)), llm._proxy.transport._link._requests
+
+        def interrupted(payload, counter):
+            del sender.send
+            assert not sent or sender.send(payload, counter)
+            raise KeyboardInterrupt
+
+        with llm._proxy.ledger.lock, pytest.raises(KeyboardInterrupt):
+            sender.send = interrupted
+            llm.generate([6], ENDLESS)
+        assert llm.generate([7]).finished and other.result().outputs[0].length == 50
+        wait_until(lambda: not llm._proxy.ledger.requests)
+
+
+def test_a_worker_starts_from_a_folder_that_was_deleted(tmp_path):
+    source = """
+        sys.path.append(os.getcwd())
+        os.chdir(sys.argv[1]), os.rmdir(sys.argv[1])
+        print(scripted_llm().generate([5]).finished)
+    """
+    with script(source, tmp_path) as program:
+        assert program.communicate(timeout=60)[0] == "True\n"

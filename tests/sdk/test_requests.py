@@ -9,7 +9,7 @@ from grpc import StatusCode
 
 from tailrace import BatchError, Logprob, RequestError, SamplingParams
 from tests.engines import REFUSE
-from tests.helpers import FOREVER
+from tests.helpers import FOREVER, SMOL, scripted_llm
 
 
 def tokens(output):
@@ -170,9 +170,26 @@ def test_logprobs_and_what_was_not_asked_for(echo):
     assert [getattr(plain.outputs[0], name) for name in extras] == [None] * 4 and plain.context_logits is None
 
 
-def test_more_logprobs_than_one_message_holds(echo):
-    output = echo.generate(list(range(3000)), SamplingParams(max_tokens=1, prompt_logprobs=256)).outputs[0]
-    assert [next(iter(entry)) for entry in output.prompt_logprobs] == [*range(1, 3000), 0]
+def test_more_logprobs_than_one_frame_or_message_holds(echo):
+    prompt = [40_000 + n % 7 for n in range(40_000)]
+    output = echo.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=256))
+    scores = output._state.tracks[0].prompt_logprobs  # As dicts, they would take gigabytes.
+    assert (
+        scores.ByteSize() > echo.info.limits["max_frame_bytes"] and scores.token_ids[::257] == prompt[1:] + prompt[:1]
+    )
+
+
+def test_changing_the_prompts_ids_changes_nothing_else(echo):
+    output = echo.generate([5, 6], SamplingParams(return_context_logits=True))
+    output.prompt_token_ids.extend(output.outputs[0].token_ids)
+    assert output.prompt_token_ids == [5, 6] == output.context_logits[:, 0].tolist()
+
+
+def test_a_text_that_cannot_fit_is_refused_without_being_tokenized():
+    with scripted_llm(tokenizer=SMOL, max_seq_len=100) as llm:
+        with pytest.raises(RequestError, match="3000000 characters, too many for the 100 tokens that max_seq_len"):
+            llm.generate("word, " * 500_000)
+        assert llm.generate("word, " * 5000, SamplingParams(truncate_prompt_tokens=5)).finished
 
 
 def test_chat_takes_one_conversation_or_many(echo):

@@ -211,3 +211,16 @@ def test_many_threads_and_event_loops_at_once(echo):
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, range(8))) == [True] * 8
+
+
+def test_a_consumer_slower_than_the_stream_can_still_be_cancelled(echo):
+    output = echo.generate_async([5], SamplingParams(max_tokens=5000), streaming=True)
+
+    async def main():
+        async with asyncio.timeout(0.2):
+            async for _ in output:
+                time.sleep(0.05)  # noqa: ASYNC251
+
+    with pytest.raises(TimeoutError):
+        asyncio.run(main())
+    assert output.result(20).outputs[0].finish_reason == "cancelled"

@@ -39,3 +39,10 @@ def test_the_readmes_example_runs_as_written(tmp_path):
     (tmp_path / "example.py").write_text(example)
     result = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0 and len(result.stdout.split()) > 10, result.stderr
+
+
+def test_bench_postprocess_reports_the_pool_idle_cpu_and_collections():
+    result = tailrace("bench", "postprocess", "--rounds", "1", "--idle-seconds", "1")
+    assert result.returncode == 0, result.stderr
+    assert len(re.findall(r"at (?:least 3x|most 1%) +(?:met|MISSED)", result.stdout)) == 4
+    assert re.search(r"(?s)Garbage collection.*client +\d+ +\d+\.\d\d", result.stdout)

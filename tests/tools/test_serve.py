@@ -18,7 +18,6 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from grpc import StatusCode
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tailrace import LLM, KvCacheConfig, RequestError, SamplingParams
 from tailrace._llm import _FIXED_OPTIONS
@@ -27,7 +26,7 @@ from tailrace_rpc.keys import Key, load_key
 from tailrace_rpc.signing import Verifier, make_token, sign_call
 from tailrace_tools.serve import serve
 from tests.helpers import FOREVER, ROOT, TAILRACE, wait_until
-from tests.serving import need_tool, scripted_flags, serving, tailrace, tiny_flags
+from tests.serving import health, need_tool, scripted_flags, serving, tailrace, tiny_flags
 
 
 def paste(line, folder):
@@ -45,12 +44,6 @@ def grpcurl(address, method, *flags, scopes="stats,events"):
     command = [need_tool("grpcurl"), "-plaintext", *header, *flags, address, method]
     result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     return json.loads("[" + result.stdout.replace("}\n{", "},{") + "]"), result.stderr
-
-
-def health(address, service):
-    with grpc.insecure_channel(address) as channel:
-        answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), timeout=20)
-    return answer.status == answer.SERVING
 
 
 def test_grpcurl_needs_no_proto_file(tiny_llama, tmp_path):

@@ -6,6 +6,7 @@ import click
 
 from tailrace import TailraceError
 from tailrace_tools import admin
+from tailrace_tools.bench.postprocess import postprocess
 from tailrace_tools.bench.routing import routing
 from tailrace_tools.bench.transport import transport
 from tailrace_tools.bench.watchers import watchers
@@ -43,5 +44,5 @@ def bench() -> None:
 
 for command in (generate, serve, top, admin.key, admin.token, admin.init, admin.reset_cache, admin.shutdown):
     main.add_command(command)
-for command in (transport, watchers, routing):
+for command in (transport, postprocess, watchers, routing):
     bench.add_command(command)

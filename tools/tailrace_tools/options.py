@@ -38,6 +38,9 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("enable_iter_perf_stats", bool, "Keep the stats log (the default)."),
     ("enable_iter_req_stats", bool, "Add each request's state to the stats."),
     ("iter_stats_max_iterations", int, "Stats records retained."),
+    ("num_postprocess_workers", int, "Processes that turn tokens into text."),
+    ("postprocess_tokenizer_dir", str, "The tokenizer that makes text, if another than the prompts'."),
+    ("trace", str, "Write a Perfetto timeline to this file."),
     ("max_queued_requests", int, "Unfinished requests of one client."),
     ("max_logits_bytes", int, "Logits reserved for one client's unfinished requests."),
     ("max_unread_bytes", int, "Results that one client may leave unread."),
@@ -62,12 +65,21 @@ def worker_flags(command: F) -> F:
         opposite = "/" + flag.replace("enable", "disable") if name.startswith("enable_") else ""
         return click.option(flag + opposite, name, is_flag=True, default=None, help=about)
 
-    return _apply(command, *(option(*entry) for entry in _WORKER_FLAGS))
+    about = "A function that requests can pick by NAME. Repeat the flag for more."
+    custom = click.option(
+        "--post-processor", "post_processors", multiple=True, metavar="NAME=MODULE:FUNCTION", help=about
+    )
+    return _apply(command, *(option(*entry) for entry in _WORKER_FLAGS), custom)
 
 
 def llm_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of `LLM` for those of `worker_flags` that were given."""
     given = {name: flags[name] for name, *_ in _WORKER_FLAGS if flags[name] is not None}
+    for entry in flags["post_processors"]:
+        name, equals, reference = entry.partition("=")
+        if not equals:
+            raise click.UsageError(f"--post-processor takes NAME=MODULE:FUNCTION, not {entry!r}")
+        given.setdefault("post_processors", {})[name] = reference
     if "kv_cache_max_tokens" in given:
         given["max_tokens"] = given.pop("kv_cache_max_tokens")
     cache = {name: given.pop(name) for name in KvCacheConfig.DESCRIPTOR.fields_by_name if name in given}

@@ -75,7 +75,7 @@ def serve(
     key.derive(SCOPES)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("tailrace").setLevel(log_level.upper())
-    sys.path.append(os.getcwd())  # For --engine.
+    sys.path.append(os.getcwd())  # For --engine and --post-processor.
 
     worker = Worker(key, drain_timeout=drain_timeout, trusted_network=trusted_network)
     address = worker.listen(listen, credentials)

@@ -4,9 +4,11 @@ from tailrace._batch import BatchError
 from tailrace._info import WorkerInfo
 from tailrace._llm import LLM
 from tailrace._monitor import Monitor
-from tailrace._params import KvCacheConfig, SamplingParams
-from tailrace._results import CompletionOutput, Logprob, RequestOutput
+from tailrace._params import KvCacheConfig, PostprocParams, SamplingParams
+from tailrace._results import CompletionOutput, RequestOutput
 from tailrace_rpc.errors import EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError
+from tailrace_rpc.postproc import PostprocOutput, PostprocState
+from tailrace_rpc.wire import Logprob
 
 __all__ = [
     "LLM",
@@ -18,6 +20,9 @@ __all__ = [
     "LoadError",
     "Logprob",
     "Monitor",
+    "PostprocOutput",
+    "PostprocParams",
+    "PostprocState",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

@@ -25,12 +25,14 @@ class WorkerInfo:
     num_blocks: int
     kv_events_endpoint: str
     kv_events_replay_endpoint: str
+    post_processors: list[str]
     versions: dict[str, str]
     limits: dict[str, float]
 
 
-def describe_worker(info: control_pb2.WorkerInfo, transport: str) -> WorkerInfo:
+def describe_worker(info: control_pb2.WorkerInfo, transport: str, pids: list[int]) -> WorkerInfo:
     values = {field.name: getattr(info, field.name, None) for field in fields(WorkerInfo)}
     limits = {name: getattr(info.limits, name) for name in info.limits.DESCRIPTOR.fields_by_name}
-    values.update(transport=transport, pids=list(info.pids), versions=dict(info.versions), limits=limits)
+    values.update(transport=transport, pids=list(pids), versions=dict(info.versions), limits=limits)
+    values.update(post_processors=list(info.post_processors))
     return WorkerInfo(**values)  # type: ignore[arg-type]

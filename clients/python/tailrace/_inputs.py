@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
-from tailrace._params import SamplingParams, write_sampling_params
+from tailrace._params import PostprocParams, SamplingParams, write_sampling_params
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.limits import MAX_PROMPT_BYTES
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
@@ -40,12 +40,20 @@ def for_each_row(name: str, value: Any, count: int) -> Sequence[Any]:
     return value
 
 
-def build_request(prompt: Any, params: SamplingParams | None, cache_salt: str | None) -> GenerateRequest:
+def build_request(
+    prompt: Any, params: SamplingParams | None, cache_salt: str | None, postproc: PostprocParams | None, streaming: bool
+) -> GenerateRequest:
     request = GenerateRequest()
     if params is not None:
         write_sampling_params(params, request.sampling_params)
-    field = "cache_salt"
+    field = "postproc_params"
     try:
+        if postproc is not None:
+            if not isinstance(postproc, PostprocParams):
+                raise TypeError("it must be a tailrace.PostprocParams")
+            chosen = request.postproc_params
+            chosen.name, chosen.args_json, chosen.streaming = postproc.name, json.dumps(postproc.args), streaming
+        field = "cache_salt"
         if cache_salt is not None:
             if not cache_salt:
                 raise ValueError("it is empty, and would keep nothing apart")

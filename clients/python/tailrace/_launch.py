@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from tailrace_rpc import methods
 from tailrace_rpc.channel import Channel
+from tailrace_rpc.descriptors import check_descriptors
 from tailrace_rpc.errors import EngineDeadError, LoadError, RequestError
 from tailrace_rpc.internal.v1.processes_pb2 import WorkerLaunch, WorkerListening
 from tailrace_rpc.keys import SCOPES, Key, StrPath
@@ -35,6 +36,7 @@ _SLOW_SECONDS = 10.0  # In a log file, only a load this slow shows progress, and
 def launch(config: WorkerConfig, key: Key) -> tuple[Child, Channel]:
     """A worker with its model loaded. On any error, Ctrl-C included, no process is left."""
     key.derive(SCOPES)  # A worker must be able to check every scope.
+    check_descriptors("this process")
     with contextlib.ExitStack() as undo:
         child = Child("tailrace_executor.worker")
         undo.callback(child.stop, 0)
@@ -56,6 +58,7 @@ def launch(config: WorkerConfig, key: Key) -> tuple[Child, Channel]:
 
 def reach(address: str, key: Key, tls: bool | StrPath, wait: float) -> Channel:
     """A channel to a worker, which has `wait` seconds to appear and to become ready."""
+    check_descriptors("this process")
     deadline = time.monotonic() + wait
     with contextlib.ExitStack() as undo:
         channel = Channel(address, key, tls)

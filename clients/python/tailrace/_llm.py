@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Literal, Self, cast, overload
@@ -14,7 +14,7 @@ from tailrace._info import WorkerInfo, describe_worker
 from tailrace._inputs import Conversation, Messages, Prompt, build_request, for_each_row, split_inputs
 from tailrace._launch import launch, reach
 from tailrace._monitor import LogReader
-from tailrace._params import KvCacheConfig, SamplingParams, write_fields
+from tailrace._params import KvCacheConfig, PostprocParams, SamplingParams, function_reference, write_fields
 from tailrace._proxy import Proxy
 from tailrace._results import RequestOutput
 from tailrace_rpc.errors import RequestError
@@ -25,6 +25,7 @@ from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 from tailrace_rpc.v1.telemetry_pb2 import Cursor
 
 EachParams = SamplingParams | Sequence[SamplingParams | None] | None
+EachPostproc = PostprocParams | Sequence[PostprocParams | None] | None
 EachSalt = str | Sequence[str | None] | None
 
 
@@ -62,6 +63,8 @@ class LLM(LogReader):
         device: Any = "auto",
         engine: str | None = None,
         key_file: StrPath | None = None,
+        post_processors: Mapping[str, str | Callable[..., Any]] | None = None,
+        trace: StrPath | None = None,
         max_queued_requests: int | None = None,
         max_logits_bytes: int | None = None,
         max_unread_bytes: int | None = None,
@@ -116,7 +119,7 @@ class LLM(LogReader):
 
     @property
     def info(self) -> WorkerInfo:
-        return describe_worker(self._proxy.info, self._proxy.transport.name)
+        return describe_worker(self._proxy.info, self._proxy.transport.name, self._proxy.pids)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -140,6 +143,7 @@ class LLM(LogReader):
         lora_request: None = None,
         disaggregated_params: None = None,
         cache_salt: EachSalt = None,
+        postproc_params: EachPostproc = None,
     ) -> RequestOutput: ...
 
     @overload
@@ -151,6 +155,7 @@ class LLM(LogReader):
         lora_request: None = None,
         disaggregated_params: None = None,
         cache_salt: EachSalt = None,
+        postproc_params: EachPostproc = None,
     ) -> list[RequestOutput]: ...
 
     def generate(
@@ -161,6 +166,7 @@ class LLM(LogReader):
         lora_request: None = None,
         disaggregated_params: None = None,
         cache_salt: EachSalt = None,
+        postproc_params: EachPostproc = None,
     ) -> RequestOutput | list[RequestOutput]:
         """Runs one prompt, or a list of them, to the end. Only a list shows a progress bar.
 
@@ -168,7 +174,7 @@ class LLM(LogReader):
         """
         _refuse(lora_request=lora_request, disaggregated_params=disaggregated_params)
         rows, single = split_inputs(inputs)
-        return self._run(rows, single, sampling_params, cache_salt, use_tqdm)
+        return self._run(rows, single, sampling_params, cache_salt, postproc_params, use_tqdm)
 
     def generate_async(
         self,
@@ -178,10 +184,11 @@ class LLM(LogReader):
         disaggregated_params: None = None,
         cache_salt: str | None = None,
         streaming: bool = False,
+        postproc_params: PostprocParams | None = None,
     ) -> RequestOutput:
         """Submits one prompt and returns at once. With `streaming`, iterating yields every step."""
         _refuse(lora_request=lora_request, disaggregated_params=disaggregated_params)
-        return self._submit(build_request(inputs, sampling_params, cache_salt), streaming)
+        return self._submit(build_request(inputs, sampling_params, cache_salt, postproc_params, streaming), streaming)
 
     @overload
     def chat(
@@ -193,6 +200,7 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: EachSalt = None,
+        postproc_params: EachPostproc = None,
     ) -> RequestOutput: ...
 
     @overload
@@ -205,6 +213,7 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: EachSalt = None,
+        postproc_params: EachPostproc = None,
     ) -> list[RequestOutput]: ...
 
     def chat(
@@ -216,12 +225,13 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: EachSalt = None,
+        postproc_params: EachPostproc = None,
     ) -> RequestOutput | list[RequestOutput]:
         """`generate` for one conversation, or a list of them, through the model's chat template."""
         single = not (isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple))
         conversations = [messages] if single else messages
         rows = [Conversation(one, add_generation_prompt, chat_template_kwargs) for one in conversations]
-        return self._run(rows, single, sampling_params, cache_salt, use_tqdm)
+        return self._run(rows, single, sampling_params, cache_salt, postproc_params, use_tqdm)
 
     def chat_async(
         self,
@@ -232,10 +242,13 @@ class LLM(LogReader):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
         streaming: bool = False,
+        postproc_params: PostprocParams | None = None,
     ) -> RequestOutput:
         """`generate_async` for one conversation."""
         conversation = Conversation(messages, add_generation_prompt, chat_template_kwargs)
-        return self._submit(build_request(conversation, sampling_params, cache_salt), streaming)
+        return self._submit(
+            build_request(conversation, sampling_params, cache_salt, postproc_params, streaming), streaming
+        )
 
     def shutdown(self) -> None:
         """Ends the worker, or detaches from one that this `LLM` did not start.
@@ -256,14 +269,21 @@ class LLM(LogReader):
         return RequestOutput(state, self._proxy.ledger, self._proxy.abort)
 
     def _run(
-        self, rows: list[Any], single: bool, sampling_params: EachParams, cache_salt: EachSalt, use_tqdm: bool
+        self,
+        rows: list[Any],
+        single: bool,
+        sampling_params: EachParams,
+        cache_salt: EachSalt,
+        postproc_params: EachPostproc,
+        use_tqdm: bool,
     ) -> RequestOutput | list[RequestOutput]:
         params = for_each_row("sampling_params", sampling_params, len(rows))
         salts = for_each_row("cache_salt", cache_salt, len(rows))
+        postprocs = for_each_row("postproc_params", postproc_params, len(rows))
         self._proxy.ledger.check_alive()
 
         def build(row: int) -> GenerateRequest:
-            return build_request(rows[row], params[row], salts[row])
+            return build_request(rows[row], params[row], salts[row], postprocs[row], streaming=False)
 
         results, errors = run_rows(self._proxy, len(rows), build, use_tqdm and not single)
         if errors:
@@ -275,8 +295,6 @@ class LLM(LogReader):
 # Options of TensorRT-LLM's LLM that have one possible value here.
 _FIXED_OPTIONS: dict[str, Any] = {
     "tensor_parallel_size": 1,
-    "num_postprocess_workers": 0,
-    "postprocess_tokenizer_dir": None,
     "enable_lora": False,
     "lora_config": None,
     "backend": "pytorch",
@@ -298,7 +316,8 @@ def worker_config(options: Mapping[str, Any]) -> WorkerConfig:
     cache = values.pop("kv_cache_config") or {}
     if not isinstance(cache, KvCacheConfig | Mapping):
         raise TypeError(f"kv_cache_config must be a tailrace.KvCacheConfig or a dict, not {type(cache).__name__}")
-    config = WorkerConfig()
+    functions = values.pop("post_processors") or {}
+    config = WorkerConfig(post_processors={name: function_reference(name, each) for name, each in functions.items()})
     write_fields(config, values)
     write_fields(config.kv_cache_config, asdict(cache if isinstance(cache, KvCacheConfig) else KvCacheConfig(**cache)))
     return config

@@ -1,16 +1,24 @@
 """The same-host transport: requests and results over zmq, logits in shared memory."""
 
+import logging
 import secrets
 from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import grpc
 
 from tailrace_rpc import methods
 from tailrace_rpc.channel import CALL_SECONDS, Channel
 from tailrace_rpc.ledger import Ledger, RequestState
 from tailrace_rpc.link import Link
 from tailrace_rpc.pipes import FRAME_VERSION, AttachmentKeys, Receiver, new_context
+from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1.control_pb2 import AbortRequest, Attached, DataPathOffer
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 from tailrace_shm import ArenaReader, take_descriptor
+
+logger = logging.getLogger("tailrace.client")
 
 
 class LocalTransport:
@@ -36,8 +44,8 @@ class LocalTransport:
         if (descriptor := take_descriptor(attached.arena_address, keys.arena)) is None:
             return False
         self._attachment_id = attached.attachment_id
-        arena = ArenaReader(descriptor)
-        self._link = Link(self._ledger, self._results, attached.request_address, keys, arena, self._on_broken)
+        arena, tracer = ArenaReader(descriptor), Tracer(attached.info.tracing)
+        self._link = Link(self._ledger, self._results, attached.request_address, keys, arena, self._on_broken, tracer)
         return True
 
     def submit(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
@@ -48,7 +56,14 @@ class LocalTransport:
         request = AbortRequest(attachment_id=self._attachment_id, request_ids=[state.id for state in states])
         call = self._channel.start(methods.ABORT, request, CALL_SECONDS)
         self._aborts.add(call)
-        call.add_done_callback(self._aborts.discard)
+        call.add_done_callback(partial(self._abort_answered, states))
+
+    def _abort_answered(self, states: list[RequestState], call: "grpc.Future[Any]") -> None:
+        self._aborts.discard(call)
+        if not call.cancelled() and call.exception() and not self._ledger.death:
+            logger.warning("an abort did not reach the worker: %s", call.exception())
+            for state in states:
+                state.aborted = False  # So that it can be tried again.
 
     def tick(self) -> None:
         assert self._link

@@ -1,6 +1,8 @@
 """The caller's options, and their messages. Ranges are the worker's to check, for every language alike."""
 
-from collections.abc import Iterable, Mapping
+import functools
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -66,6 +68,29 @@ class KvCacheConfig:
     free_gpu_memory_fraction: float = 0.9
     tokens_per_block: int = 32
     event_buffer_max_size: int | None = None
+
+
+@dataclass(frozen=True)
+class PostprocParams:
+    """Picks one of the `LLM`'s `post_processors` by name. `args` is anything that JSON can hold."""
+
+    name: str
+    args: Any = None
+
+
+def function_reference(name: str, function: str | Callable[..., Any]) -> str:
+    """The "module:function" by which the worker imports a post-processor. No code is sent to it."""
+    module, path = getattr(function, "__module__", None), getattr(function, "__qualname__", "")
+    reference = function if isinstance(function, str) else f"{module}:{path}"
+    found: Any = functools.reduce(
+        lambda parent, part: getattr(parent, part, None), path.split("."), sys.modules.get(module or "")
+    )
+    if reference.startswith("__main__:") or not (isinstance(function, str) or found == function):
+        raise ValueError(
+            f"post_processors[{name!r}] is {reference}, which the worker cannot import: define it with `def` at the "
+            "top level of a module other than the script that you run, and pass its settings in PostprocParams.args"
+        )
+    return reference
 
 
 _ON_THE_WIRE = [

@@ -77,7 +77,8 @@ class Proxy:
         """In a forked child this does nothing: the worker is the parent's."""
         if not self.ledger.inherited:
             self._end("the LLM was shut down", orderly=True)
-            self._watcher.join()
+            if not self.ledger.held_here:  # In a signal handler: the watcher can go on only once that returns.
+                self._watcher.join()
 
     def explain(self, error: RequestError) -> None:
         """Raises EngineDeadError if the worker's end is why a call failed, and otherwise the error itself."""
@@ -113,7 +114,7 @@ class Proxy:
             attached = next(self._stream).attached
         finally:
             deadline.cancel()
-        self.info = attached.info
+        self.info, self.pids = attached.info, list(attached.info.pids)
         return attached
 
     def _listen(self) -> None:
@@ -125,6 +126,7 @@ class Proxy:
                     return
                 self._beat = response.heartbeat
                 self._beats += 1
+                self.pids = list(response.heartbeat.pids)
         except RequestError as error:
             cause = f"the connection was lost ({error})"
         self._lost(cause)

@@ -149,6 +149,8 @@ class RemoteTransport:
                 track.tokens += delta.token_ids
                 if delta.text:
                     track.texts.append(delta.text)
+                for result in delta.postprocess_results:
+                    track.add_result(result)
                 ledger.announce(state.on_news)
                 if delta.HasField("finish"):
                     ledger.end_output(state.id << INDEX_BITS | delta.index, delta.finish)

@@ -10,23 +10,14 @@ import math
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tailrace_rpc.ledger import Ledger, Matrix, RequestState, Track, Waiter
 from tailrace_rpc.v1.inference_pb2 import Finish, Logprobs
-from tailrace_rpc.wire import FINISH_REASONS
+from tailrace_rpc.wire import FINISH_REASONS, Logprob, extend_rows, stop_reason, unpack_result
 
 if TYPE_CHECKING:
     import torch
-
-
-@dataclass(frozen=True, slots=True)
-class Logprob:
-    """A token's log-probability under the model, and its rank; 1 is the likeliest."""
-
-    logprob: float
-    rank: int
 
 
 class _Mark(NamedTuple):
@@ -34,10 +25,11 @@ class _Mark(NamedTuple):
 
     tokens: int
     texts: int
+    results: int
     finish: Finish | None
 
 
-_START = _Mark(0, 0, None)
+_START = _Mark(0, 0, 0, None)
 
 
 def _tensor(matrix: Matrix, rows: int) -> "torch.Tensor":
@@ -52,16 +44,6 @@ def _tensor(matrix: Matrix, rows: int) -> "torch.Tensor":
         memory = matrix.memory.view(rows * matrix.row_bytes)
         tensor = matrix.tensor = torch.frombuffer(memory, dtype=dtype).view(rows, matrix.columns)
     return tensor
-
-
-def _extend_rows(rows: list[dict[int, Logprob]], scores: Logprobs, count: int) -> None:
-    width = len(scores.token_ids) // max(len(scores.ranks), 1)
-    for row in range(len(rows), count):
-        actual, *top = scores.token_ids[row * width : (row + 1) * width]
-        value, *values = scores.values[row * width : (row + 1) * width]
-        entry = {token: Logprob(values[place], place + 1) for place, token in enumerate(top)}
-        entry.setdefault(actual, Logprob(value, scores.ranks[row]))
-        rows.append(entry)
 
 
 class CompletionOutput:
@@ -105,9 +87,14 @@ class CompletionOutput:
     @property
     def stop_reason(self) -> int | str | None:
         """The entry of `stop` or `stop_token_ids` that ended the output."""
-        finish = self._shown.finish
-        kind = finish.WhichOneof("stop") if finish else None
-        return getattr(finish, kind) if kind else None
+        return stop_reason(self._shown.finish)
+
+    @property
+    def postprocess_result(self) -> Any:
+        """What the request's post-processor last returned; in a step of an iteration, None if that is not new."""
+        count = self._shown.results
+        is_new = count > (self._before.results if self._frozen else 0)
+        return unpack_result(self._track.results[count - 1]) if is_new else None
 
     @property
     def logprobs(self) -> list[dict[int, Logprob]] | None:
@@ -148,7 +135,8 @@ class CompletionOutput:
 
     @property
     def _latest(self) -> _Mark:
-        return _Mark(len(self._track.tokens), len(self._track.texts), self._track.finish)
+        track = self._track
+        return _Mark(len(track.tokens), len(track.texts), len(track.results), track.finish)
 
     def _guard(self) -> contextlib.AbstractContextManager[Any]:
         return contextlib.nullcontext() if self._ledger.inherited else self._ledger.lock
@@ -159,7 +147,7 @@ class CompletionOutput:
         if scores is None:
             return None
         with self._guard():
-            _extend_rows(built, scores, stop)
+            extend_rows(built, scores, stop)
         return built[start:stop]
 
 
@@ -190,7 +178,7 @@ class RequestOutput:
     @property
     def prompt_token_ids(self) -> list[int]:
         """For text or a chat, empty until the worker has tokenized it."""
-        return self._state.prompt_token_ids
+        return list(self._state.prompt_token_ids)
 
     @property
     def finished(self) -> bool:
@@ -211,7 +199,7 @@ class RequestOutput:
         state = self._state
         if state.context_logits is None or state.cached_tokens is None:
             return None
-        return _tensor(state.context_logits, len(state.prompt_token_ids))
+        return _tensor(state.context_logits, state.context_logits.max_rows)
 
     def abort(self) -> None:
         """Returns at once. Outputs that have not ended yet end as "cancelled"."""
@@ -276,6 +264,9 @@ class RequestOutput:
         state = self._state
         with contextlib.nullcontext() if state.done else self._ledger.lock:
             marks, done = self._marks(), state.done
+        for index, (mark, before) in enumerate(zip(marks, self._yielded, strict=True)):
+            if mark.results > before.results + 1:  # Results do not join as text does: each gets a step.
+                marks[index], done = mark._replace(results=before.results + 1, finish=None), False
         if done and state.error and (marks == self._yielded or not state.streaming):
             self._conclude()  # What came before the failure has been yielded.
         for output, before, mark in zip(self.outputs, self._yielded, marks, strict=True):
@@ -327,15 +318,17 @@ class RequestOutput:
                     raise TimeoutError(f"request {self.request_id} did not finish within {timeout} s")
 
     async def _suspend(self, waiters: list[Waiter], ready: Callable[[], bool]) -> None:
-        while not ready():
-            future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-            with self._listening(waiters, ready, future) as waiting:
-                try:
+        try:
+            if ready() and not self._state.done:  # A consumer slower than the stream must still let its loop run.
+                await asyncio.sleep(0)
+            while not ready():
+                future: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+                with self._listening(waiters, ready, future) as waiting:
                     if waiting:
                         await future
-                except asyncio.CancelledError:
-                    self.abort()
-                    raise
+        except asyncio.CancelledError:
+            self.abort()
+            raise
 
 
 class _AsyncSteps:

@@ -6,7 +6,7 @@ from one thread. The engine ends each sequence once, in `finished` or `failed`, 
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.inference_pb2 import Logprobs
@@ -21,6 +21,8 @@ class EngineContext:
     report: Callable[[str], None] = lambda stage: None
     # Shows that a long step is getting somewhere, so that it does not count as stuck.
     progress: Callable[[], None] = lambda: None
+    # With a timeline on, wraps a function so that its calls show under a name. None when it is off.
+    trace: Callable[[str, Callable[..., Any]], Callable[..., Any]] | None = None
 
 
 @dataclass(frozen=True)

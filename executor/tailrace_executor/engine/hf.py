@@ -1,6 +1,7 @@
 """All contact with transformers: finding, loading and calling a stock model, and loading its tokenizer."""
 
 import contextlib
+import functools
 import io
 import os
 from collections.abc import Callable, Iterator
@@ -146,8 +147,11 @@ class Model:
         self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         end = getattr(module.generation_config, "eos_token_id", None)
-        self.end_token_ids: tuple[int, ...] = (end,) if isinstance(end, int) else tuple(end or ())
         self.vocab_size: int = module.config.get_text_config().vocab_size
+        # A small model often inherits an end token that its vocabulary does not reach.
+        self.end_token_ids = tuple(
+            each for each in ([end] if isinstance(end, int) else end or ()) if 0 <= each < self.vocab_size
+        )
         module.set_attn_implementation("tailrace")
 
     def forward(self, tokens: list[int], positions: list[int], rows: list[int], attend: Attend) -> Tensor:
@@ -191,6 +195,11 @@ class Tokenizer:
         self.backend = self._tokenizer.backend_tokenizer
         self.backend.no_truncation()
         self.backend.no_padding()
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """No token stands for more characters than this."""
+        return max(map(len, self.backend.get_vocab()))
 
     def encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # The batch call is the one that lets go of the GIL.

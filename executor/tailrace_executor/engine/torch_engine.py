@@ -1,7 +1,9 @@
 """The default engine. A step is: schedule, run the model, sample, and note what happened."""
 
 import logging
+from collections.abc import Callable
 from itertools import accumulate
+from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,6 +26,9 @@ from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 logger = logging.getLogger("tailrace.engine")
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _PROMPT_LOGITS_BYTES = 64 << 20  # In one step, so that a long prompt needs no second full copy.
 
@@ -55,6 +60,9 @@ class TorchEngine:
             self._pool, config.max_batch_size, max_num_tokens, prompt_rows, config.enable_chunked_prefill
         )
         self._samplers: dict[int, SamplerState] = {}
+        self._schedule = self._traced("schedule", self._scheduler.schedule)
+        self._logits = self._traced("forward", self._forward)
+        self._sample = self._traced("sample", sample)
         self.info = EngineInfo(
             vocab_size=model.vocab_size,
             max_seq_len=max_seq_len,
@@ -79,7 +87,7 @@ class TorchEngine:
 
     @torch.inference_mode()
     def step(self) -> StepOutput:
-        batch = self._scheduler.schedule()
+        batch = self._schedule()
         output = StepOutput(started=batch.started, stats=_count(batch))
         for number in batch.started:
             self._samplers[number] = SamplerState(self._scheduler.running[number].request)
@@ -102,16 +110,23 @@ class TorchEngine:
         self._describe(batch, output)
         return output
 
+    def _traced(self, name: str, function: Callable[P, T]) -> Callable[P, T]:
+        if self._context.trace is None:
+            return function
+        if self._model.device.type == "cuda":
+            function = torch.cuda.nvtx.range(name)(function)
+        return self._context.trace(name, function)
+
     def _run(self, chunks: list[Chunk], output: StepOutput) -> dict[int, int]:
         """Computes the chunks, hands out their logits and logprobs, and returns the sampled tokens."""
-        logits = self._forward(chunks)
+        logits = self._logits(chunks)
         ends = list(accumulate(chunk.rows for chunk in chunks))
         sampling = [(chunk.sequence.request, end - 1) for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]
         tokens: dict[int, int] = {}
         if sampling:
             last = logits if len(sampling) == len(logits) else logits[[row for _, row in sampling]]
             requests = [request for request, _ in sampling]
-            picked = sample(last, [self._samplers[request.id] for request in requests])
+            picked = self._sample(last, [self._samplers[request.id] for request in requests])
             tokens = {request.id: token for request, token in zip(requests, picked, strict=True)}
             _hand_out_generation(requests, last, picked, output)
         for chunk, end in zip(chunks, ends, strict=True):

@@ -1,14 +1,22 @@
-"""The last stage of a result: text is added, and the frame goes to its client."""
+"""The last stage of a result: text is added, and the frame goes to its client.
+
+The engine loop has one of these, and so has each postprocess worker.
+"""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import zmq
 
-from tailrace_executor.postproc.detokenizer import Vocabulary
+from tailrace_executor.postproc.custom import Toolkit
 from tailrace_executor.postproc.text import TextStage
-from tailrace_rpc.internal.v1.processes_pb2 import Delivery, DeliveryReport
+from tailrace_rpc.internal.v1.frames_pb2 import ResultFrame
+from tailrace_rpc.internal.v1.processes_pb2 import Delivery, DeliveryReport, Order
+from tailrace_rpc.limits import MAX_FRAME_BYTES
 from tailrace_rpc.pipes import Sender
+from tailrace_rpc.trace import Tracer
+
+_REPORT_UNREAD_BYTES = 1 << 18  # A client that reads acknowledges well before this.
 
 
 class _Client:
@@ -26,38 +34,64 @@ class Postprocessor:
         self,
         context: zmq.Context[zmq.Socket[bytes]],
         sender_id: int,
-        vocabulary: Vocabulary | None,
+        toolkit: Toolkit,
+        tracer: Tracer,
         report: Callable[[DeliveryReport], None],
+        progress: Callable[[], None],
     ) -> None:
         self._context = context
-        self._sender_id = sender_id
-        self._vocabulary = vocabulary
+        self.sender_id = sender_id
+        self._toolkit = toolkit
         self._report = report
+        self._progress = progress
+        self._apply = tracer.wrap("postprocess", TextStage.apply)
+        self._send = tracer.wrap("send", self._send_frame)
         self._clients: dict[int, _Client] = {}
 
-    def open(self, client: int, address: str, key: bytes) -> None:
-        sender = Sender(self._context, address, key, self._sender_id)
-        self._clients[client] = _Client(sender, TextStage(self._vocabulary))
+    def handle(self, order: Order) -> None:
+        action, state = order.WhichOneof("action"), self._clients.get(order.client)
+        if action == "open":
+            try:
+                sender = Sender(self._context, order.open.address, order.open.key, self.sender_id)
+                self._clients[order.client] = _Client(sender, TextStage(self._toolkit, self._progress))
+            except zmq.ZMQError:
+                self._report(DeliveryReport(client=order.client, broken=True))
+        elif state and action == "delivery":
+            self._deliver(order.client, state, order.delivery)
+        elif state and action == "acknowledged":
+            while state.unread and state.unread[0][0] <= order.acknowledged:
+                state.unread_bytes -= state.unread.popleft()[1]
+        elif state and action == "close":
+            self._clients.pop(order.client).sender.close()
 
-    def close(self, client: int) -> None:
-        self._clients.pop(client).sender.close()
-
-    def acknowledge(self, client: int, counter: int) -> None:
-        state = self._clients[client]
-        while state.unread and state.unread[0][0] <= counter:
-            state.unread_bytes -= state.unread.popleft()[1]
-
-    def deliver(self, delivery: Delivery) -> None:
-        state, frame = self._clients[delivery.client], delivery.frame
+    def _deliver(self, client: int, state: _Client, delivery: Delivery) -> None:
         for job in delivery.jobs:
             state.text.start(job)
-        state.text.apply(frame)
-        payload = frame.SerializeToString()
-        if not payload and not delivery.probe:
-            return
-        state.unread_bytes += len(payload)
+        endings = self._apply(state.text, delivery.frame)
         # The report goes first, so that the totals count an output by the time that its client has it.
-        self._report(DeliveryReport(client=delivery.client, endings=frame.endings, unread_bytes=state.unread_bytes))
-        if not state.sender.send(payload):
-            self._report(DeliveryReport(client=delivery.client, broken=True))
-        state.unread.append((state.sender.counter, len(payload)))
+        if endings or state.unread_bytes > _REPORT_UNREAD_BYTES:
+            self._report(DeliveryReport(client=client, endings=endings, unread_bytes=state.unread_bytes))
+        if not self._send(state, delivery.frame, delivery.probe):
+            self._report(DeliveryReport(client=client, broken=True))
+
+    def _send_frame(self, state: _Client, frame: ResultFrame, even_if_empty: bool) -> bool:
+        for payload in _payloads(frame):
+            if payload or even_if_empty:
+                if not state.sender.send(payload):
+                    return False
+                state.unread.append((state.sender.counter, len(payload)))
+                state.unread_bytes += len(payload)
+        return True
+
+
+def _payloads(frame: ResultFrame) -> Iterator[bytes]:
+    """The engine loop bounds all else in a frame, but not what post-processors add."""
+    if len(payload := frame.SerializeToString()) <= MAX_FRAME_BYTES:
+        yield payload
+        return
+    results, last = list(frame.results), ResultFrame(failures=frame.failures, endings=frame.endings)
+    del frame.results[:], frame.failures[:], frame.endings[:]
+    yield frame.SerializeToString()
+    for start in range(0, len(results), 32):
+        yield ResultFrame(results=results[start : start + 32]).SerializeToString()
+    yield last.SerializeToString()

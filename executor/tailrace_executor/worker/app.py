@@ -16,6 +16,7 @@ from tailrace_executor.worker.inference import InferenceService
 from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.telemetry import TelemetryService
 from tailrace_rpc import methods
+from tailrace_rpc.descriptors import raise_descriptor_limit
 from tailrace_rpc.keys import Key
 from tailrace_rpc.server import Handler, bind, make_health_server, make_server
 from tailrace_rpc.signing import Verifier
@@ -36,6 +37,7 @@ class Worker:
     def __init__(
         self, key: Key, *, keepalive: bool = True, drain_timeout: float = 0, trusted_network: bool = False
     ) -> None:
+        raise_descriptor_limit()
         self._aio = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._aio.run_forever, name="tailrace-grpc", daemon=True)
         self._thread.start()

@@ -9,8 +9,9 @@ import zmq
 
 from tailrace_executor.engine import LogitsRows
 from tailrace_executor.worker.intake import Plan
+from tailrace_rpc.descriptors import check_descriptors
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Region
-from tailrace_rpc.internal.v1.processes_pb2 import Delivery
+from tailrace_rpc.internal.v1.processes_pb2 import Order
 from tailrace_rpc.keys import Key
 from tailrace_rpc.limits import INDEX_BITS, REQUEST_BITS
 from tailrace_rpc.pipes import AttachmentKeys, Receiver
@@ -23,23 +24,26 @@ _numbers = itertools.count()
 
 
 class Outbox:
-    """What has gathered for one client since its last frame."""
+    """What has gathered for one client and one postprocessor since their last frame."""
 
-    def __init__(self, client: int) -> None:
-        self.delivery = Delivery(client=client)
+    def __init__(self, client: int, lane: int) -> None:
+        self.lane = lane  # 0 is the engine loop's own postprocessor.
+        self.order = Order(client=client)
         self.outputs: list[int] = []  # The token columns, which lists gather faster than a message would.
         self.tokens: list[int] = []
-        self.bulk = 0  # Roughly the bytes of prompts, logprobs and errors in the delivery.
-        self._sealed: list[Delivery] = []
+        self.bulk = 0  # Roughly the bytes of prompts, logprobs and errors in the order.
+        self.acknowledged = 0
+        self._sealed: list[Order] = []
 
     def seal(self) -> None:
-        """Starts a new delivery."""
-        self.delivery.frame.token_outputs.extend(self.outputs)
-        self.delivery.frame.tokens.extend(self.tokens)
-        self._sealed.append(self.delivery)
-        self.delivery, self.outputs, self.tokens, self.bulk = Delivery(client=self.delivery.client), [], [], 0
+        """Starts a new order."""
+        frame = self.order.delivery.frame
+        frame.token_outputs.extend(self.outputs)
+        frame.tokens.extend(self.tokens)
+        self._sealed.append(self.order)
+        self.order, self.outputs, self.tokens, self.bulk = Order(client=self.order.client), [], [], 0
 
-    def take(self) -> list[Delivery]:
+    def take(self) -> list[Order]:
         self.seal()
         sealed, self._sealed = self._sealed, []
         return sealed
@@ -54,7 +58,6 @@ class Request:
     outbox: Outbox
     plan: Plan
     arrived: float
-    unfinished: int  # Outputs whose end has not been sent.
     running: set[int] = field(default_factory=set)  # Its sequences that the engine has.
     regions: list[tuple[int, LogitsRows]] = field(default_factory=list)  # With their offsets.
     prefilled: bool = False
@@ -64,6 +67,7 @@ class Attachment:
     """Made on the gRPC thread; from `Loop.attach` on, only the engine loop touches it."""
 
     def __init__(self, context: zmq.Context[zmq.Socket[bytes]], key: Key, result_address: str, nonce: bytes) -> None:
+        check_descriptors("the worker")
         self.number = next(_numbers)
         self.id = secrets.token_hex(16)  # Unguessable, since it lets its holder abort requests.
         self.keys = AttachmentKeys.derive(key, self.id, nonce)
@@ -74,7 +78,7 @@ class Attachment:
         except OSError:
             self.pipe.close()
             raise
-        self.outbox = Outbox(self.number)
+        self.outboxes: list[Outbox] = []  # One for each lane, once it is attached.
         self.requests: dict[int, Request] = {}
         self.held: OrderedDict[int, Request] = OrderedDict()  # Waiting for room for their logits.
         self.logits_bytes = 0  # Reserved for `requests`.

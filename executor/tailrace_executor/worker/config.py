@@ -25,7 +25,8 @@ _DEFAULTS = WorkerConfig(
     ),
 )
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
-_MAY_BE_ZERO = {"event_buffer_max_size"}
+_MAY_BE_ZERO = {"event_buffer_max_size", "num_postprocess_workers"}
+_MAX_POSTPROCESS_WORKERS = 64
 
 
 def resolve_config(given: WorkerConfig) -> WorkerConfig:
@@ -40,6 +41,10 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
             raise LoadError(f"{field.name} must be {least}, not {value}")
     if (fraction := config.kv_cache_config.free_gpu_memory_fraction) > 1:
         raise LoadError(f"free_gpu_memory_fraction must be at most 1, not {fraction}")
+    if (count := config.num_postprocess_workers) > _MAX_POSTPROCESS_WORKERS:
+        raise LoadError(f"num_postprocess_workers must be at most {_MAX_POSTPROCESS_WORKERS}, not {count}")
+    if config.max_unread_bytes < 1 << 20:  # Clients acknowledge in batches.
+        raise LoadError(f"max_unread_bytes must be at least {1 << 20}, not {config.max_unread_bytes}")
     if config.dtype not in _DTYPES:
         raise LoadError(f"dtype must be one of {', '.join(_DTYPES)}, not {config.dtype!r}")
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", config.device):

@@ -62,7 +62,9 @@ class ControlService:
                 ends, _ = await asyncio.wait([dropped, worker.ended], timeout=period, return_when="FIRST_COMPLETED")
                 if ends:
                     break
-                beat = pb.Heartbeat(steps=loop.stats.steps, stalled_seconds=worker.health.stalled_seconds)
+                beat = pb.Heartbeat(
+                    steps=loop.stats.steps, stalled_seconds=worker.health.stalled_seconds, pids=loop.pids
+                )
                 yield pb.AttachResponse(heartbeat=beat)
             yield pb.AttachResponse(closed=ends.pop().result())
 

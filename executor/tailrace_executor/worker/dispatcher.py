@@ -15,21 +15,24 @@ from tailrace_executor.worker.intake import Intake
 from tailrace_executor.worker.loader import Loaded
 from tailrace_executor.worker.post import Post
 from tailrace_executor.worker.stats import Stats
-from tailrace_rpc.errors import RequestError, describe
+from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, RequestFrame, Submission
-from tailrace_rpc.limits import INDEX_BITS, REQUEST_BITS
+from tailrace_rpc.limits import INDEX_BITS, MAX_N, REQUEST_BITS
 from tailrace_rpc.v1.inference_pb2 import (
     FINISH_REASON_CANCELLED,
     FINISH_REASON_LENGTH,
     FINISH_REASON_STOP,
     Finish,
+    Logprobs,
 )
+from tailrace_rpc.wire import slice_rows
 
 logger = logging.getLogger("tailrace.worker")
 
 _CANCELLED = Finish(reason=FINISH_REASON_CANCELLED)
 _LENGTH = Finish(reason=FINISH_REASON_LENGTH)
 _STOP = Finish(reason=FINISH_REASON_STOP)
+_ROWS_AT_ONCE = 1024
 _MAX_ABORT_LEAD = 1 << 20  # How far above the last id seen an abort is remembered.
 
 
@@ -78,30 +81,28 @@ class Dispatcher:
                 client.forget(request, keep_regions=True)
 
     def fail(self, request: Request, error: BaseException) -> None:
-        request.client.held.pop(request.id, None)
-        for sequence_id in list(request.running):
-            self._drop(sequence_id, abort=True)
-        self._stats.finished["error"] += request.unfinished
-        request.unfinished = 0
+        self._stats.finished["error"] += self._withdraw(request)
         self._post.fail(request.outbox, request.id, error)
+
+    def fail_lane(self, lane: int, error: RequestError) -> None:
+        """Its postprocess worker is gone, and may not have sent even what the engine had finished."""
+        for client in self.clients.values():
+            for request in client.requests.values():
+                if request.outbox.lane == lane:
+                    request.outbox = client.outboxes[0]
+                    self.fail(request, error)
 
     def detach(self, client: Attachment) -> None:
         for request in list(client.requests.values()):
-            self._stats.finished["cancelled"] += request.unfinished
-            self._cancel(request)
+            self._stats.finished["cancelled"] += self._withdraw(request)
             client.forget(request, keep_regions=True)
         del self.clients[client.number]
 
-    def ended(self, client: Attachment, output_id: int, finish: Finish) -> None:
-        """A postprocessor has sent an output's end. After a stop string, the engine still runs it."""
-        if (sequence_id := client.number << CLIENT_SHIFT | output_id) in self.running:
+    def ended(self, client_number: int, output_id: int, finish: Finish) -> None:
+        """A postprocessor has sent an output's end. After a stop string or a failure, the engine still runs it."""
+        self._stats.count_ending(finish.reason)
+        if (sequence_id := client_number << CLIENT_SHIFT | output_id) in self.running:
             self._end(sequence_id, finish, abort=True)
-        request = client.requests.get(output_id >> INDEX_BITS)
-        if request and request.unfinished:
-            request.unfinished -= 1
-            self._stats.count_ending(finish.reason)
-            if not request.unfinished:
-                self._stats.request_latency.observe(time.monotonic() - request.arrived)
 
     def route(self, step: StepOutput, began: float) -> None:
         """Sorts a step's results into outboxes."""
@@ -109,14 +110,17 @@ class Dispatcher:
         for sequence_id in step.started:
             self._stats.count_start(began - running[sequence_id].arrived)
         for sequence_id, cached in step.prefilled.items():
-            if not (request := running[sequence_id]).prefilled:
+            request = running[sequence_id]
+            # Output 0 writes the context logits. The others may hit the cache and be done long before it.
+            if not request.prefilled and not (request.plan.context_rows and sequence_id % MAX_N):
                 request.prefilled = True
                 self._stats.count_prefill(len(request.plan.prompt), cached, time.monotonic() - request.arrived)
                 post.frame(request.outbox).prefilled.add(request_id=request.id, cached_tokens=cached)
         for prompt, scores in ((True, step.prompt_logprobs), (False, step.logprobs)):
             for sequence_id, rows in scores.items():
-                frame = post.frame(running[sequence_id].outbox, bulk=8 * len(rows.values))
-                frame.scores.add(output_id=sequence_id & OUTPUT_MASK, prompt=prompt, rows=rows)
+                for piece in _pieces(rows):
+                    frame = post.frame(running[sequence_id].outbox, bulk=8 * len(piece.values))
+                    frame.scores.add(output_id=sequence_id & OUTPUT_MASK, prompt=prompt, rows=piece)
 
         outbox: Outbox | None = None
         for sequence_id, token in zip(step.ids, step.tokens, strict=True):
@@ -131,6 +135,7 @@ class Dispatcher:
             else:
                 self._end(sequence_id, _LENGTH if end is None else _STOP, abort=False)
         failed = {self._drop(sequence_id, abort=False): error for sequence_id, error in step.failed.items()}
+        self._stats.finished["error"] += len(step.failed)
         for request, error in failed.items():
             self.fail(request, error)
 
@@ -149,13 +154,16 @@ class Dispatcher:
             if not isinstance(error, RequestError):
                 logger.exception("could not take a request")
             self._stats.finished["error"] += 1
-            self._post.fail(client.outbox, request_id, error)
+            self._post.fail(client.outboxes[0], request_id, error)
             return
-        request = Request(request_id, client, client.outbox, plan, time.monotonic(), unfinished=plan.n)
+        request = Request(request_id, client, self._post.outbox_for(client, plan.text), plan, time.monotonic())
         client.requests[request_id] = request
-        if aborted or plan.logits_bytes:
+        if aborted:
             client.held[request_id] = request
-            self._cancel(request) if aborted else self._start_held(client)
+            self._cancel(request)
+        elif plan.logits_bytes:
+            client.held[request_id] = request
+            self._start_held(client)
         else:
             self._start(request)
 
@@ -166,9 +174,13 @@ class Dispatcher:
             wanted = request.plan.logits_bytes
             if client.logits_bytes + wanted > self._max_logits_bytes:
                 return
-            # Reserved pages are taken only when written, so what is reserved counts as spent.
-            reserved = sum(other.logits_bytes for other in self.clients.values())
-            if wanted <= (free := available_memory() - reserved):
+            try:
+                # Reserved pages are taken only when written, so what is reserved counts as spent.
+                free = available_memory() - sum(other.logits_bytes for other in self.clients.values())
+            except OSError as error:
+                self.fail(request, MemoryError(f"the worker cannot tell how much memory is free: {error}"))
+                continue
+            if wanted <= free:
                 self._start(client.held.pop(request.id))
             elif client.logits_bytes:
                 return
@@ -182,7 +194,8 @@ class Dispatcher:
         try:
             if plan.logits_bytes:
                 client.reserve_logits(request, self._engine.info.vocab_size, accepted)
-            self._post.accept(request.outbox, accepted, plan.text)
+            self._post.frame(request.outbox, bulk=4 * len(accepted.prompt_token_ids)).accepted.append(accepted)
+            self._post.start_text(request.outbox, request.id, plan.text)
             logits = [rows for _, rows in request.regions]
             for index in range(plan.n):
                 sequence = SequenceRequest(
@@ -202,11 +215,12 @@ class Dispatcher:
                 self.running[sequence.id] = request
                 request.running.add(sequence.id)
         except (RequestError, MemoryError) as error:
-            logger.debug("request %d could not start: %s", request.id, describe(error))
+            self._stats.finished["error"] += plan.n - len(request.running)
             self.fail(request, error)
 
     def _cancel(self, request: Request) -> None:
         if request.client.held.pop(request.id, None):
+            self._post.start_text(request.outbox, request.id, request.plan.text)
             for index in range(request.plan.n):
                 self._post.end(request.outbox, request.id << INDEX_BITS | index, _CANCELLED)
         for sequence_id in list(request.running):
@@ -214,9 +228,15 @@ class Dispatcher:
 
     def _settle(self, client: Attachment, request_id: int, *, keep_regions: bool) -> None:
         if request := client.requests.get(request_id):
-            self._stats.finished["cancelled"] += request.unfinished  # Where the client gave it up early.
-            self._cancel(request)
+            self._cancel(request)  # Where the client gave it up early.
             client.forget(request, keep_regions=keep_regions)
+
+    def _withdraw(self, request: Request) -> int:
+        """Takes a request out of the queue and the engine, and returns how many outputs that cut off."""
+        count = request.plan.n if request.client.held.pop(request.id, None) else len(request.running)
+        for sequence_id in list(request.running):
+            self._drop(sequence_id, abort=True)
+        return count
 
     def _end(self, sequence_id: int, finish: Finish, *, abort: bool) -> None:
         self._post.end(self._drop(sequence_id, abort=abort).outbox, sequence_id & OUTPUT_MASK, finish)
@@ -227,12 +247,21 @@ class Dispatcher:
         request = self.running.pop(sequence_id)
         request.running.remove(sequence_id)
         self._stats.completed += 1
+        if not request.running:
+            self._stats.request_latency.observe(time.monotonic() - request.arrived)
         return request
 
     def _report_lost(self, client: Attachment, last_id: int) -> None:
         """Fails the ids up to `last_id` that never arrived."""
         if (lost := last_id - client.last_request_id) > 0:
             error = RequestError("the request was lost on its way to the worker", StatusCode.DATA_LOSS)
-            self._post.fail(client.outbox, client.last_request_id + 1, error, following=lost - 1)
+            self._post.fail(client.outboxes[0], client.last_request_id + 1, error, following=lost - 1)
             client.last_request_id = last_id
             client.early_aborts = {request_id for request_id in client.early_aborts if request_id > last_id}
+
+
+def _pieces(rows: Logprobs) -> list[Logprobs]:
+    """An engine may hand over more rows at once than a frame holds."""
+    if len(rows.ranks) <= _ROWS_AT_ONCE:
+        return [rows]
+    return [slice_rows(rows, start, start + _ROWS_AT_ONCE) for start in range(0, len(rows.ranks), _ROWS_AT_ONCE)]

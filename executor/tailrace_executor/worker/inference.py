@@ -10,12 +10,14 @@ from grpc import StatusCode
 from tailrace_executor.worker.attachment import Attachment
 from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.responses import Responder
+from tailrace_rpc.descriptors import check_descriptors
 from tailrace_rpc.errors import EngineDeadError, RequestError
 from tailrace_rpc.keys import Key
 from tailrace_rpc.ledger import Ledger, RequestState
 from tailrace_rpc.limits import MAX_PROMPT_BYTES, heartbeat_period
 from tailrace_rpc.link import Link
 from tailrace_rpc.pipes import Receiver
+from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1 import inference_pb2 as pb
 from tailrace_shm import ArenaReader
 
@@ -28,10 +30,14 @@ class _Gateway:
         self.ledger = Ledger()
         self._broken: asyncio.Queue[str] = asyncio.Queue()
         on_broken = worker.from_any_thread(self._broken.put_nowait)
+        check_descriptors("the worker")
         results = Receiver(loop.context)
         self._client = client = Attachment(loop.context, key, results.address, secrets.token_bytes(16))
-        arena = ArenaReader(os.dup(client.arena.descriptor))
-        self.link = Link(self.ledger, results, client.pipe.address, client.keys, arena, on_broken)
+        arena, tracer = (
+            ArenaReader(os.dup(client.arena.descriptor)),
+            Tracer(loop.loaded.info.tracing, collections=False),
+        )
+        self.link = Link(self.ledger, results, client.pipe.address, client.keys, arena, on_broken, tracer)
         worker.mailbox.post(lambda: loop.attach(client, on_broken))
         worker.spawn(self._keep())
 

@@ -42,6 +42,8 @@ class Plan:
 class Intake:
     def __init__(self, loaded: Loaded) -> None:
         self._tokenizer = loaded.tokenizer
+        self._has_decoder = loaded.decoder is not None
+        self._post_processors = list(loaded.info.post_processors)
         self._model = model = loaded.engine.info
         limits = loaded.info.limits
         self._max_logits_bytes = limits.max_logits_bytes
@@ -79,7 +81,9 @@ class Intake:
             raise RequestError(f"the request has {size} bytes; max_prompt_bytes is {MAX_PROMPT_BYTES}")
         given: dict[str, Any] = {field.name: value for field, value in request.sampling_params.ListFields()}
         self._check_options(given)
-        prompt = self.tokenize(request, given.get("add_special_tokens", True))
+        prompt = self.tokenize(
+            request, given.get("add_special_tokens", True), must_fit="truncate_prompt_tokens" not in given
+        )
         whole_length = len(prompt)
         prompt = prompt[-given.get("truncate_prompt_tokens", whole_length) :]
         self._check_prompt(prompt)
@@ -113,10 +117,10 @@ class Intake:
             context_rows=context_rows,
             generation_rows=generation_rows,
             logits_bytes=logits_bytes,
-            text=self._text_job(given, end_token_ids),
+            text=self._text_job(request, given, end_token_ids, len(prompt)),
         )
 
-    def tokenize(self, request: GenerateRequest, add_special_tokens: bool) -> list[int]:
+    def tokenize(self, request: GenerateRequest, add_special_tokens: bool, *, must_fit: bool = False) -> list[int]:
         """Any thread may call this."""
         kind = request.WhichOneof("input")
         if kind is None:
@@ -125,9 +129,15 @@ class Intake:
             return list(request.prompt_token_ids.ids)
         if self._tokenizer is None:
             raise RequestError(f"{kind} needs a tokenizer, and skip_tokenizer_init is set; send prompt_token_ids")
-        if kind == "chat":  # The template writes the special tokens itself.
-            return self._tokenizer.encode(self._render(request.chat), add_special_tokens=False)
-        return self._tokenizer.encode(request.prompt, add_special_tokens) if request.prompt else []
+        text = self._render(request.chat) if kind == "chat" else request.prompt
+        most, name = self._prompt_limit
+        # Megabytes take seconds to tokenize, during which no stream would move.
+        if must_fit and len(text) > 8 * most and len(text) > most * self._tokenizer.longest_token:
+            raise RequestError(
+                f"the prompt has {len(text)} characters, too many for the {most} tokens that {name} allows"
+            )
+        # A chat template writes the special tokens itself.
+        return self._tokenizer.encode(text, add_special_tokens and kind != "chat") if text else []
 
     def _render(self, chat: Chat) -> str:
         assert self._tokenizer
@@ -176,13 +186,26 @@ class Intake:
             if not 0 <= token < self._model.vocab_size:
                 raise RequestError(f"{name} holds {token}; token ids are from 0 to {self._model.vocab_size - 1}")
 
-    def _text_job(self, given: dict[str, Any], end_token_ids: frozenset[int]) -> TextJob | None:
-        if self._tokenizer is None or not given.get("detokenize", True):
-            if "stop" in given:
-                cause = "detokenize is false" if self._tokenizer else "skip_tokenizer_init is set"
-                raise RequestError(f"stop needs text, and {cause}; use stop_token_ids")
+    def _text_job(
+        self, request: GenerateRequest, given: dict[str, Any], end_token_ids: frozenset[int], prompt_length: int
+    ) -> TextJob | None:
+        detokenize = self._has_decoder and given.get("detokenize", True)
+        if "stop" in given and not detokenize:
+            cause = "detokenize is false" if self._has_decoder else "skip_tokenizer_init is set"
+            raise RequestError(f"stop needs text, and {cause}; use stop_token_ids")
+        custom = request.postproc_params if request.HasField("postproc_params") else None
+        if custom:
+            if custom.name not in self._post_processors:
+                raise RequestError(
+                    f"postproc_params names {custom.name!r}; post_processors has {self._post_processors}"
+                )
+            _json("args_json", custom.args_json or "null")
+        elif not detokenize:
             return None
         return TextJob(
+            detokenize=detokenize,
+            custom=custom,
+            prompt_length=prompt_length,
             n=given.get("n", 1),
             stop=given.get("stop", ()),
             end_token_ids=end_token_ids,
@@ -204,11 +227,14 @@ def _sampling(given: dict[str, Any]) -> Sampling:
     return Sampling(**options) if options else _GREEDY
 
 
-def _json_object(name: str, text: str) -> dict[str, Any]:
+def _json(name: str, text: str) -> Any:
     try:
-        value = json.loads(text or "{}")
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise RequestError(f"{name} is not JSON: {error}") from None
-    if not isinstance(value, dict):
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
+    if not isinstance(value := _json(name, text or "{}"), dict):
         raise RequestError(f"{name} must be a JSON object")
     return value

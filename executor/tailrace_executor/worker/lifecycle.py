@@ -19,6 +19,7 @@ from tailrace_executor.worker.health import Health, Pulse
 from tailrace_executor.worker.loader import load
 from tailrace_executor.worker.loop import Loop
 from tailrace_executor.worker.mailbox import Mailbox
+from tailrace_executor.worker.timeline import Timeline
 from tailrace_executor.worker.vllm_publisher import Publisher
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.v1 import control_pb2 as pb
@@ -60,10 +61,11 @@ class Lifecycle:
         return self.state == pb.WORKER_STATE_DRAINING
 
     def info(self) -> pb.WorkerInfo:
-        info = pb.WorkerInfo(instance_id=self.instance_id, state=self.state, address=self.address, pids=[os.getpid()])
+        info = pb.WorkerInfo(instance_id=self.instance_id, state=self.state, address=self.address)
         info.versions.update(tailrace=_VERSION, python=platform.python_version())
         if self._loop:
             info.MergeFrom(self._loop.loaded.info)
+        info.pids.extend(self._loop.pids if self._loop else [os.getpid()])
         return info
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
@@ -115,11 +117,13 @@ class Lifecycle:
 
     async def _load(self, config: pb.WorkerConfig) -> pb.InitWorkerResponse:
         def build() -> None:
-            context = EngineContext(report=lambda stage: setattr(self, "_stage", stage), progress=self._pulse.beat)
             with contextlib.ExitStack() as undo:
                 # Bound first, so that a port in use is found before a long load.
                 publisher = undo.enter_context(Publisher(config, self._trusted_network))
-                loop = Loop(load(config, context), self.mailbox, self._pulse)
+                timeline = undo.enter_context(contextlib.closing(Timeline(config.trace)))
+                trace = timeline.tracer.wrap if timeline.tracer.enabled else None
+                context = EngineContext(lambda stage: setattr(self, "_stage", stage), self._pulse.beat, trace)
+                loop = Loop(load(config, context), self.mailbox, self._pulse, timeline)
                 publisher.start(loop.events, loop.loaded.info)
                 undo.pop_all()
             self._loop = loop

@@ -19,6 +19,7 @@ class Loaded:
     config: WorkerConfig
     engine: Engine
     tokenizer: "Tokenizer | None"
+    decoder: "Tokenizer | None"  # The one that makes text.
     info: WorkerInfo  # The fields that describe the model.
 
 
@@ -26,12 +27,12 @@ def load(given: WorkerConfig, context: EngineContext) -> Loaded:
     config = resolve_config(given)
     context.report("importing the engine")
     engine: Engine = import_object("engine", config.engine)(config, context)
-    tokenizer = None
-    if not config.skip_tokenizer_init:
-        context.report("loading the tokenizer")
-        from tailrace_executor.engine.hf import Tokenizer
-
-        tokenizer = Tokenizer(config.tokenizer or config.model, config)
+    tokenizer = (
+        None if config.skip_tokenizer_init else _load_tokenizer(config.tokenizer or config.model, config, context)
+    )
+    decoder = tokenizer
+    if config.postprocess_tokenizer_dir:
+        decoder = _load_tokenizer(config.postprocess_tokenizer_dir, config, context)
 
     model = engine.info
     info = WorkerInfo(
@@ -40,6 +41,8 @@ def load(given: WorkerConfig, context: EngineContext) -> Loaded:
         tokenizer=tokenizer.source if tokenizer else "",
         has_chat_template=bool(tokenizer and tokenizer.has_chat_template),
         engine=config.engine,
+        post_processors=sorted(config.post_processors),
+        tracing=bool(config.trace),
         versions=model.versions,
         dtype=model.dtype,
         device=model.device,
@@ -63,4 +66,11 @@ def load(given: WorkerConfig, context: EngineContext) -> Loaded:
             stall_timeout=config.stall_timeout,
         ),
     )
-    return Loaded(config, engine, tokenizer, info)
+    return Loaded(config, engine, tokenizer, decoder, info)
+
+
+def _load_tokenizer(source: str, config: WorkerConfig, context: EngineContext) -> "Tokenizer":
+    context.report("loading the tokenizer")
+    from tailrace_executor.engine.hf import Tokenizer
+
+    return Tokenizer(source, config)

@@ -1,6 +1,7 @@
 """The engine loop: take requests, step, send results. It waits for nothing but work."""
 
 import logging
+import os
 import time
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +20,7 @@ from tailrace_executor.worker.logs import KvEventLog
 from tailrace_executor.worker.mailbox import Mailbox
 from tailrace_executor.worker.post import Post
 from tailrace_executor.worker.stats import Stats
+from tailrace_executor.worker.timeline import Timeline
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.frames_pb2 import RequestFrame
 from tailrace_rpc.internal.v1.processes_pb2 import DeliveryReport
@@ -32,7 +34,7 @@ _INTAKE_SECONDS = 0.05  # For one client between two steps, so that a flood of r
 class Loop:
     """Other threads read `loaded`, `intake`, `stats` and `events`, and reach the rest through the mailbox."""
 
-    def __init__(self, loaded: Loaded, mailbox: Mailbox, pulse: Pulse) -> None:
+    def __init__(self, loaded: Loaded, mailbox: Mailbox, pulse: Pulse, timeline: Timeline) -> None:
         self.loaded = loaded
         self.context = new_context()
         self.intake = Intake(loaded)
@@ -41,7 +43,9 @@ class Loop:
         self.events = KvEventLog(capacity, loaded.info.num_blocks) if capacity else None
         self._mailbox = mailbox
         self._pulse = pulse
-        self._post = Post(self.context, loaded, self._on_report)
+        self.timeline = timeline
+        self._post = Post(self.context, loaded, mailbox, timeline, pulse.beat, self._on_report, self._on_lane_down)
+        self._read = timeline.tracer.wrap("intake", self._read_requests)
         self._dispatcher = Dispatcher(loaded, self.intake, self._post, self.stats)
         self._max_unread_bytes = loaded.info.limits.max_unread_bytes
         self._poller = zmq.Poller()
@@ -50,6 +54,10 @@ class Loop:
         self._by_id: dict[str, Attachment] = {}
         self._on_dropped: dict[int, Callable[[str], object]] = {}
         self._when_idle: list[Callable[[], object]] = []
+
+    @property
+    def pids(self) -> list[int]:
+        return [os.getpid(), *self._post.pids]
 
     def run(self) -> None:
         dispatcher, post = self._dispatcher, self._post
@@ -61,23 +69,23 @@ class Loop:
             if dispatcher.running or self.stats.completed:
                 self._step()
             post.flush()
+            if self.timeline.tracer.spans:
+                self.timeline.flush()
             if self._when_idle and not any(client.requests for client in dispatcher.clients.values()):
                 while self._when_idle:
                     self._when_idle.pop()()
 
     def attach(self, client: Attachment, on_dropped: Callable[[str], object]) -> None:
         """`on_dropped` hears why the worker gave the client up. Its owner still calls `detach`."""
-        try:
-            self._post.open(client)
-        except zmq.ZMQError as error:
-            on_dropped(f"the worker cannot open a zmq socket: {error.strerror}")
-            return
         self._dispatcher.clients[client.number] = client
         self._by_socket[client.pipe.socket] = self._by_id[client.id] = client
         self._on_dropped[client.number] = on_dropped
         self._poller.register(client.pipe.socket, zmq.POLLIN)
+        self._post.open(client)
 
     def detach(self, client: Attachment) -> None:
+        if self.timeline.tracer.enabled and client.id in self._by_id:
+            self._read(client)  # Its last spans.
         self._drop(client, "the client has left")
         client.close()
 
@@ -110,7 +118,7 @@ class Loop:
             if client := self._by_socket.get(socket):
                 self._read(client)
 
-    def _read(self, client: Attachment) -> None:
+    def _read_requests(self, client: Attachment) -> None:
         deadline = time.monotonic() + _INTAKE_SECONDS
         checker = client.pipe.checker
         while time.monotonic() < deadline and (frame := client.pipe.receive()):
@@ -123,6 +131,8 @@ class Loop:
                 error = RequestError("a frame from this client to the worker was lost", StatusCode.DATA_LOSS)
                 self._dispatcher.fail_all(client, error, forget=True)
             self._dispatcher.receive(client, message)
+            self.timeline.add("client", message.spans)
+        self.stats.logits_bytes[client.number] = client.arena.used_bytes
         self.stats.dropped_frames += checker.dropped
         checker.dropped = 0
 
@@ -136,10 +146,10 @@ class Loop:
         self.stats.record(step, time.monotonic() - began)
 
     def _on_report(self, report: DeliveryReport) -> None:
+        for ending in report.endings:
+            self._dispatcher.ended(report.client, ending.output_id, ending.finish)
         if not (client := self._dispatcher.clients.get(report.client)):
             return
-        for ending in report.endings:
-            self._dispatcher.ended(client, ending.output_id, ending.finish)
         if report.broken:
             self._mailbox.post(lambda: self._drop(client, "the pipe that carries results is broken"))
         elif report.unread_bytes > self._max_unread_bytes:
@@ -148,11 +158,15 @@ class Loop:
             if report.unread_bytes > self._max_unread_bytes + (256 << 20):  # It sends, and never reads.
                 self._mailbox.post(lambda: self._drop(client, cause))
 
+    def _on_lane_down(self, lane: int, reason: str) -> None:
+        self._dispatcher.fail_lane(lane, RequestError(reason, StatusCode.UNAVAILABLE))
+
     def _drop(self, client: Attachment, reason: str) -> None:
         if self._by_id.pop(client.id, None):
             logger.info("client %d is detached: %s", client.number, reason)
             self._dispatcher.detach(client)
             self._post.close(client)
+            self.stats.logits_bytes.pop(client.number, None)
             self._poller.unregister(client.pipe.socket)
             del self._by_socket[client.pipe.socket]
             self._on_dropped.pop(client.number)(reason)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from tailrace_rpc.ledger import Ledger, Matrix, RequestState, Track
 from tailrace_rpc.limits import PAGE_BYTES
 from tailrace_rpc.v1 import inference_pb2 as pb
+from tailrace_rpc.wire import slice_rows
 
 _ROWS = 256  # Tokens, or rows of logprobs, in one message.
 
@@ -17,6 +18,7 @@ class _Sent:
 
     tokens: int = 0
     texts: int = 0
+    results: int = 0
     finish: bool = False
 
 
@@ -60,7 +62,10 @@ class Responder:
         self.is_finished = done
 
     def _marks(self) -> list[_Sent]:
-        return [_Sent(len(track.tokens), len(track.texts), bool(track.finish)) for track in self._state.tracks]
+        return [
+            _Sent(len(track.tokens), len(track.texts), len(track.results), bool(track.finish))
+            for track in self._state.tracks
+        ]
 
     def _drop_logits(self) -> None:
         self._state.context_logits = None
@@ -104,17 +109,18 @@ class Responder:
             # A piece of text takes a token or more, so the share of an earlier delta is at most this.
             last_text = mark.texts if stop == mark.tokens else max(texts, mark.texts - (mark.tokens - stop) - 1)
             delta.text, texts = "".join(track.texts[texts:last_text]), last_text
+            for result in track.results[sent.results : mark.results] if stop == mark.tokens else ():
+                if len(delta.postprocess_results) == _ROWS or delta.ByteSize() > PAGE_BYTES:
+                    yield pb.GenerateResponse(delta=delta)
+                    delta = pb.OutputDelta(index=index)
+                delta.postprocess_results.append(result)
             if stop == mark.tokens and track.finish and mark.finish:
                 delta.finish.CopyFrom(track.finish)
             yield pb.GenerateResponse(delta=delta)
 
     def _rows(self, scores: pb.Logprobs, start: int, stop: int) -> pb.Logprobs:
         with self._ledger.lock:
-            width = len(scores.values) // max(len(scores.ranks), 1)
-            entries = slice(start * width, stop * width)
-            return pb.Logprobs(
-                token_ids=scores.token_ids[entries], values=scores.values[entries], ranks=scores.ranks[start:stop]
-            )
+            return slice_rows(scores, start, stop)
 
     def _logits(self, index: int | None, first_row: int, stop_row: int) -> Iterator[pb.GenerateResponse]:
         """It holds no view across a yield, so that `abandon` frees the region."""

@@ -92,6 +92,7 @@ class Stats:
         self.steps = 0
         self.completed = 0  # Sequences, since the last record.
         self.dropped_frames = 0
+        self.logits_bytes: dict[int, int] = {}  # By client.
         self.finished = dict.fromkeys([*FINISH_REASONS.values(), "error"], 0)
         self.request_latency = Histogram()
         self._info = info
@@ -111,7 +112,7 @@ class Stats:
         self._time_to_first_token.observe(seconds)
 
     def count_ending(self, reason: int) -> None:
-        self.finished[FINISH_REASONS[reason]] += 1
+        self.finished[FINISH_REASONS.get(reason, "error")] += 1
 
     def record(self, step: StepOutput, seconds: float) -> None:
         self._generated_tokens += len(step.tokens)
@@ -131,6 +132,7 @@ class Stats:
             finished=self.finished,
             preemptions=self._preemptions,
             dropped_frames=self.dropped_frames,
+            logits_bytes=sum(self.logits_bytes.copy().values()),
             time_to_first_token=self._time_to_first_token.message(),
             request_latency=self.request_latency.message(),
             step_latency=self._step_latency.message(),

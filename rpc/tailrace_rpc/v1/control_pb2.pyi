@@ -57,6 +57,26 @@ class WorkerConfig(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    @_typing.final
+    class PostProcessorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
     MODEL_FIELD_NUMBER: _builtins.int
     TOKENIZER_FIELD_NUMBER: _builtins.int
     SKIP_TOKENIZER_INIT_FIELD_NUMBER: _builtins.int
@@ -81,6 +101,10 @@ class WorkerConfig(_message.Message):
     KV_EVENTS_ENDPOINT_FIELD_NUMBER: _builtins.int
     KV_EVENTS_REPLAY_ENDPOINT_FIELD_NUMBER: _builtins.int
     KV_EVENTS_TOPIC_FIELD_NUMBER: _builtins.int
+    NUM_POSTPROCESS_WORKERS_FIELD_NUMBER: _builtins.int
+    POSTPROCESS_TOKENIZER_DIR_FIELD_NUMBER: _builtins.int
+    POST_PROCESSORS_FIELD_NUMBER: _builtins.int
+    TRACE_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A Hugging Face model name, or a folder on the worker's host. Required."""
     tokenizer: _builtins.str
@@ -131,9 +155,19 @@ class WorkerConfig(_message.Message):
     """Where to bind that publisher's replay socket. Default: none."""
     kv_events_topic: _builtins.str
     """That publisher's topic. Default: "kv@HOSTNAME@MODEL"."""
+    num_postprocess_workers: _builtins.int
+    """Processes that turn tokens into text and send results. Default: 0, and the engine loop does it."""
+    postprocess_tokenizer_dir: _builtins.str
+    """Where to find the tokenizer that makes text. Default: the one that reads prompts."""
+    trace: _builtins.str
+    """Write a Perfetto timeline to this file on the worker's host. Default: none."""
     @_builtins.property
     def kv_cache_config(self) -> Global___KvCacheConfig:
         """The KV cache."""
+
+    @_builtins.property
+    def post_processors(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """Functions that requests can pick by name to make their own output, each as "module:function"."""
 
     def __init__(
         self,
@@ -162,10 +196,14 @@ class WorkerConfig(_message.Message):
         kv_events_endpoint: _builtins.str | None = ...,
         kv_events_replay_endpoint: _builtins.str | None = ...,
         kv_events_topic: _builtins.str | None = ...,
+        num_postprocess_workers: _builtins.int | None = ...,
+        postprocess_tokenizer_dir: _builtins.str | None = ...,
+        post_processors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        trace: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "revision", b"revision", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trace", b"trace", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
@@ -199,12 +237,18 @@ class WorkerConfig(_message.Message):
     _WhichOneofArgType__max_seq_len: _TypeAlias = _typing.Literal["_max_seq_len", b"_max_seq_len"]  # noqa: Y015
     _WhichOneofReturnType__max_unread_bytes: _TypeAlias = _typing.Literal["max_unread_bytes"]  # noqa: Y015
     _WhichOneofArgType__max_unread_bytes: _TypeAlias = _typing.Literal["_max_unread_bytes", b"_max_unread_bytes"]  # noqa: Y015
+    _WhichOneofReturnType__num_postprocess_workers: _TypeAlias = _typing.Literal["num_postprocess_workers"]  # noqa: Y015
+    _WhichOneofArgType__num_postprocess_workers: _TypeAlias = _typing.Literal["_num_postprocess_workers", b"_num_postprocess_workers"]  # noqa: Y015
+    _WhichOneofReturnType__postprocess_tokenizer_dir: _TypeAlias = _typing.Literal["postprocess_tokenizer_dir"]  # noqa: Y015
+    _WhichOneofArgType__postprocess_tokenizer_dir: _TypeAlias = _typing.Literal["_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir"]  # noqa: Y015
     _WhichOneofReturnType__revision: _TypeAlias = _typing.Literal["revision"]  # noqa: Y015
     _WhichOneofArgType__revision: _TypeAlias = _typing.Literal["_revision", b"_revision"]  # noqa: Y015
     _WhichOneofReturnType__stall_timeout: _TypeAlias = _typing.Literal["stall_timeout"]  # noqa: Y015
     _WhichOneofArgType__stall_timeout: _TypeAlias = _typing.Literal["_stall_timeout", b"_stall_timeout"]  # noqa: Y015
     _WhichOneofReturnType__tokenizer: _TypeAlias = _typing.Literal["tokenizer"]  # noqa: Y015
     _WhichOneofArgType__tokenizer: _TypeAlias = _typing.Literal["_tokenizer", b"_tokenizer"]  # noqa: Y015
+    _WhichOneofReturnType__trace: _TypeAlias = _typing.Literal["trace"]  # noqa: Y015
+    _WhichOneofArgType__trace: _TypeAlias = _typing.Literal["_trace", b"_trace"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
     @_typing.overload
@@ -238,11 +282,17 @@ class WorkerConfig(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_unread_bytes) -> _WhichOneofReturnType__max_unread_bytes | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__num_postprocess_workers) -> _WhichOneofReturnType__num_postprocess_workers | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__postprocess_tokenizer_dir) -> _WhichOneofReturnType__postprocess_tokenizer_dir | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__revision) -> _WhichOneofReturnType__revision | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stall_timeout) -> _WhichOneofReturnType__stall_timeout | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tokenizer) -> _WhichOneofReturnType__tokenizer | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__trace) -> _WhichOneofReturnType__trace | None: ...
 
 Global___WorkerConfig: _TypeAlias = WorkerConfig  # noqa: Y015
 
@@ -347,6 +397,8 @@ class WorkerInfo(_message.Message):
     LIMITS_FIELD_NUMBER: _builtins.int
     KV_EVENTS_ENDPOINT_FIELD_NUMBER: _builtins.int
     KV_EVENTS_REPLAY_ENDPOINT_FIELD_NUMBER: _builtins.int
+    POST_PROCESSORS_FIELD_NUMBER: _builtins.int
+    TRACING_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Random, and new each time the worker starts."""
     state: Global___WorkerState.ValueType
@@ -377,6 +429,8 @@ class WorkerInfo(_message.Message):
     """Where the vLLM-format publisher is bound; empty when it is off."""
     kv_events_replay_endpoint: _builtins.str
     """Where its replay socket is bound; empty when there is none."""
+    tracing: _builtins.bool
+    """Whether it writes a timeline."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, rank 0 first."""
@@ -388,6 +442,10 @@ class WorkerInfo(_message.Message):
     @_builtins.property
     def limits(self) -> Global___Limits:
         """The limits in force."""
+
+    @_builtins.property
+    def post_processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that `postproc_params` can pick."""
 
     def __init__(
         self,
@@ -410,10 +468,12 @@ class WorkerInfo(_message.Message):
         limits: Global___Limits | None = ...,
         kv_events_endpoint: _builtins.str = ...,
         kv_events_replay_endpoint: _builtins.str = ...,
+        post_processors: _abc.Iterable[_builtins.str] | None = ...,
+        tracing: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "engine", b"engine", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "revision", b"revision", "state", b"state", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "engine", b"engine", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "revision", b"revision", "state", b"state", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -741,19 +801,25 @@ class Heartbeat(_message.Message):
 
     STEPS_FIELD_NUMBER: _builtins.int
     STALLED_SECONDS_FIELD_NUMBER: _builtins.int
+    PIDS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """Engine steps so far."""
     stalled_seconds: _builtins.float
     """Seconds for which the engine loop has had work and made no progress; 0 when it is well."""
+    @_builtins.property
+    def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The worker's processes now, rank 0 first."""
+
     def __init__(
         self,
         *,
         steps: _builtins.int = ...,
         stalled_seconds: _builtins.float = ...,
+        pids: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["stalled_seconds", b"stalled_seconds", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pids", b"pids", "stalled_seconds", b"stalled_seconds", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -24,47 +24,51 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btailrace/v1/inference.proto\x12\x0btailrace.v1\"\xcc\x01\n\x0fGenerateRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12\x31\n\x10prompt_token_ids\x18\x02 \x01(\x0b\x32\x15.tailrace.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x11.tailrace.v1.ChatH\x00\x12\x34\n\x0fsampling_params\x18\x04 \x01(\x0b\x32\x1b.tailrace.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x05 \x01(\tB\x07\n\x05input\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\x8e\x01\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.tailrace.v1.ChatMessage\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x14template_kwargs_json\x18\x03 \x01(\tB\x18\n\x16_add_generation_prompt\"@\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x12\n\nextra_json\x18\x03 \x01(\t\"\xde\x07\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x01n\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x04H\x06\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x08 \x01(\x05H\x07\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\t\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\n\x88\x01\x01\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\x05\x12\x15\n\rbad_token_ids\x18\x0e \x03(\x05\x12\x13\n\x06\x65nd_id\x18\x0f \x01(\x05H\x0b\x88\x01\x01\x12\x13\n\x06pad_id\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x12\x15\n\x08logprobs\x18\x11 \x01(\x05H\r\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x12 \x01(\x05H\x0e\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x13 \x01(\x05H\x0f\x88\x01\x01\x12\x12\n\nignore_eos\x18\x14 \x01(\x08\x12\"\n\x1ainclude_stop_str_in_output\x18\x15 \x01(\x08\x12\x1d\n\x15return_context_logits\x18\x16 \x01(\x08\x12 \n\x18return_generation_logits\x18\x17 \x01(\x08\x12\x17\n\ndetokenize\x18\x18 \x01(\x08H\x10\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x19 \x01(\x08H\x11\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x1a \x01(\x08H\x12\x88\x01\x01\x42\r\n\x0b_max_tokensB\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\r\n\x0b_min_tokensB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\t\n\x07_end_idB\t\n\x07_pad_idB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x19\n\x17_truncate_prompt_tokensB\r\n\x0b_detokenizeB\x15\n\x13_add_special_tokensB\x16\n\x14_skip_special_tokens\"k\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.tailrace.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x02 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x03 \x01(\x05H\x00\x42\x06\n\x04stop\"<\n\x08Logprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0e\n\x06values\x18\x02 \x03(\x02\x12\r\n\x05ranks\x18\x03 \x03(\x05\"\x8c\x02\n\x10GenerateResponse\x12/\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x1b.tailrace.v1.PromptAcceptedH\x00\x12/\n\x08\x63omputed\x18\x02 \x01(\x0b\x32\x1b.tailrace.v1.PromptComputedH\x00\x12)\n\x05\x64\x65lta\x18\x03 \x01(\x0b\x32\x18.tailrace.v1.OutputDeltaH\x00\x12*\n\x06logits\x18\x04 \x01(\x0b\x32\x18.tailrace.v1.LogitsChunkH\x00\x12\x36\n\x0fprompt_logprobs\x18\x05 \x01(\x0b\x32\x1b.tailrace.v1.PromptLogprobsH\x00\x42\x07\n\x05\x65vent\"\x91\x01\n\x0ePromptAccepted\x12\x18\n\x10prompt_token_ids\x18\x01 \x03(\x05\x12\x30\n\x0e\x63ontext_logits\x18\x02 \x01(\x0b\x32\x18.tailrace.v1.LogitsShape\x12\x33\n\x11generation_logits\x18\x03 \x01(\x0b\x32\x18.tailrace.v1.LogitsShape\"?\n\x0bLogitsShape\x12\x10\n\x08max_rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\x12\r\n\x05\x64type\x18\x03 \x01(\t\"\'\n\x0ePromptComputed\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\"\x8b\x01\n\x0bOutputDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\'\n\x08logprobs\x18\x04 \x01(\x0b\x32\x15.tailrace.v1.Logprobs\x12#\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x13.tailrace.v1.Finish\"9\n\x0bLogitsChunk\x12\x12\n\x05index\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x42\x08\n\x06_index\"D\n\x0ePromptLogprobs\x12\r\n\x05index\x18\x01 \x01(\r\x12#\n\x04rows\x18\x02 \x01(\x0b\x32\x15.tailrace.v1.Logprobs\"\x87\x01\n\x0fTokenizeRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12!\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x11.tailrace.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05*|\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x03\x32\x9f\x01\n\tInference\x12I\n\x08Generate\x12\x1c.tailrace.v1.GenerateRequest\x1a\x1d.tailrace.v1.GenerateResponse0\x01\x12G\n\x08Tokenize\x12\x1c.tailrace.v1.TokenizeRequest\x1a\x1d.tailrace.v1.TokenizeResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1btailrace/v1/inference.proto\x12\x0btailrace.v1\"\x82\x02\n\x0fGenerateRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12\x31\n\x10prompt_token_ids\x18\x02 \x01(\x0b\x32\x15.tailrace.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x11.tailrace.v1.ChatH\x00\x12\x34\n\x0fsampling_params\x18\x04 \x01(\x0b\x32\x1b.tailrace.v1.SamplingParams\x12\x12\n\ncache_salt\x18\x05 \x01(\t\x12\x34\n\x0fpostproc_params\x18\x06 \x01(\x0b\x32\x1b.tailrace.v1.PostprocParamsB\x07\n\x05input\"D\n\x0ePostprocParams\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x11\n\targs_json\x18\x02 \x01(\t\x12\x11\n\tstreaming\x18\x03 \x01(\x08\"I\n\x0ePostprocResult\x12\x0e\n\x04\x64\x61ta\x18\x01 \x01(\x0cH\x00\x12\x0e\n\x04text\x18\x02 \x01(\tH\x00\x12\x0e\n\x04json\x18\x03 \x01(\tH\x00\x42\x07\n\x05value\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\"\x8e\x01\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.tailrace.v1.ChatMessage\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x14template_kwargs_json\x18\x03 \x01(\tB\x18\n\x16_add_generation_prompt\"@\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x12\n\nextra_json\x18\x03 \x01(\t\"\xde\x07\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x01n\x18\x02 \x01(\x05H\x01\x88\x01\x01\x12\x18\n\x0btemperature\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05top_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x12\n\x05min_p\x18\x06 \x01(\x01H\x05\x88\x01\x01\x12\x11\n\x04seed\x18\x07 \x01(\x04H\x06\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x08 \x01(\x05H\x07\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\t \x01(\x01H\x08\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\n \x01(\x01H\t\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x0b \x01(\x01H\n\x88\x01\x01\x12\x0c\n\x04stop\x18\x0c \x03(\t\x12\x16\n\x0estop_token_ids\x18\r \x03(\x05\x12\x15\n\rbad_token_ids\x18\x0e \x03(\x05\x12\x13\n\x06\x65nd_id\x18\x0f \x01(\x05H\x0b\x88\x01\x01\x12\x13\n\x06pad_id\x18\x10 \x01(\x05H\x0c\x88\x01\x01\x12\x15\n\x08logprobs\x18\x11 \x01(\x05H\r\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x12 \x01(\x05H\x0e\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x13 \x01(\x05H\x0f\x88\x01\x01\x12\x12\n\nignore_eos\x18\x14 \x01(\x08\x12\"\n\x1ainclude_stop_str_in_output\x18\x15 \x01(\x08\x12\x1d\n\x15return_context_logits\x18\x16 \x01(\x08\x12 \n\x18return_generation_logits\x18\x17 \x01(\x08\x12\x17\n\ndetokenize\x18\x18 \x01(\x08H\x10\x88\x01\x01\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x19 \x01(\x08H\x11\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x1a \x01(\x08H\x12\x88\x01\x01\x42\r\n\x0b_max_tokensB\x04\n\x02_nB\x0e\n\x0c_temperatureB\x08\n\x06_top_kB\x08\n\x06_top_pB\x08\n\x06_min_pB\x07\n\x05_seedB\r\n\x0b_min_tokensB\x15\n\x13_repetition_penaltyB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\t\n\x07_end_idB\t\n\x07_pad_idB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB\x19\n\x17_truncate_prompt_tokensB\r\n\x0b_detokenizeB\x15\n\x13_add_special_tokensB\x16\n\x14_skip_special_tokens\"k\n\x06\x46inish\x12)\n\x06reason\x18\x01 \x01(\x0e\x32\x19.tailrace.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x02 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x03 \x01(\x05H\x00\x42\x06\n\x04stop\"<\n\x08Logprobs\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x0e\n\x06values\x18\x02 \x03(\x02\x12\r\n\x05ranks\x18\x03 \x03(\x05\"\x8c\x02\n\x10GenerateResponse\x12/\n\x08\x61\x63\x63\x65pted\x18\x01 \x01(\x0b\x32\x1b.tailrace.v1.PromptAcceptedH\x00\x12/\n\x08\x63omputed\x18\x02 \x01(\x0b\x32\x1b.tailrace.v1.PromptComputedH\x00\x12)\n\x05\x64\x65lta\x18\x03 \x01(\x0b\x32\x18.tailrace.v1.OutputDeltaH\x00\x12*\n\x06logits\x18\x04 \x01(\x0b\x32\x18.tailrace.v1.LogitsChunkH\x00\x12\x36\n\x0fprompt_logprobs\x18\x05 \x01(\x0b\x32\x1b.tailrace.v1.PromptLogprobsH\x00\x42\x07\n\x05\x65vent\"\x91\x01\n\x0ePromptAccepted\x12\x18\n\x10prompt_token_ids\x18\x01 \x03(\x05\x12\x30\n\x0e\x63ontext_logits\x18\x02 \x01(\x0b\x32\x18.tailrace.v1.LogitsShape\x12\x33\n\x11generation_logits\x18\x03 \x01(\x0b\x32\x18.tailrace.v1.LogitsShape\"?\n\x0bLogitsShape\x12\x10\n\x08max_rows\x18\x01 \x01(\r\x12\x0f\n\x07\x63olumns\x18\x02 \x01(\r\x12\r\n\x05\x64type\x18\x03 \x01(\t\"\'\n\x0ePromptComputed\x12\x15\n\rcached_tokens\x18\x01 \x01(\r\"\xc5\x01\n\x0bOutputDelta\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x0c\n\x04text\x18\x03 \x01(\t\x12\'\n\x08logprobs\x18\x04 \x01(\x0b\x32\x15.tailrace.v1.Logprobs\x12#\n\x06\x66inish\x18\x05 \x01(\x0b\x32\x13.tailrace.v1.Finish\x12\x38\n\x13postprocess_results\x18\x06 \x03(\x0b\x32\x1b.tailrace.v1.PostprocResult\"9\n\x0bLogitsChunk\x12\x12\n\x05index\x18\x01 \x01(\rH\x00\x88\x01\x01\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\x42\x08\n\x06_index\"D\n\x0ePromptLogprobs\x12\r\n\x05index\x18\x01 \x01(\r\x12#\n\x04rows\x18\x02 \x01(\x0b\x32\x15.tailrace.v1.Logprobs\"\x87\x01\n\x0fTokenizeRequest\x12\x10\n\x06prompt\x18\x01 \x01(\tH\x00\x12!\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x11.tailrace.v1.ChatH\x00\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x03 \x01(\x08H\x01\x88\x01\x01\x42\x07\n\x05inputB\x15\n\x13_add_special_tokens\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05*|\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1b\n\x17\x46INISH_REASON_CANCELLED\x10\x03\x32\x9f\x01\n\tInference\x12I\n\x08Generate\x12\x1c.tailrace.v1.GenerateRequest\x1a\x1d.tailrace.v1.GenerateResponse0\x01\x12G\n\x08Tokenize\x12\x1c.tailrace.v1.TokenizeRequest\x1a\x1d.tailrace.v1.TokenizeResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'tailrace_rpc.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=2624
-  _globals['_FINISHREASON']._serialized_end=2748
+  _globals['_FINISHREASON']._serialized_start=2881
+  _globals['_FINISHREASON']._serialized_end=3005
   _globals['_GENERATEREQUEST']._serialized_start=45
-  _globals['_GENERATEREQUEST']._serialized_end=249
-  _globals['_TOKENIDS']._serialized_start=251
-  _globals['_TOKENIDS']._serialized_end=274
-  _globals['_CHAT']._serialized_start=277
-  _globals['_CHAT']._serialized_end=419
-  _globals['_CHATMESSAGE']._serialized_start=421
-  _globals['_CHATMESSAGE']._serialized_end=485
-  _globals['_SAMPLINGPARAMS']._serialized_start=488
-  _globals['_SAMPLINGPARAMS']._serialized_end=1478
-  _globals['_FINISH']._serialized_start=1480
-  _globals['_FINISH']._serialized_end=1587
-  _globals['_LOGPROBS']._serialized_start=1589
-  _globals['_LOGPROBS']._serialized_end=1649
-  _globals['_GENERATERESPONSE']._serialized_start=1652
-  _globals['_GENERATERESPONSE']._serialized_end=1920
-  _globals['_PROMPTACCEPTED']._serialized_start=1923
-  _globals['_PROMPTACCEPTED']._serialized_end=2068
-  _globals['_LOGITSSHAPE']._serialized_start=2070
-  _globals['_LOGITSSHAPE']._serialized_end=2133
-  _globals['_PROMPTCOMPUTED']._serialized_start=2135
-  _globals['_PROMPTCOMPUTED']._serialized_end=2174
-  _globals['_OUTPUTDELTA']._serialized_start=2177
-  _globals['_OUTPUTDELTA']._serialized_end=2316
-  _globals['_LOGITSCHUNK']._serialized_start=2318
-  _globals['_LOGITSCHUNK']._serialized_end=2375
-  _globals['_PROMPTLOGPROBS']._serialized_start=2377
-  _globals['_PROMPTLOGPROBS']._serialized_end=2445
-  _globals['_TOKENIZEREQUEST']._serialized_start=2448
-  _globals['_TOKENIZEREQUEST']._serialized_end=2583
-  _globals['_TOKENIZERESPONSE']._serialized_start=2585
-  _globals['_TOKENIZERESPONSE']._serialized_end=2622
-  _globals['_INFERENCE']._serialized_start=2751
-  _globals['_INFERENCE']._serialized_end=2910
+  _globals['_GENERATEREQUEST']._serialized_end=303
+  _globals['_POSTPROCPARAMS']._serialized_start=305
+  _globals['_POSTPROCPARAMS']._serialized_end=373
+  _globals['_POSTPROCRESULT']._serialized_start=375
+  _globals['_POSTPROCRESULT']._serialized_end=448
+  _globals['_TOKENIDS']._serialized_start=450
+  _globals['_TOKENIDS']._serialized_end=473
+  _globals['_CHAT']._serialized_start=476
+  _globals['_CHAT']._serialized_end=618
+  _globals['_CHATMESSAGE']._serialized_start=620
+  _globals['_CHATMESSAGE']._serialized_end=684
+  _globals['_SAMPLINGPARAMS']._serialized_start=687
+  _globals['_SAMPLINGPARAMS']._serialized_end=1677
+  _globals['_FINISH']._serialized_start=1679
+  _globals['_FINISH']._serialized_end=1786
+  _globals['_LOGPROBS']._serialized_start=1788
+  _globals['_LOGPROBS']._serialized_end=1848
+  _globals['_GENERATERESPONSE']._serialized_start=1851
+  _globals['_GENERATERESPONSE']._serialized_end=2119
+  _globals['_PROMPTACCEPTED']._serialized_start=2122
+  _globals['_PROMPTACCEPTED']._serialized_end=2267
+  _globals['_LOGITSSHAPE']._serialized_start=2269
+  _globals['_LOGITSSHAPE']._serialized_end=2332
+  _globals['_PROMPTCOMPUTED']._serialized_start=2334
+  _globals['_PROMPTCOMPUTED']._serialized_end=2373
+  _globals['_OUTPUTDELTA']._serialized_start=2376
+  _globals['_OUTPUTDELTA']._serialized_end=2573
+  _globals['_LOGITSCHUNK']._serialized_start=2575
+  _globals['_LOGITSCHUNK']._serialized_end=2632
+  _globals['_PROMPTLOGPROBS']._serialized_start=2634
+  _globals['_PROMPTLOGPROBS']._serialized_end=2702
+  _globals['_TOKENIZEREQUEST']._serialized_start=2705
+  _globals['_TOKENIZEREQUEST']._serialized_end=2840
+  _globals['_TOKENIZERESPONSE']._serialized_start=2842
+  _globals['_TOKENIZERESPONSE']._serialized_end=2879
+  _globals['_INFERENCE']._serialized_start=3008
+  _globals['_INFERENCE']._serialized_end=3167
 # @@protoc_insertion_point(module_scope)

@@ -58,6 +58,7 @@ class GenerateRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     SAMPLING_PARAMS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
+    POSTPROC_PARAMS_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Text, which the worker tokenizes."""
     cache_salt: _builtins.str
@@ -74,6 +75,10 @@ class GenerateRequest(_message.Message):
     def sampling_params(self) -> Global___SamplingParams:
         """How to sample and what to return. Unset: greedy, 32 tokens."""
 
+    @_builtins.property
+    def postproc_params(self) -> Global___PostprocParams:
+        """Also make output with one of the worker's post-processors. Unset: none."""
+
     def __init__(
         self,
         *,
@@ -82,16 +87,79 @@ class GenerateRequest(_message.Message):
         chat: Global___Chat | None = ...,
         sampling_params: Global___SamplingParams | None = ...,
         cache_salt: _builtins.str = ...,
+        postproc_params: Global___PostprocParams | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["prompt", "prompt_token_ids", "chat"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class PostprocParams(_message.Message):
+    """Picks a post-processor that the worker was given when it loaded."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    ARGS_JSON_FIELD_NUMBER: _builtins.int
+    STREAMING_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """Its name."""
+    args_json: _builtins.str
+    """Its arguments, as JSON. Empty: null."""
+    streaming: _builtins.bool
+    """Call it for every token. Otherwise it is called once for each output, at the end."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        args_json: _builtins.str = ...,
+        streaming: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["args_json", b"args_json", "name", b"name", "streaming", b"streaming"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PostprocParams: _TypeAlias = PostprocParams  # noqa: Y015
+
+@_typing.final
+class PostprocResult(_message.Message):
+    """What one call of a post-processor returned."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DATA_FIELD_NUMBER: _builtins.int
+    TEXT_FIELD_NUMBER: _builtins.int
+    JSON_FIELD_NUMBER: _builtins.int
+    data: _builtins.bytes
+    """Bytes."""
+    text: _builtins.str
+    """Text."""
+    json: _builtins.str
+    """Anything else, as JSON."""
+    def __init__(
+        self,
+        *,
+        data: _builtins.bytes = ...,
+        text: _builtins.str = ...,
+        json: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "json", b"json", "text", b"text", "value", b"value"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "json", b"json", "text", b"text", "value", b"value"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_value: _TypeAlias = _typing.Literal["data", "text", "json"]  # noqa: Y015
+    _WhichOneofArgType_value: _TypeAlias = _typing.Literal["value", b"value"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_value) -> _WhichOneofReturnType_value | None: ...
+
+Global___PostprocResult: _TypeAlias = PostprocResult  # noqa: Y015
 
 @_typing.final
 class TokenIds(_message.Message):
@@ -605,6 +673,7 @@ class OutputDelta(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
+    POSTPROCESS_RESULTS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which output, from 0."""
     text: _builtins.str
@@ -621,6 +690,10 @@ class OutputDelta(_message.Message):
     def finish(self) -> Global___Finish:
         """Set in the output's last delta."""
 
+    @_builtins.property
+    def postprocess_results(self) -> _containers.RepeatedCompositeFieldContainer[Global___PostprocResult]:
+        """What the post-processor has returned since the last delta, in order."""
+
     def __init__(
         self,
         *,
@@ -629,10 +702,11 @@ class OutputDelta(_message.Message):
         text: _builtins.str = ...,
         logprobs: Global___Logprobs | None = ...,
         finish: Global___Finish | None = ...,
+        postprocess_results: _abc.Iterable[Global___PostprocResult] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "index", b"index", "logprobs", b"logprobs", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "index", b"index", "logprobs", b"logprobs", "postprocess_results", b"postprocess_results", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

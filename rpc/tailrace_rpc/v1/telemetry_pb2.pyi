@@ -415,6 +415,7 @@ class Totals(_message.Message):
     TIME_TO_FIRST_TOKEN_FIELD_NUMBER: _builtins.int
     REQUEST_LATENCY_FIELD_NUMBER: _builtins.int
     STEP_LATENCY_FIELD_NUMBER: _builtins.int
+    LOGITS_BYTES_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Prompt tokens of the requests that reached their first token."""
     cached_tokens: _builtins.int
@@ -425,6 +426,8 @@ class Totals(_message.Message):
     """Times that a sequence was preempted."""
     dropped_frames: _builtins.int
     """Forged, replayed or malformed request frames that were dropped."""
+    logits_bytes: _builtins.int
+    """Not a count but a level: bytes of shared memory that requests and clients' tensors hold now."""
     @_builtins.property
     def finished(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
         """Outputs ended, by reason: "stop", "length", "cancelled", "error". A rejected request is one error."""
@@ -453,10 +456,11 @@ class Totals(_message.Message):
         time_to_first_token: Global___Histogram | None = ...,
         request_latency: Global___Histogram | None = ...,
         step_latency: Global___Histogram | None = ...,
+        logits_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request_latency", b"request_latency", "step_latency", b"step_latency", "time_to_first_token", b"time_to_first_token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "dropped_frames", b"dropped_frames", "finished", b"finished", "generated_tokens", b"generated_tokens", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "request_latency", b"request_latency", "step_latency", b"step_latency", "time_to_first_token", b"time_to_first_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "dropped_frames", b"dropped_frames", "finished", b"finished", "generated_tokens", b"generated_tokens", "logits_bytes", b"logits_bytes", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "request_latency", b"request_latency", "step_latency", b"step_latency", "time_to_first_token", b"time_to_first_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

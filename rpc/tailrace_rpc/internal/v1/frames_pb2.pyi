@@ -54,6 +54,7 @@ class RequestFrame(_message.Message):
     ABANDONED_FIELD_NUMBER: _builtins.int
     RELEASED_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
     last_request_id: _builtins.int
     """The highest id given out so far. One up to it that never arrived was lost."""
     probe: _builtins.bool
@@ -78,6 +79,10 @@ class RequestFrame(_message.Message):
     def released(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Offsets of regions whose last view is gone."""
 
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]:
+        """The client's part of the timeline, when the worker writes one."""
+
     def __init__(
         self,
         *,
@@ -88,14 +93,53 @@ class RequestFrame(_message.Message):
         abandoned: _abc.Iterable[_builtins.int] | None = ...,
         released: _abc.Iterable[_builtins.int] | None = ...,
         probe: _builtins.bool = ...,
+        spans: _abc.Iterable[Global___Span] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "acknowledged", b"acknowledged", "last_request_id", b"last_request_id", "probe", b"probe", "released", b"released", "settled", b"settled", "submissions", b"submissions"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["abandoned", b"abandoned", "acknowledged", b"acknowledged", "last_request_id", b"last_request_id", "probe", b"probe", "released", b"released", "settled", b"settled", "spans", b"spans", "submissions", b"submissions"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RequestFrame: _TypeAlias = RequestFrame  # noqa: Y015
+
+@_typing.final
+class Span(_message.Message):
+    """A stretch of work in a timeline."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    PID_FIELD_NUMBER: _builtins.int
+    TID_FIELD_NUMBER: _builtins.int
+    START_NS_FIELD_NUMBER: _builtins.int
+    END_NS_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """What was done."""
+    pid: _builtins.int
+    """The process."""
+    tid: _builtins.int
+    """The thread."""
+    start_ns: _builtins.int
+    """When it began, on the host's monotonic clock."""
+    end_ns: _builtins.int
+    """When it ended."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        pid: _builtins.int = ...,
+        tid: _builtins.int = ...,
+        start_ns: _builtins.int = ...,
+        end_ns: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_ns", b"end_ns", "name", b"name", "pid", b"pid", "start_ns", b"start_ns", "tid", b"tid"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Span: _TypeAlias = Span  # noqa: Y015
 
 @_typing.final
 class Submission(_message.Message):
@@ -140,8 +184,9 @@ class ResultFrame(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     TEXT_OUTPUTS_FIELD_NUMBER: _builtins.int
     TEXTS_FIELD_NUMBER: _builtins.int
-    ENDINGS_FIELD_NUMBER: _builtins.int
+    RESULTS_FIELD_NUMBER: _builtins.int
     FAILURES_FIELD_NUMBER: _builtins.int
+    ENDINGS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def accepted(self) -> _containers.RepeatedCompositeFieldContainer[Global___Accepted]:
         """Requests that the engine has taken."""
@@ -171,12 +216,16 @@ class ResultFrame(_message.Message):
         """New text."""
 
     @_builtins.property
-    def endings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Ending]:
-        """Outputs that ended."""
+    def results(self) -> _containers.RepeatedCompositeFieldContainer[Global___CustomResult]:
+        """What post-processors returned."""
 
     @_builtins.property
     def failures(self) -> _containers.RepeatedCompositeFieldContainer[Global___Failure]:
         """Requests that failed."""
+
+    @_builtins.property
+    def endings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Ending]:
+        """Outputs that ended."""
 
     def __init__(
         self,
@@ -188,16 +237,45 @@ class ResultFrame(_message.Message):
         tokens: _abc.Iterable[_builtins.int] | None = ...,
         text_outputs: _abc.Iterable[_builtins.int] | None = ...,
         texts: _abc.Iterable[_builtins.str] | None = ...,
-        endings: _abc.Iterable[Global___Ending] | None = ...,
+        results: _abc.Iterable[Global___CustomResult] | None = ...,
         failures: _abc.Iterable[Global___Failure] | None = ...,
+        endings: _abc.Iterable[Global___Ending] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "endings", b"endings", "failures", b"failures", "prefilled", b"prefilled", "scores", b"scores", "text_outputs", b"text_outputs", "texts", b"texts", "token_outputs", b"token_outputs", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "endings", b"endings", "failures", b"failures", "prefilled", b"prefilled", "results", b"results", "scores", b"scores", "text_outputs", b"text_outputs", "texts", b"texts", "token_outputs", b"token_outputs", "tokens", b"tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResultFrame: _TypeAlias = ResultFrame  # noqa: Y015
+
+@_typing.final
+class CustomResult(_message.Message):
+    """What one call of a post-processor returned."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OUTPUT_ID_FIELD_NUMBER: _builtins.int
+    RESULT_FIELD_NUMBER: _builtins.int
+    output_id: _builtins.int
+    """The output."""
+    @_builtins.property
+    def result(self) -> _inference_pb2.PostprocResult:
+        """The value."""
+
+    def __init__(
+        self,
+        *,
+        output_id: _builtins.int = ...,
+        result: _inference_pb2.PostprocResult | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["output_id", b"output_id", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CustomResult: _TypeAlias = CustomResult  # noqa: Y015
 
 @_typing.final
 class Accepted(_message.Message):

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from tailrace_rpc.internal.v1 import frames_pb2 as _frames_pb2
+from tailrace_rpc.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -65,16 +66,13 @@ Global___WorkerListening: _TypeAlias = WorkerListening  # noqa: Y015
 
 @_typing.final
 class Delivery(_message.Message):
-    """From the engine loop to a postprocessor: one client's share of a step."""
+    """One client's share of a step."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    CLIENT_FIELD_NUMBER: _builtins.int
     JOBS_FIELD_NUMBER: _builtins.int
     FRAME_FIELD_NUMBER: _builtins.int
     PROBE_FIELD_NUMBER: _builtins.int
-    client: _builtins.int
-    """The client's number."""
     probe: _builtins.bool
     """Send the frame even if it is empty."""
     @_builtins.property
@@ -88,14 +86,13 @@ class Delivery(_message.Message):
     def __init__(
         self,
         *,
-        client: _builtins.int = ...,
         jobs: _abc.Iterable[Global___TextJob] | None = ...,
         frame: _frames_pb2.ResultFrame | None = ...,
         probe: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "frame", b"frame", "jobs", b"jobs", "probe", b"probe"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["frame", b"frame", "jobs", b"jobs", "probe", b"probe"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -114,6 +111,9 @@ class TextJob(_message.Message):
     MIN_TOKENS_FIELD_NUMBER: _builtins.int
     INCLUDE_STOP_FIELD_NUMBER: _builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    DETOKENIZE_FIELD_NUMBER: _builtins.int
+    CUSTOM_FIELD_NUMBER: _builtins.int
+    PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """The request."""
     n: _builtins.int
@@ -124,6 +124,10 @@ class TextJob(_message.Message):
     """Keep the text of whatever ended the output."""
     skip_special_tokens: _builtins.bool
     """Leave special tokens out."""
+    detokenize: _builtins.bool
+    """Make text. When false, the job is for the post-processor alone."""
+    prompt_length: _builtins.int
+    """Tokens in the prompt."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its stop strings."""
@@ -131,6 +135,10 @@ class TextJob(_message.Message):
     @_builtins.property
     def end_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The tokens that end an output."""
+
+    @_builtins.property
+    def custom(self) -> _inference_pb2.PostprocParams:
+        """The request's post-processor, if it has one."""
 
     def __init__(
         self,
@@ -142,10 +150,13 @@ class TextJob(_message.Message):
         min_tokens: _builtins.int = ...,
         include_stop: _builtins.bool = ...,
         skip_special_tokens: _builtins.bool = ...,
+        detokenize: _builtins.bool = ...,
+        custom: _inference_pb2.PostprocParams | None = ...,
+        prompt_length: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["end_token_ids", b"end_token_ids", "include_stop", b"include_stop", "min_tokens", b"min_tokens", "n", b"n", "request_id", b"request_id", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom", "detokenize", b"detokenize", "end_token_ids", b"end_token_ids", "include_stop", b"include_stop", "min_tokens", b"min_tokens", "n", b"n", "prompt_length", b"prompt_length", "request_id", b"request_id", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -169,7 +180,9 @@ class DeliveryReport(_message.Message):
     """The pipe to the client is broken."""
     @_builtins.property
     def endings(self) -> _containers.RepeatedCompositeFieldContainer[_frames_pb2.Ending]:
-        """Every output that ended, as the client is told. The engine drops those that it still runs."""
+        """Every output that ended, as the client is told; with no reason, its post-processor failed. The
+        engine drops those that it still runs.
+        """
 
     def __init__(
         self,
@@ -186,3 +199,203 @@ class DeliveryReport(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___DeliveryReport: _TypeAlias = DeliveryReport  # noqa: Y015
+
+@_typing.final
+class PostprocessorLaunch(_message.Message):
+    """From the worker to a postprocess worker, on its start-up socket."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class PostProcessorsEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    SENDER_ID_FIELD_NUMBER: _builtins.int
+    TOKENIZER_JSON_FIELD_NUMBER: _builtins.int
+    POST_PROCESSORS_FIELD_NUMBER: _builtins.int
+    ORDER_KEY_FIELD_NUMBER: _builtins.int
+    REPORT_KEY_FIELD_NUMBER: _builtins.int
+    REPORT_ADDRESS_FIELD_NUMBER: _builtins.int
+    HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
+    TRACING_FIELD_NUMBER: _builtins.int
+    sender_id: _builtins.int
+    """Its id in the frames that it sends. No two processes of a worker share one."""
+    tokenizer_json: _builtins.str
+    """The tokenizer, as the `tokenizers` library saves it. Empty: none."""
+    order_key: _builtins.bytes
+    """The key of the frames that it gets."""
+    report_key: _builtins.bytes
+    """The key of the frames that it sends back."""
+    report_address: _builtins.str
+    """Where it sends those."""
+    heartbeat_seconds: _builtins.float
+    """The longest time between two of them."""
+    tracing: _builtins.bool
+    """Record spans."""
+    @_builtins.property
+    def post_processors(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """The post-processors, as in WorkerConfig."""
+
+    def __init__(
+        self,
+        *,
+        sender_id: _builtins.int = ...,
+        tokenizer_json: _builtins.str = ...,
+        post_processors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        order_key: _builtins.bytes = ...,
+        report_key: _builtins.bytes = ...,
+        report_address: _builtins.str = ...,
+        heartbeat_seconds: _builtins.float = ...,
+        tracing: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "order_key", b"order_key", "post_processors", b"post_processors", "report_address", b"report_address", "report_key", b"report_key", "sender_id", b"sender_id", "tokenizer_json", b"tokenizer_json", "tracing", b"tracing"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PostprocessorLaunch: _TypeAlias = PostprocessorLaunch  # noqa: Y015
+
+@_typing.final
+class PostprocessorStarted(_message.Message):
+    """The postprocess worker's answer."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ORDER_ADDRESS_FIELD_NUMBER: _builtins.int
+    ERROR_FIELD_NUMBER: _builtins.int
+    order_address: _builtins.str
+    """Where it takes orders."""
+    error: _builtins.str
+    """Why it cannot start."""
+    def __init__(
+        self,
+        *,
+        order_address: _builtins.str = ...,
+        error: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "order_address", b"order_address", "outcome", b"outcome"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "order_address", b"order_address", "outcome", b"outcome"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["order_address", "error"]  # noqa: Y015
+    _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
+
+Global___PostprocessorStarted: _TypeAlias = PostprocessorStarted  # noqa: Y015
+
+@_typing.final
+class Order(_message.Message):
+    """From the engine loop to a postprocessor."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CLIENT_FIELD_NUMBER: _builtins.int
+    OPEN_FIELD_NUMBER: _builtins.int
+    CLOSE_FIELD_NUMBER: _builtins.int
+    ACKNOWLEDGED_FIELD_NUMBER: _builtins.int
+    DELIVERY_FIELD_NUMBER: _builtins.int
+    client: _builtins.int
+    """The client that it is about."""
+    close: _builtins.bool
+    """Forget the client."""
+    acknowledged: _builtins.int
+    """The client has read frames up to this counter."""
+    @_builtins.property
+    def open(self) -> Global___ResultPipe:
+        """Connect to the client."""
+
+    @_builtins.property
+    def delivery(self) -> Global___Delivery:
+        """Send it results."""
+
+    def __init__(
+        self,
+        *,
+        client: _builtins.int = ...,
+        open: Global___ResultPipe | None = ...,
+        close: _builtins.bool = ...,
+        acknowledged: _builtins.int = ...,
+        delivery: Global___Delivery | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "action", b"action", "close", b"close", "delivery", b"delivery", "open", b"open"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledged", b"acknowledged", "action", b"action", "client", b"client", "close", b"close", "delivery", b"delivery", "open", b"open"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_action: _TypeAlias = _typing.Literal["open", "close", "acknowledged", "delivery"]  # noqa: Y015
+    _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
+
+Global___Order: _TypeAlias = Order  # noqa: Y015
+
+@_typing.final
+class ResultPipe(_message.Message):
+    """The way to a client's PULL socket."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ADDRESS_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
+    address: _builtins.str
+    """Its address."""
+    key: _builtins.bytes
+    """The key of its frames."""
+    def __init__(
+        self,
+        *,
+        address: _builtins.str = ...,
+        key: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "key", b"key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResultPipe: _TypeAlias = ResultPipe  # noqa: Y015
+
+@_typing.final
+class PostprocessorReport(_message.Message):
+    """From a postprocess worker to the worker. An empty one is a heartbeat."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    DELIVERIES_FIELD_NUMBER: _builtins.int
+    SPANS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def deliveries(self) -> _containers.RepeatedCompositeFieldContainer[Global___DeliveryReport]:
+        """What deliveries came to."""
+
+    @_builtins.property
+    def spans(self) -> _containers.RepeatedCompositeFieldContainer[_frames_pb2.Span]:
+        """Its part of the timeline."""
+
+    def __init__(
+        self,
+        *,
+        deliveries: _abc.Iterable[Global___DeliveryReport] | None = ...,
+        spans: _abc.Iterable[_frames_pb2.Span] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["deliveries", b"deliveries", "spans", b"spans"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PostprocessorReport: _TypeAlias = PostprocessorReport  # noqa: Y015

@@ -1,0 +1,62 @@
+"""Calling the user's post-processors."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from tailrace_executor.imports import import_object
+from tailrace_executor.postproc.detokenizer import Vocabulary
+from tailrace_rpc.errors import LoadError
+from tailrace_rpc.internal.v1.processes_pb2 import TextJob
+from tailrace_rpc.limits import PAGE_BYTES
+from tailrace_rpc.postproc import PostprocOutput, PostprocState
+from tailrace_rpc.v1.inference_pb2 import Finish, Logprobs, PostprocResult
+from tailrace_rpc.wire import FINISH_REASONS, extend_rows, pack_result, stop_reason
+
+
+class Toolkit:
+    """What a postprocessor works with, in whichever process."""
+
+    def __init__(self, tokenizer: Tokenizer | None, references: Mapping[str, str]) -> None:
+        self.tokenizer = tokenizer
+        self.vocabulary = Vocabulary(tokenizer) if tokenizer else None
+        self.functions: dict[str, Callable[..., Any]] = {}
+        for name, reference in references.items():
+            self.functions[name] = import_object(f"post-processor {name!r}", reference)
+            if not callable(self.functions[name]):
+                raise LoadError(f"post-processor {name!r} is {reference}, which is not a function")
+
+
+class CustomRequest:
+    """One request's calls. They do not depend on how tokens were batched on their way here."""
+
+    def __init__(self, job: TextJob, toolkit: Toolkit) -> None:
+        self.name = job.custom.name
+        self._function = toolkit.functions[self.name]
+        self._tokenizer = toolkit.tokenizer
+        self._args = json.loads(job.custom.args_json or "null")
+        self._state = PostprocState(job.prompt_length, job.n, job.custom.streaming)
+        self._outputs = [PostprocOutput(index) for index in range(job.n)]
+        self.scores = [Logprobs() for _ in range(job.n)]
+
+    def advance(self, index: int, tokens: list[int], text: str, finish: Finish | None) -> PostprocResult | None:
+        """Raises whatever the function raises."""
+        output = self._outputs[index]
+        output.token_ids += tokens
+        output.token_ids_diff += tokens
+        output.text += text
+        output.text_diff += text
+        if finish:
+            output.finish_reason, output.stop_reason = FINISH_REASONS[finish.reason], stop_reason(finish)
+        elif not self._state.streaming:
+            return None
+        if self.scores[index].ranks:
+            extend_rows(output.logprobs, self.scores[index], len(output.token_ids))
+        value = self._function(output, self._tokenizer, self._args, self._state)
+        result = None if value is None else pack_result(value)
+        self._state.first_call, output.text_diff, output.token_ids_diff = False, "", []
+        if result and result.ByteSize() > PAGE_BYTES:
+            raise ValueError(f"it returned {result.ByteSize()} bytes; the limit for one call is {PAGE_BYTES}")
+        return result

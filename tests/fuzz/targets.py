@@ -1,0 +1,119 @@
+"""The parsers that we wrote, each as a function of arbitrary bytes that fails only on a fault of ours."""
+
+import contextlib
+import functools
+import hmac
+import mmap
+import os
+
+from google.protobuf.message import DecodeError
+from tailrace.v1.control_pb2 import WorkerConfig
+
+from tailrace import KeyFileError, RequestError
+from tailrace_executor.engine import EngineContext
+from tailrace_executor.worker.attachment import Attachment
+from tailrace_executor.worker.health import Pulse
+from tailrace_executor.worker.loader import load
+from tailrace_executor.worker.loop import Loop
+from tailrace_executor.worker.mailbox import Mailbox
+from tailrace_executor.worker.timeline import Timeline
+from tailrace_rpc.internal.v1.frames_pb2 import Region, RequestFrame, ResultFrame
+from tailrace_rpc.keys import Key
+from tailrace_rpc.ledger import Matrix
+from tailrace_rpc.pipes import FrameChecker, Receiver, seal
+from tailrace_rpc.signing import Verifier, make_token, sign_call
+from tailrace_shm import ArenaReader, ArenaWriter
+from tailrace_tools.bench.null_engine import NULL_ENGINE
+
+KEY, NOW = Key.from_root(bytes(32)), 1_800_000_000
+GOOD_HEADERS = [make_token(KEY.derive(["stats"]), NOW + 5), sign_call(KEY, "w", "/m", b"", NOW, "0" * 32)]
+GOOD_FRAME = seal(bytes(32), 1, 1, b"payload")
+ARENA_BYTES = 16 * mmap.PAGESIZE
+
+
+def header(data):
+    text = data.decode("latin-1")
+    with contextlib.suppress(RequestError):
+        Verifier(KEY, "w").verify(text, "/m", b"", NOW)
+        assert text in GOOD_HEADERS
+
+
+def key_line(data):
+    with contextlib.suppress(KeyFileError):
+        key = Key.from_line(data.decode("latin-1"))
+        assert Key.from_line(key.to_line()) == key
+
+
+def frame(data):
+    checker = FrameChecker(bytes(32))
+    assert (checker.open(data) is not None) == (data == GOOD_FRAME)
+    if opened := FrameChecker(bytes(32)).open(data + hmac.digest(bytes(32), data, "sha256")):
+        assert seal(bytes(32), *opened[:3])[:-32] == data
+
+
+@functools.cache
+def _arena():
+    return ArenaWriter(ARENA_BYTES)
+
+
+def region(data):
+    """What a worker says of the arena can be refused, but never gives a view outside it."""
+    reader = ArenaReader(os.dup(_arena().descriptor))
+    with contextlib.suppress(DecodeError, ValueError):
+        said = Region.FromString(data)
+        matrix = Matrix(functools.partial(reader.lease, said.offset), said.rows, said.columns, said.dtype)
+        view = matrix.memory.view(said.rows * matrix.row_bytes)
+        view[:] = 1
+        assert said.offset + len(view) <= ARENA_BYTES
+
+
+@functools.cache
+def _loop():
+    config = WorkerConfig(
+        model="m", engine=NULL_ENGINE, skip_tokenizer_init=True, max_seq_len=8, max_logits_bytes=1 << 21
+    )
+    config.post_processors["f"] = "tests.post_processors:whoami"
+    loop = Loop(load(config, EngineContext()), Mailbox(), Pulse(), Timeline(""))
+    return loop, Receiver(loop.context)
+
+
+def requests(data):
+    """Frames, split at 0xFE 0xFE, from a client that has the key. None may raise in the engine loop, or leak."""
+    loop, results = _loop()
+    client = Attachment(loop.context, KEY, results.address, bytes(16))
+    loop.attach(client, lambda reason: None)
+    try:
+        for part in data.split(b"\xfe\xfe"):
+            with contextlib.suppress(DecodeError):
+                loop._dispatcher.receive(client, RequestFrame.FromString(part))
+            loop._step()
+            for outbox in client.outboxes:
+                ResultFrame.FromString(outbox.order.delivery.frame.SerializeToString())
+            loop._post.flush()
+            held = {offset for request in client.requests.values() for offset, _ in request.regions}
+            assert set(client.arena.regions) == held | client.settled_regions and not held & client.settled_regions
+    finally:
+        loop.detach(client)
+        while results.socket.poll(0):
+            results.socket.recv()
+    assert not loop._dispatcher.running and client.logits_bytes == 0
+
+
+def _submission(number, **params):
+    request = {"prompt_token_ids": {"ids": [1, 2]}, "sampling_params": {"max_tokens": 2, **params}}
+    return {"request_id": number, "request": request | ({"postproc_params": {"name": "f"}} if number == 2 else {})}
+
+
+_CONVERSATION = [
+    RequestFrame(submissions=[_submission(1, return_generation_logits=True, n=2), _submission(2, logprobs=1)]),
+    RequestFrame(submissions=[_submission(3, return_context_logits=True, stop_token_ids=[2])], last_request_id=5),
+    RequestFrame(settled=[1], abandoned=[3], released=[0], acknowledged={0: 1}, probe=True),
+]
+# Each target, with inputs to start from.
+TARGETS = {
+    header: [text.encode() for text in GOOD_HEADERS],
+    key_line: [key.to_line().encode() for key in (KEY, KEY.derive(["events", "stats"]))],
+    frame: [GOOD_FRAME, GOOD_FRAME[:-32]],
+    region: [Region(offset=mmap.PAGESIZE, rows=2, columns=8, dtype="float32").SerializeToString()],
+    requests: [b"\xfe\xfe".join(each.SerializeToString() for each in _CONVERSATION)],
+}
