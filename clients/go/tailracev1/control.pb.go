@@ -135,6 +135,14 @@ type WorkerConfig struct {
 	KvEventsReplayEndpoint *string `protobuf:"bytes,23,opt,name=kv_events_replay_endpoint,json=kvEventsReplayEndpoint,proto3,oneof" json:"kv_events_replay_endpoint,omitempty"`
 	// That publisher's topic. Default: "kv@HOSTNAME@MODEL".
 	KvEventsTopic *string `protobuf:"bytes,24,opt,name=kv_events_topic,json=kvEventsTopic,proto3,oneof" json:"kv_events_topic,omitempty"`
+	// Processes that turn tokens into text and send results. Default: 0, and the engine loop does it.
+	NumPostprocessWorkers *int32 `protobuf:"varint,25,opt,name=num_postprocess_workers,json=numPostprocessWorkers,proto3,oneof" json:"num_postprocess_workers,omitempty"`
+	// Where to find the tokenizer that makes text. Default: the one that reads prompts.
+	PostprocessTokenizerDir *string `protobuf:"bytes,26,opt,name=postprocess_tokenizer_dir,json=postprocessTokenizerDir,proto3,oneof" json:"postprocess_tokenizer_dir,omitempty"`
+	// Functions that requests can pick by name to make their own output, each as "module:function".
+	PostProcessors map[string]string `protobuf:"bytes,27,rep,name=post_processors,json=postProcessors,proto3" json:"post_processors,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Write a Perfetto timeline to this file on the worker's host. Default: none.
+	Trace         *string `protobuf:"bytes,28,opt,name=trace,proto3,oneof" json:"trace,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -337,6 +345,34 @@ func (x *WorkerConfig) GetKvEventsTopic() string {
 	return ""
 }
 
+func (x *WorkerConfig) GetNumPostprocessWorkers() int32 {
+	if x != nil && x.NumPostprocessWorkers != nil {
+		return *x.NumPostprocessWorkers
+	}
+	return 0
+}
+
+func (x *WorkerConfig) GetPostprocessTokenizerDir() string {
+	if x != nil && x.PostprocessTokenizerDir != nil {
+		return *x.PostprocessTokenizerDir
+	}
+	return ""
+}
+
+func (x *WorkerConfig) GetPostProcessors() map[string]string {
+	if x != nil {
+		return x.PostProcessors
+	}
+	return nil
+}
+
+func (x *WorkerConfig) GetTrace() string {
+	if x != nil && x.Trace != nil {
+		return *x.Trace
+	}
+	return ""
+}
+
 // The size and behaviour of the paged KV cache.
 type KvCacheConfig struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -458,8 +494,12 @@ type WorkerInfo struct {
 	KvEventsEndpoint string `protobuf:"bytes,17,opt,name=kv_events_endpoint,json=kvEventsEndpoint,proto3" json:"kv_events_endpoint,omitempty"`
 	// Where its replay socket is bound; empty when there is none.
 	KvEventsReplayEndpoint string `protobuf:"bytes,18,opt,name=kv_events_replay_endpoint,json=kvEventsReplayEndpoint,proto3" json:"kv_events_replay_endpoint,omitempty"`
-	unknownFields          protoimpl.UnknownFields
-	sizeCache              protoimpl.SizeCache
+	// The names that `postproc_params` can pick.
+	PostProcessors []string `protobuf:"bytes,19,rep,name=post_processors,json=postProcessors,proto3" json:"post_processors,omitempty"`
+	// Whether it writes a timeline.
+	Tracing       bool `protobuf:"varint,20,opt,name=tracing,proto3" json:"tracing,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WorkerInfo) Reset() {
@@ -616,6 +656,20 @@ func (x *WorkerInfo) GetKvEventsReplayEndpoint() string {
 		return x.KvEventsReplayEndpoint
 	}
 	return ""
+}
+
+func (x *WorkerInfo) GetPostProcessors() []string {
+	if x != nil {
+		return x.PostProcessors
+	}
+	return nil
+}
+
+func (x *WorkerInfo) GetTracing() bool {
+	if x != nil {
+		return x.Tracing
+	}
+	return false
 }
 
 // The limits that a worker enforces. A request past one fails with an error that names it.
@@ -1335,8 +1389,10 @@ type Heartbeat struct {
 	Steps uint64 `protobuf:"varint,1,opt,name=steps,proto3" json:"steps,omitempty"`
 	// Seconds for which the engine loop has had work and made no progress; 0 when it is well.
 	StalledSeconds float64 `protobuf:"fixed64,2,opt,name=stalled_seconds,json=stalledSeconds,proto3" json:"stalled_seconds,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// The worker's processes now, rank 0 first.
+	Pids          []uint32 `protobuf:"varint,3,rep,packed,name=pids,proto3" json:"pids,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Heartbeat) Reset() {
@@ -1381,6 +1437,13 @@ func (x *Heartbeat) GetStalledSeconds() float64 {
 		return x.StalledSeconds
 	}
 	return 0
+}
+
+func (x *Heartbeat) GetPids() []uint32 {
+	if x != nil {
+		return x.Pids
+	}
+	return nil
 }
 
 // Names requests to cancel. Those that have ended already are passed over.
@@ -1728,7 +1791,7 @@ var File_tailrace_v1_control_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\n" +
-	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xba\v\n" +
+	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xb2\x0e\n" +
 	"\fWorkerConfig\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12!\n" +
 	"\ttokenizer\x18\x02 \x01(\tH\x00R\ttokenizer\x88\x01\x01\x12.\n" +
@@ -1755,7 +1818,14 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\rstall_timeout\x18\x15 \x01(\x01H\x0fR\fstallTimeout\x88\x01\x01\x121\n" +
 	"\x12kv_events_endpoint\x18\x16 \x01(\tH\x10R\x10kvEventsEndpoint\x88\x01\x01\x12>\n" +
 	"\x19kv_events_replay_endpoint\x18\x17 \x01(\tH\x11R\x16kvEventsReplayEndpoint\x88\x01\x01\x12+\n" +
-	"\x0fkv_events_topic\x18\x18 \x01(\tH\x12R\rkvEventsTopic\x88\x01\x01B\f\n" +
+	"\x0fkv_events_topic\x18\x18 \x01(\tH\x12R\rkvEventsTopic\x88\x01\x01\x12;\n" +
+	"\x17num_postprocess_workers\x18\x19 \x01(\x05H\x13R\x15numPostprocessWorkers\x88\x01\x01\x12?\n" +
+	"\x19postprocess_tokenizer_dir\x18\x1a \x01(\tH\x14R\x17postprocessTokenizerDir\x88\x01\x01\x12V\n" +
+	"\x0fpost_processors\x18\x1b \x03(\v2-.tailrace.v1.WorkerConfig.PostProcessorsEntryR\x0epostProcessors\x12\x19\n" +
+	"\x05trace\x18\x1c \x01(\tH\x15R\x05trace\x88\x01\x01\x1aA\n" +
+	"\x13PostProcessorsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\f\n" +
 	"\n" +
 	"_tokenizerB\b\n" +
 	"\x06_dtypeB\v\n" +
@@ -1775,7 +1845,10 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x0e_stall_timeoutB\x15\n" +
 	"\x13_kv_events_endpointB\x1c\n" +
 	"\x1a_kv_events_replay_endpointB\x12\n" +
-	"\x10_kv_events_topic\"\xfd\x02\n" +
+	"\x10_kv_events_topicB\x1a\n" +
+	"\x18_num_postprocess_workersB\x1c\n" +
+	"\x1a_postprocess_tokenizer_dirB\b\n" +
+	"\x06_trace\"\xfd\x02\n" +
 	"\rKvCacheConfig\x121\n" +
 	"\x12enable_block_reuse\x18\x01 \x01(\bH\x00R\x10enableBlockReuse\x88\x01\x01\x12\"\n" +
 	"\n" +
@@ -1787,7 +1860,7 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\v_max_tokensB\x1b\n" +
 	"\x19_free_gpu_memory_fractionB\x13\n" +
 	"\x11_tokens_per_blockB\x18\n" +
-	"\x16_event_buffer_max_size\"\xcb\x05\n" +
+	"\x16_event_buffer_max_size\"\x8e\x06\n" +
 	"\n" +
 	"WorkerInfo\x12\x1f\n" +
 	"\vinstance_id\x18\x01 \x01(\tR\n" +
@@ -1811,7 +1884,9 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"num_blocks\x18\x0f \x01(\rR\tnumBlocks\x12+\n" +
 	"\x06limits\x18\x10 \x01(\v2\x13.tailrace.v1.LimitsR\x06limits\x12,\n" +
 	"\x12kv_events_endpoint\x18\x11 \x01(\tR\x10kvEventsEndpoint\x129\n" +
-	"\x19kv_events_replay_endpoint\x18\x12 \x01(\tR\x16kvEventsReplayEndpoint\x1a;\n" +
+	"\x19kv_events_replay_endpoint\x18\x12 \x01(\tR\x16kvEventsReplayEndpoint\x12'\n" +
+	"\x0fpost_processors\x18\x13 \x03(\tR\x0epostProcessors\x12\x18\n" +
+	"\atracing\x18\x14 \x01(\bR\atracing\x1a;\n" +
 	"\rVersionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9b\x04\n" +
@@ -1859,10 +1934,11 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x04info\x18\x01 \x01(\v2\x17.tailrace.v1.WorkerInfoR\x04info\x12#\n" +
 	"\rattachment_id\x18\x02 \x01(\tR\fattachmentId\x12'\n" +
 	"\x0frequest_address\x18\x03 \x01(\tR\x0erequestAddress\x12#\n" +
-	"\rarena_address\x18\x04 \x01(\tR\farenaAddress\"J\n" +
+	"\rarena_address\x18\x04 \x01(\tR\farenaAddress\"^\n" +
 	"\tHeartbeat\x12\x14\n" +
 	"\x05steps\x18\x01 \x01(\x04R\x05steps\x12'\n" +
-	"\x0fstalled_seconds\x18\x02 \x01(\x01R\x0estalledSeconds\"T\n" +
+	"\x0fstalled_seconds\x18\x02 \x01(\x01R\x0estalledSeconds\x12\x12\n" +
+	"\x04pids\x18\x03 \x03(\rR\x04pids\"T\n" +
 	"\fAbortRequest\x12#\n" +
 	"\rattachment_id\x18\x01 \x01(\tR\fattachmentId\x12\x1f\n" +
 	"\vrequest_ids\x18\x02 \x03(\x04R\n" +
@@ -1907,7 +1983,7 @@ func file_tailrace_v1_control_proto_rawDescGZIP() []byte {
 }
 
 var file_tailrace_v1_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tailrace_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
+var file_tailrace_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_tailrace_v1_control_proto_goTypes = []any{
 	(WorkerState)(0),                 // 0: tailrace.v1.WorkerState
 	(*WorkerConfig)(nil),             // 1: tailrace.v1.WorkerConfig
@@ -1931,39 +2007,41 @@ var file_tailrace_v1_control_proto_goTypes = []any{
 	(*ResetPrefixCacheResponse)(nil), // 19: tailrace.v1.ResetPrefixCacheResponse
 	(*GetWorkerInfoRequest)(nil),     // 20: tailrace.v1.GetWorkerInfoRequest
 	(*GetWorkerInfoResponse)(nil),    // 21: tailrace.v1.GetWorkerInfoResponse
-	nil,                              // 22: tailrace.v1.WorkerInfo.VersionsEntry
+	nil,                              // 22: tailrace.v1.WorkerConfig.PostProcessorsEntry
+	nil,                              // 23: tailrace.v1.WorkerInfo.VersionsEntry
 }
 var file_tailrace_v1_control_proto_depIdxs = []int32{
 	2,  // 0: tailrace.v1.WorkerConfig.kv_cache_config:type_name -> tailrace.v1.KvCacheConfig
-	0,  // 1: tailrace.v1.WorkerInfo.state:type_name -> tailrace.v1.WorkerState
-	22, // 2: tailrace.v1.WorkerInfo.versions:type_name -> tailrace.v1.WorkerInfo.VersionsEntry
-	4,  // 3: tailrace.v1.WorkerInfo.limits:type_name -> tailrace.v1.Limits
-	1,  // 4: tailrace.v1.InitWorkerRequest.config:type_name -> tailrace.v1.WorkerConfig
-	7,  // 5: tailrace.v1.InitWorkerResponse.progress:type_name -> tailrace.v1.LoadProgress
-	3,  // 6: tailrace.v1.InitWorkerResponse.ready:type_name -> tailrace.v1.WorkerInfo
-	8,  // 7: tailrace.v1.InitWorkerResponse.failure:type_name -> tailrace.v1.LoadFailure
-	10, // 8: tailrace.v1.AttachRequest.data_path:type_name -> tailrace.v1.DataPathOffer
-	12, // 9: tailrace.v1.AttachResponse.attached:type_name -> tailrace.v1.Attached
-	13, // 10: tailrace.v1.AttachResponse.heartbeat:type_name -> tailrace.v1.Heartbeat
-	3,  // 11: tailrace.v1.Attached.info:type_name -> tailrace.v1.WorkerInfo
-	3,  // 12: tailrace.v1.GetWorkerInfoResponse.info:type_name -> tailrace.v1.WorkerInfo
-	5,  // 13: tailrace.v1.Control.InitWorker:input_type -> tailrace.v1.InitWorkerRequest
-	9,  // 14: tailrace.v1.Control.Attach:input_type -> tailrace.v1.AttachRequest
-	14, // 15: tailrace.v1.Control.Abort:input_type -> tailrace.v1.AbortRequest
-	16, // 16: tailrace.v1.Control.Shutdown:input_type -> tailrace.v1.ShutdownRequest
-	18, // 17: tailrace.v1.Control.ResetPrefixCache:input_type -> tailrace.v1.ResetPrefixCacheRequest
-	20, // 18: tailrace.v1.Control.GetWorkerInfo:input_type -> tailrace.v1.GetWorkerInfoRequest
-	6,  // 19: tailrace.v1.Control.InitWorker:output_type -> tailrace.v1.InitWorkerResponse
-	11, // 20: tailrace.v1.Control.Attach:output_type -> tailrace.v1.AttachResponse
-	15, // 21: tailrace.v1.Control.Abort:output_type -> tailrace.v1.AbortResponse
-	17, // 22: tailrace.v1.Control.Shutdown:output_type -> tailrace.v1.ShutdownResponse
-	19, // 23: tailrace.v1.Control.ResetPrefixCache:output_type -> tailrace.v1.ResetPrefixCacheResponse
-	21, // 24: tailrace.v1.Control.GetWorkerInfo:output_type -> tailrace.v1.GetWorkerInfoResponse
-	19, // [19:25] is the sub-list for method output_type
-	13, // [13:19] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	22, // 1: tailrace.v1.WorkerConfig.post_processors:type_name -> tailrace.v1.WorkerConfig.PostProcessorsEntry
+	0,  // 2: tailrace.v1.WorkerInfo.state:type_name -> tailrace.v1.WorkerState
+	23, // 3: tailrace.v1.WorkerInfo.versions:type_name -> tailrace.v1.WorkerInfo.VersionsEntry
+	4,  // 4: tailrace.v1.WorkerInfo.limits:type_name -> tailrace.v1.Limits
+	1,  // 5: tailrace.v1.InitWorkerRequest.config:type_name -> tailrace.v1.WorkerConfig
+	7,  // 6: tailrace.v1.InitWorkerResponse.progress:type_name -> tailrace.v1.LoadProgress
+	3,  // 7: tailrace.v1.InitWorkerResponse.ready:type_name -> tailrace.v1.WorkerInfo
+	8,  // 8: tailrace.v1.InitWorkerResponse.failure:type_name -> tailrace.v1.LoadFailure
+	10, // 9: tailrace.v1.AttachRequest.data_path:type_name -> tailrace.v1.DataPathOffer
+	12, // 10: tailrace.v1.AttachResponse.attached:type_name -> tailrace.v1.Attached
+	13, // 11: tailrace.v1.AttachResponse.heartbeat:type_name -> tailrace.v1.Heartbeat
+	3,  // 12: tailrace.v1.Attached.info:type_name -> tailrace.v1.WorkerInfo
+	3,  // 13: tailrace.v1.GetWorkerInfoResponse.info:type_name -> tailrace.v1.WorkerInfo
+	5,  // 14: tailrace.v1.Control.InitWorker:input_type -> tailrace.v1.InitWorkerRequest
+	9,  // 15: tailrace.v1.Control.Attach:input_type -> tailrace.v1.AttachRequest
+	14, // 16: tailrace.v1.Control.Abort:input_type -> tailrace.v1.AbortRequest
+	16, // 17: tailrace.v1.Control.Shutdown:input_type -> tailrace.v1.ShutdownRequest
+	18, // 18: tailrace.v1.Control.ResetPrefixCache:input_type -> tailrace.v1.ResetPrefixCacheRequest
+	20, // 19: tailrace.v1.Control.GetWorkerInfo:input_type -> tailrace.v1.GetWorkerInfoRequest
+	6,  // 20: tailrace.v1.Control.InitWorker:output_type -> tailrace.v1.InitWorkerResponse
+	11, // 21: tailrace.v1.Control.Attach:output_type -> tailrace.v1.AttachResponse
+	15, // 22: tailrace.v1.Control.Abort:output_type -> tailrace.v1.AbortResponse
+	17, // 23: tailrace.v1.Control.Shutdown:output_type -> tailrace.v1.ShutdownResponse
+	19, // 24: tailrace.v1.Control.ResetPrefixCache:output_type -> tailrace.v1.ResetPrefixCacheResponse
+	21, // 25: tailrace.v1.Control.GetWorkerInfo:output_type -> tailrace.v1.GetWorkerInfoResponse
+	20, // [20:26] is the sub-list for method output_type
+	14, // [14:20] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_tailrace_v1_control_proto_init() }
@@ -1990,7 +2068,7 @@ func file_tailrace_v1_control_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tailrace_v1_control_proto_rawDesc), len(file_tailrace_v1_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   22,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -92,9 +92,11 @@ type GenerateRequest struct {
 	// How to sample and what to return. Unset: greedy, 32 tokens.
 	SamplingParams *SamplingParams `protobuf:"bytes,4,opt,name=sampling_params,json=samplingParams,proto3" json:"sampling_params,omitempty"`
 	// Only requests with the same salt share cached blocks. Empty: no salt.
-	CacheSalt     string `protobuf:"bytes,5,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	CacheSalt string `protobuf:"bytes,5,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
+	// Also make output with one of the worker's post-processors. Unset: none.
+	PostprocParams *PostprocParams `protobuf:"bytes,6,opt,name=postproc_params,json=postprocParams,proto3" json:"postproc_params,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *GenerateRequest) Reset() {
@@ -175,6 +177,13 @@ func (x *GenerateRequest) GetCacheSalt() string {
 	return ""
 }
 
+func (x *GenerateRequest) GetPostprocParams() *PostprocParams {
+	if x != nil {
+		return x.PostprocParams
+	}
+	return nil
+}
+
 type isGenerateRequest_Input interface {
 	isGenerateRequest_Input()
 }
@@ -200,6 +209,174 @@ func (*GenerateRequest_PromptTokenIds) isGenerateRequest_Input() {}
 
 func (*GenerateRequest_Chat) isGenerateRequest_Input() {}
 
+// Picks a post-processor that the worker was given when it loaded.
+type PostprocParams struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Its arguments, as JSON. Empty: null.
+	ArgsJson string `protobuf:"bytes,2,opt,name=args_json,json=argsJson,proto3" json:"args_json,omitempty"`
+	// Call it for every token. Otherwise it is called once for each output, at the end.
+	Streaming     bool `protobuf:"varint,3,opt,name=streaming,proto3" json:"streaming,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PostprocParams) Reset() {
+	*x = PostprocParams{}
+	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PostprocParams) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PostprocParams) ProtoMessage() {}
+
+func (x *PostprocParams) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PostprocParams.ProtoReflect.Descriptor instead.
+func (*PostprocParams) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *PostprocParams) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *PostprocParams) GetArgsJson() string {
+	if x != nil {
+		return x.ArgsJson
+	}
+	return ""
+}
+
+func (x *PostprocParams) GetStreaming() bool {
+	if x != nil {
+		return x.Streaming
+	}
+	return false
+}
+
+// What one call of a post-processor returned.
+type PostprocResult struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Always set.
+	//
+	// Types that are valid to be assigned to Value:
+	//
+	//	*PostprocResult_Data
+	//	*PostprocResult_Text
+	//	*PostprocResult_Json
+	Value         isPostprocResult_Value `protobuf_oneof:"value"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PostprocResult) Reset() {
+	*x = PostprocResult{}
+	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PostprocResult) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PostprocResult) ProtoMessage() {}
+
+func (x *PostprocResult) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PostprocResult.ProtoReflect.Descriptor instead.
+func (*PostprocResult) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *PostprocResult) GetValue() isPostprocResult_Value {
+	if x != nil {
+		return x.Value
+	}
+	return nil
+}
+
+func (x *PostprocResult) GetData() []byte {
+	if x != nil {
+		if x, ok := x.Value.(*PostprocResult_Data); ok {
+			return x.Data
+		}
+	}
+	return nil
+}
+
+func (x *PostprocResult) GetText() string {
+	if x != nil {
+		if x, ok := x.Value.(*PostprocResult_Text); ok {
+			return x.Text
+		}
+	}
+	return ""
+}
+
+func (x *PostprocResult) GetJson() string {
+	if x != nil {
+		if x, ok := x.Value.(*PostprocResult_Json); ok {
+			return x.Json
+		}
+	}
+	return ""
+}
+
+type isPostprocResult_Value interface {
+	isPostprocResult_Value()
+}
+
+type PostprocResult_Data struct {
+	// Bytes.
+	Data []byte `protobuf:"bytes,1,opt,name=data,proto3,oneof"`
+}
+
+type PostprocResult_Text struct {
+	// Text.
+	Text string `protobuf:"bytes,2,opt,name=text,proto3,oneof"`
+}
+
+type PostprocResult_Json struct {
+	// Anything else, as JSON.
+	Json string `protobuf:"bytes,3,opt,name=json,proto3,oneof"`
+}
+
+func (*PostprocResult_Data) isPostprocResult_Value() {}
+
+func (*PostprocResult_Text) isPostprocResult_Value() {}
+
+func (*PostprocResult_Json) isPostprocResult_Value() {}
+
 // A list of token ids.
 type TokenIds struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -211,7 +388,7 @@ type TokenIds struct {
 
 func (x *TokenIds) Reset() {
 	*x = TokenIds{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -223,7 +400,7 @@ func (x *TokenIds) String() string {
 func (*TokenIds) ProtoMessage() {}
 
 func (x *TokenIds) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -236,7 +413,7 @@ func (x *TokenIds) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenIds.ProtoReflect.Descriptor instead.
 func (*TokenIds) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{1}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *TokenIds) GetIds() []int32 {
@@ -261,7 +438,7 @@ type Chat struct {
 
 func (x *Chat) Reset() {
 	*x = Chat{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -273,7 +450,7 @@ func (x *Chat) String() string {
 func (*Chat) ProtoMessage() {}
 
 func (x *Chat) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -286,7 +463,7 @@ func (x *Chat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chat.ProtoReflect.Descriptor instead.
 func (*Chat) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{2}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Chat) GetMessages() []*ChatMessage {
@@ -325,7 +502,7 @@ type ChatMessage struct {
 
 func (x *ChatMessage) Reset() {
 	*x = ChatMessage{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -337,7 +514,7 @@ func (x *ChatMessage) String() string {
 func (*ChatMessage) ProtoMessage() {}
 
 func (x *ChatMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -350,7 +527,7 @@ func (x *ChatMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatMessage.ProtoReflect.Descriptor instead.
 func (*ChatMessage) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{3}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *ChatMessage) GetRole() string {
@@ -436,7 +613,7 @@ type SamplingParams struct {
 
 func (x *SamplingParams) Reset() {
 	*x = SamplingParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -448,7 +625,7 @@ func (x *SamplingParams) String() string {
 func (*SamplingParams) ProtoMessage() {}
 
 func (x *SamplingParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -461,7 +638,7 @@ func (x *SamplingParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SamplingParams.ProtoReflect.Descriptor instead.
 func (*SamplingParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{4}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *SamplingParams) GetMaxTokens() int32 {
@@ -664,7 +841,7 @@ type Finish struct {
 
 func (x *Finish) Reset() {
 	*x = Finish{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -676,7 +853,7 @@ func (x *Finish) String() string {
 func (*Finish) ProtoMessage() {}
 
 func (x *Finish) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -689,7 +866,7 @@ func (x *Finish) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finish.ProtoReflect.Descriptor instead.
 func (*Finish) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{5}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Finish) GetReason() FinishReason {
@@ -758,7 +935,7 @@ type Logprobs struct {
 
 func (x *Logprobs) Reset() {
 	*x = Logprobs{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -770,7 +947,7 @@ func (x *Logprobs) String() string {
 func (*Logprobs) ProtoMessage() {}
 
 func (x *Logprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -783,7 +960,7 @@ func (x *Logprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Logprobs.ProtoReflect.Descriptor instead.
 func (*Logprobs) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{6}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Logprobs) GetTokenIds() []int32 {
@@ -826,7 +1003,7 @@ type GenerateResponse struct {
 
 func (x *GenerateResponse) Reset() {
 	*x = GenerateResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -838,7 +1015,7 @@ func (x *GenerateResponse) String() string {
 func (*GenerateResponse) ProtoMessage() {}
 
 func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -851,7 +1028,7 @@ func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateResponse.ProtoReflect.Descriptor instead.
 func (*GenerateResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{7}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *GenerateResponse) GetEvent() isGenerateResponse_Event {
@@ -960,7 +1137,7 @@ type PromptAccepted struct {
 
 func (x *PromptAccepted) Reset() {
 	*x = PromptAccepted{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -972,7 +1149,7 @@ func (x *PromptAccepted) String() string {
 func (*PromptAccepted) ProtoMessage() {}
 
 func (x *PromptAccepted) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -985,7 +1162,7 @@ func (x *PromptAccepted) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptAccepted.ProtoReflect.Descriptor instead.
 func (*PromptAccepted) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{8}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *PromptAccepted) GetPromptTokenIds() []int32 {
@@ -1024,7 +1201,7 @@ type LogitsShape struct {
 
 func (x *LogitsShape) Reset() {
 	*x = LogitsShape{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1036,7 +1213,7 @@ func (x *LogitsShape) String() string {
 func (*LogitsShape) ProtoMessage() {}
 
 func (x *LogitsShape) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1049,7 +1226,7 @@ func (x *LogitsShape) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogitsShape.ProtoReflect.Descriptor instead.
 func (*LogitsShape) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{9}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *LogitsShape) GetMaxRows() uint32 {
@@ -1084,7 +1261,7 @@ type PromptComputed struct {
 
 func (x *PromptComputed) Reset() {
 	*x = PromptComputed{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1096,7 +1273,7 @@ func (x *PromptComputed) String() string {
 func (*PromptComputed) ProtoMessage() {}
 
 func (x *PromptComputed) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1109,7 +1286,7 @@ func (x *PromptComputed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptComputed.ProtoReflect.Descriptor instead.
 func (*PromptComputed) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{10}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *PromptComputed) GetCachedTokens() uint32 {
@@ -1131,14 +1308,16 @@ type OutputDelta struct {
 	// One row for each new token. Unset unless asked for.
 	Logprobs *Logprobs `protobuf:"bytes,4,opt,name=logprobs,proto3" json:"logprobs,omitempty"`
 	// Set in the output's last delta.
-	Finish        *Finish `protobuf:"bytes,5,opt,name=finish,proto3" json:"finish,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Finish *Finish `protobuf:"bytes,5,opt,name=finish,proto3" json:"finish,omitempty"`
+	// What the post-processor has returned since the last delta, in order.
+	PostprocessResults []*PostprocResult `protobuf:"bytes,6,rep,name=postprocess_results,json=postprocessResults,proto3" json:"postprocess_results,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *OutputDelta) Reset() {
 	*x = OutputDelta{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1150,7 +1329,7 @@ func (x *OutputDelta) String() string {
 func (*OutputDelta) ProtoMessage() {}
 
 func (x *OutputDelta) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1163,7 +1342,7 @@ func (x *OutputDelta) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputDelta.ProtoReflect.Descriptor instead.
 func (*OutputDelta) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *OutputDelta) GetIndex() uint32 {
@@ -1201,6 +1380,13 @@ func (x *OutputDelta) GetFinish() *Finish {
 	return nil
 }
 
+func (x *OutputDelta) GetPostprocessResults() []*PostprocResult {
+	if x != nil {
+		return x.PostprocessResults
+	}
+	return nil
+}
+
 // A piece of a matrix of logits. Joined in order, the pieces are its rows, little-endian.
 type LogitsChunk struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1214,7 +1400,7 @@ type LogitsChunk struct {
 
 func (x *LogitsChunk) Reset() {
 	*x = LogitsChunk{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1226,7 +1412,7 @@ func (x *LogitsChunk) String() string {
 func (*LogitsChunk) ProtoMessage() {}
 
 func (x *LogitsChunk) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1239,7 +1425,7 @@ func (x *LogitsChunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogitsChunk.ProtoReflect.Descriptor instead.
 func (*LogitsChunk) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *LogitsChunk) GetIndex() uint32 {
@@ -1269,7 +1455,7 @@ type PromptLogprobs struct {
 
 func (x *PromptLogprobs) Reset() {
 	*x = PromptLogprobs{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1281,7 +1467,7 @@ func (x *PromptLogprobs) String() string {
 func (*PromptLogprobs) ProtoMessage() {}
 
 func (x *PromptLogprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1294,7 +1480,7 @@ func (x *PromptLogprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptLogprobs.ProtoReflect.Descriptor instead.
 func (*PromptLogprobs) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *PromptLogprobs) GetIndex() uint32 {
@@ -1329,7 +1515,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1341,7 +1527,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1354,7 +1540,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *TokenizeRequest) GetInput() isTokenizeRequest_Input {
@@ -1418,7 +1604,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1430,7 +1616,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1443,7 +1629,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -1457,15 +1643,25 @@ var File_tailrace_v1_inference_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1btailrace/v1/inference.proto\x12\vtailrace.v1\"\x85\x02\n" +
+	"\x1btailrace/v1/inference.proto\x12\vtailrace.v1\"\xcb\x02\n" +
 	"\x0fGenerateRequest\x12\x18\n" +
 	"\x06prompt\x18\x01 \x01(\tH\x00R\x06prompt\x12A\n" +
 	"\x10prompt_token_ids\x18\x02 \x01(\v2\x15.tailrace.v1.TokenIdsH\x00R\x0epromptTokenIds\x12'\n" +
 	"\x04chat\x18\x03 \x01(\v2\x11.tailrace.v1.ChatH\x00R\x04chat\x12D\n" +
 	"\x0fsampling_params\x18\x04 \x01(\v2\x1b.tailrace.v1.SamplingParamsR\x0esamplingParams\x12\x1d\n" +
 	"\n" +
-	"cache_salt\x18\x05 \x01(\tR\tcacheSaltB\a\n" +
-	"\x05input\"\x1c\n" +
+	"cache_salt\x18\x05 \x01(\tR\tcacheSalt\x12D\n" +
+	"\x0fpostproc_params\x18\x06 \x01(\v2\x1b.tailrace.v1.PostprocParamsR\x0epostprocParamsB\a\n" +
+	"\x05input\"_\n" +
+	"\x0ePostprocParams\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
+	"\targs_json\x18\x02 \x01(\tR\bargsJson\x12\x1c\n" +
+	"\tstreaming\x18\x03 \x01(\bR\tstreaming\"[\n" +
+	"\x0ePostprocResult\x12\x14\n" +
+	"\x04data\x18\x01 \x01(\fH\x00R\x04data\x12\x14\n" +
+	"\x04text\x18\x02 \x01(\tH\x00R\x04text\x12\x14\n" +
+	"\x04json\x18\x03 \x01(\tH\x00R\x04jsonB\a\n" +
+	"\x05value\"\x1c\n" +
 	"\bTokenIds\x12\x10\n" +
 	"\x03ids\x18\x01 \x03(\x05R\x03ids\"\xc1\x01\n" +
 	"\x04Chat\x124\n" +
@@ -1558,13 +1754,14 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\acolumns\x18\x02 \x01(\rR\acolumns\x12\x14\n" +
 	"\x05dtype\x18\x03 \x01(\tR\x05dtype\"5\n" +
 	"\x0ePromptComputed\x12#\n" +
-	"\rcached_tokens\x18\x01 \x01(\rR\fcachedTokens\"\xb4\x01\n" +
+	"\rcached_tokens\x18\x01 \x01(\rR\fcachedTokens\"\x82\x02\n" +
 	"\vOutputDelta\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x1b\n" +
 	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\x12\x12\n" +
 	"\x04text\x18\x03 \x01(\tR\x04text\x121\n" +
 	"\blogprobs\x18\x04 \x01(\v2\x15.tailrace.v1.LogprobsR\blogprobs\x12+\n" +
-	"\x06finish\x18\x05 \x01(\v2\x13.tailrace.v1.FinishR\x06finish\"F\n" +
+	"\x06finish\x18\x05 \x01(\v2\x13.tailrace.v1.FinishR\x06finish\x12L\n" +
+	"\x13postprocess_results\x18\x06 \x03(\v2\x1b.tailrace.v1.PostprocResultR\x12postprocessResults\"F\n" +
 	"\vLogitsChunk\x12\x19\n" +
 	"\x05index\x18\x01 \x01(\rH\x00R\x05index\x88\x01\x01\x12\x12\n" +
 	"\x04data\x18\x02 \x01(\fR\x04dataB\b\n" +
@@ -1603,52 +1800,56 @@ func file_tailrace_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_tailrace_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 16)
+var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_tailrace_v1_inference_proto_goTypes = []any{
 	(FinishReason)(0),        // 0: tailrace.v1.FinishReason
 	(*GenerateRequest)(nil),  // 1: tailrace.v1.GenerateRequest
-	(*TokenIds)(nil),         // 2: tailrace.v1.TokenIds
-	(*Chat)(nil),             // 3: tailrace.v1.Chat
-	(*ChatMessage)(nil),      // 4: tailrace.v1.ChatMessage
-	(*SamplingParams)(nil),   // 5: tailrace.v1.SamplingParams
-	(*Finish)(nil),           // 6: tailrace.v1.Finish
-	(*Logprobs)(nil),         // 7: tailrace.v1.Logprobs
-	(*GenerateResponse)(nil), // 8: tailrace.v1.GenerateResponse
-	(*PromptAccepted)(nil),   // 9: tailrace.v1.PromptAccepted
-	(*LogitsShape)(nil),      // 10: tailrace.v1.LogitsShape
-	(*PromptComputed)(nil),   // 11: tailrace.v1.PromptComputed
-	(*OutputDelta)(nil),      // 12: tailrace.v1.OutputDelta
-	(*LogitsChunk)(nil),      // 13: tailrace.v1.LogitsChunk
-	(*PromptLogprobs)(nil),   // 14: tailrace.v1.PromptLogprobs
-	(*TokenizeRequest)(nil),  // 15: tailrace.v1.TokenizeRequest
-	(*TokenizeResponse)(nil), // 16: tailrace.v1.TokenizeResponse
+	(*PostprocParams)(nil),   // 2: tailrace.v1.PostprocParams
+	(*PostprocResult)(nil),   // 3: tailrace.v1.PostprocResult
+	(*TokenIds)(nil),         // 4: tailrace.v1.TokenIds
+	(*Chat)(nil),             // 5: tailrace.v1.Chat
+	(*ChatMessage)(nil),      // 6: tailrace.v1.ChatMessage
+	(*SamplingParams)(nil),   // 7: tailrace.v1.SamplingParams
+	(*Finish)(nil),           // 8: tailrace.v1.Finish
+	(*Logprobs)(nil),         // 9: tailrace.v1.Logprobs
+	(*GenerateResponse)(nil), // 10: tailrace.v1.GenerateResponse
+	(*PromptAccepted)(nil),   // 11: tailrace.v1.PromptAccepted
+	(*LogitsShape)(nil),      // 12: tailrace.v1.LogitsShape
+	(*PromptComputed)(nil),   // 13: tailrace.v1.PromptComputed
+	(*OutputDelta)(nil),      // 14: tailrace.v1.OutputDelta
+	(*LogitsChunk)(nil),      // 15: tailrace.v1.LogitsChunk
+	(*PromptLogprobs)(nil),   // 16: tailrace.v1.PromptLogprobs
+	(*TokenizeRequest)(nil),  // 17: tailrace.v1.TokenizeRequest
+	(*TokenizeResponse)(nil), // 18: tailrace.v1.TokenizeResponse
 }
 var file_tailrace_v1_inference_proto_depIdxs = []int32{
-	2,  // 0: tailrace.v1.GenerateRequest.prompt_token_ids:type_name -> tailrace.v1.TokenIds
-	3,  // 1: tailrace.v1.GenerateRequest.chat:type_name -> tailrace.v1.Chat
-	5,  // 2: tailrace.v1.GenerateRequest.sampling_params:type_name -> tailrace.v1.SamplingParams
-	4,  // 3: tailrace.v1.Chat.messages:type_name -> tailrace.v1.ChatMessage
-	0,  // 4: tailrace.v1.Finish.reason:type_name -> tailrace.v1.FinishReason
-	9,  // 5: tailrace.v1.GenerateResponse.accepted:type_name -> tailrace.v1.PromptAccepted
-	11, // 6: tailrace.v1.GenerateResponse.computed:type_name -> tailrace.v1.PromptComputed
-	12, // 7: tailrace.v1.GenerateResponse.delta:type_name -> tailrace.v1.OutputDelta
-	13, // 8: tailrace.v1.GenerateResponse.logits:type_name -> tailrace.v1.LogitsChunk
-	14, // 9: tailrace.v1.GenerateResponse.prompt_logprobs:type_name -> tailrace.v1.PromptLogprobs
-	10, // 10: tailrace.v1.PromptAccepted.context_logits:type_name -> tailrace.v1.LogitsShape
-	10, // 11: tailrace.v1.PromptAccepted.generation_logits:type_name -> tailrace.v1.LogitsShape
-	7,  // 12: tailrace.v1.OutputDelta.logprobs:type_name -> tailrace.v1.Logprobs
-	6,  // 13: tailrace.v1.OutputDelta.finish:type_name -> tailrace.v1.Finish
-	7,  // 14: tailrace.v1.PromptLogprobs.rows:type_name -> tailrace.v1.Logprobs
-	3,  // 15: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
-	1,  // 16: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
-	15, // 17: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
-	8,  // 18: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
-	16, // 19: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
-	18, // [18:20] is the sub-list for method output_type
-	16, // [16:18] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	4,  // 0: tailrace.v1.GenerateRequest.prompt_token_ids:type_name -> tailrace.v1.TokenIds
+	5,  // 1: tailrace.v1.GenerateRequest.chat:type_name -> tailrace.v1.Chat
+	7,  // 2: tailrace.v1.GenerateRequest.sampling_params:type_name -> tailrace.v1.SamplingParams
+	2,  // 3: tailrace.v1.GenerateRequest.postproc_params:type_name -> tailrace.v1.PostprocParams
+	6,  // 4: tailrace.v1.Chat.messages:type_name -> tailrace.v1.ChatMessage
+	0,  // 5: tailrace.v1.Finish.reason:type_name -> tailrace.v1.FinishReason
+	11, // 6: tailrace.v1.GenerateResponse.accepted:type_name -> tailrace.v1.PromptAccepted
+	13, // 7: tailrace.v1.GenerateResponse.computed:type_name -> tailrace.v1.PromptComputed
+	14, // 8: tailrace.v1.GenerateResponse.delta:type_name -> tailrace.v1.OutputDelta
+	15, // 9: tailrace.v1.GenerateResponse.logits:type_name -> tailrace.v1.LogitsChunk
+	16, // 10: tailrace.v1.GenerateResponse.prompt_logprobs:type_name -> tailrace.v1.PromptLogprobs
+	12, // 11: tailrace.v1.PromptAccepted.context_logits:type_name -> tailrace.v1.LogitsShape
+	12, // 12: tailrace.v1.PromptAccepted.generation_logits:type_name -> tailrace.v1.LogitsShape
+	9,  // 13: tailrace.v1.OutputDelta.logprobs:type_name -> tailrace.v1.Logprobs
+	8,  // 14: tailrace.v1.OutputDelta.finish:type_name -> tailrace.v1.Finish
+	3,  // 15: tailrace.v1.OutputDelta.postprocess_results:type_name -> tailrace.v1.PostprocResult
+	9,  // 16: tailrace.v1.PromptLogprobs.rows:type_name -> tailrace.v1.Logprobs
+	5,  // 17: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
+	1,  // 18: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
+	17, // 19: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
+	10, // 20: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
+	18, // 21: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
+	20, // [20:22] is the sub-list for method output_type
+	18, // [18:20] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_tailrace_v1_inference_proto_init() }
@@ -1661,21 +1862,26 @@ func file_tailrace_v1_inference_proto_init() {
 		(*GenerateRequest_PromptTokenIds)(nil),
 		(*GenerateRequest_Chat)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[2].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[2].OneofWrappers = []any{
+		(*PostprocResult_Data)(nil),
+		(*PostprocResult_Text)(nil),
+		(*PostprocResult_Json)(nil),
+	}
 	file_tailrace_v1_inference_proto_msgTypes[4].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[5].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[6].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[7].OneofWrappers = []any{
 		(*Finish_StopString)(nil),
 		(*Finish_StopTokenId)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[7].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[9].OneofWrappers = []any{
 		(*GenerateResponse_Accepted)(nil),
 		(*GenerateResponse_Computed)(nil),
 		(*GenerateResponse_Delta)(nil),
 		(*GenerateResponse_Logits)(nil),
 		(*GenerateResponse_PromptLogprobs)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[12].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[14].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[14].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[16].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
@@ -1685,7 +1891,7 @@ func file_tailrace_v1_inference_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tailrace_v1_inference_proto_rawDesc), len(file_tailrace_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   16,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

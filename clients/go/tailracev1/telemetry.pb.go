@@ -787,7 +787,9 @@ type Totals struct {
 	// From a request's arrival to its end.
 	RequestLatency *Histogram `protobuf:"bytes,8,opt,name=request_latency,json=requestLatency,proto3" json:"request_latency,omitempty"`
 	// The length of an engine step.
-	StepLatency   *Histogram `protobuf:"bytes,9,opt,name=step_latency,json=stepLatency,proto3" json:"step_latency,omitempty"`
+	StepLatency *Histogram `protobuf:"bytes,9,opt,name=step_latency,json=stepLatency,proto3" json:"step_latency,omitempty"`
+	// Not a count but a level: bytes of shared memory that requests and clients' tensors hold now.
+	LogitsBytes   uint64 `protobuf:"varint,10,opt,name=logits_bytes,json=logitsBytes,proto3" json:"logits_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -883,6 +885,13 @@ func (x *Totals) GetStepLatency() *Histogram {
 		return x.StepLatency
 	}
 	return nil
+}
+
+func (x *Totals) GetLogitsBytes() uint64 {
+	if x != nil {
+		return x.LogitsBytes
+	}
+	return 0
 }
 
 // Durations, in seconds.
@@ -1755,7 +1764,7 @@ const file_tailrace_v1_telemetry_proto_rawDesc = "" +
 	"\tscheduled\x18\x05 \x01(\bR\tscheduled\x12\x16\n" +
 	"\x06paused\x18\x06 \x01(\bR\x06paused\x12!\n" +
 	"\foutput_index\x18\a \x01(\rR\voutputIndex\x12\x16\n" +
-	"\x06client\x18\b \x01(\rR\x06client\"\x85\x04\n" +
+	"\x06client\x18\b \x01(\rR\x06client\"\xa8\x04\n" +
 	"\x06Totals\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x04R\fpromptTokens\x12#\n" +
 	"\rcached_tokens\x18\x02 \x01(\x04R\fcachedTokens\x12)\n" +
@@ -1765,7 +1774,9 @@ const file_tailrace_v1_telemetry_proto_rawDesc = "" +
 	"\x0edropped_frames\x18\x06 \x01(\x04R\rdroppedFrames\x12E\n" +
 	"\x13time_to_first_token\x18\a \x01(\v2\x16.tailrace.v1.HistogramR\x10timeToFirstToken\x12?\n" +
 	"\x0frequest_latency\x18\b \x01(\v2\x16.tailrace.v1.HistogramR\x0erequestLatency\x129\n" +
-	"\fstep_latency\x18\t \x01(\v2\x16.tailrace.v1.HistogramR\vstepLatency\x1a;\n" +
+	"\fstep_latency\x18\t \x01(\v2\x16.tailrace.v1.HistogramR\vstepLatency\x12!\n" +
+	"\flogits_bytes\x18\n" +
+	" \x01(\x04R\vlogitsBytes\x1a;\n" +
 	"\rFinishedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"M\n" +
