@@ -10,9 +10,10 @@ PROMPT ?= Explain in two sentences what a tailrace is.
 run: $(VENV)/.installed
 	@$(BIN)/tailrace generate "$(PROMPT)"
 
-# Tests that need Go, Rust or grpcurl skip where those are missing, except in CI.
+# Tests that need Go, Rust or grpcurl skip where those are missing, except in CI. Two run at a time,
+# with one torch thread each: more threads than cores spin against each other.
 test: $(VENV)/.installed $(if $(shell command -v go),$(TOOLS)/grpcurl)
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed $(TOOLS)/buf
 	$(BIN)/ruff check

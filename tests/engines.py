@@ -50,6 +50,14 @@ class ScriptedEngine(NullEngine):
         super()._start(request, output)
 
 
+class ClockworkEngine(NullEngine):
+    """Known delays: a step with a new sequence takes 300 ms, and any other 50 ms."""
+
+    def step(self):
+        time.sleep(0.3 if self._waiting else 0.05 if self._scripts else 0)
+        return super().step()
+
+
 class BackwardEngine(ScriptedEngine):
     def add(self, request):
         super().add(request)

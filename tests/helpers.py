@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -59,8 +60,19 @@ def arenas(pid="self"):
     return sizes
 
 
-def our_sockets():
-    return {line.split()[-1] for line in Path("/proc/net/unix").read_text().splitlines() if "@tailrace-" in line}
+def names_held(*processes):
+    """What the processes could leave behind: the names of their Unix sockets, and their files in /dev/shm."""
+    names = set()
+    for process in processes:
+        names |= {socket.laddr for socket in process.net_connections("unix") if socket.laddr}
+        names |= set(re.findall(r"/dev/shm/\S+", Path(f"/proc/{process.pid}/maps").read_text()))
+        names |= {file.path for file in process.open_files() if file.path.startswith("/dev/shm/")}
+    return names
+
+
+def still_there(names):
+    bound = {line.split()[-1] for line in Path("/proc/net/unix").read_text().splitlines()}
+    return {name for name in names if name in bound or os.path.exists(name)}
 
 
 def idle_stats(llm):

@@ -1,5 +1,6 @@
 """gRPC server set-up. The only way to add a method puts it behind the HMAC check."""
 
+import asyncio
 import contextlib
 import functools
 import ipaddress
@@ -131,7 +132,7 @@ def _guard(
                 try:
                     await context.write(response)
                 except (grpc.aio.BaseError, TimeoutError):
-                    return  # The client has gone.
+                    raise asyncio.CancelledError from None  # The client has gone, and no status can follow.
 
     make = grpc.unary_stream_rpc_method_handler if streaming else grpc.unary_unary_rpc_method_handler
     return make(stream if streaming else unary, response_serializer=method.response.SerializeToString)

@@ -150,6 +150,8 @@ def test_tokenize_gives_the_ids_that_generate_uses(echo):
     assert tokenize(chat={"messages": messages}) == echo.chat(messages).prompt_token_ids
     with pytest.raises(RequestError, match="needs a prompt or chat"):
         tokenize()
+    with pytest.raises(RequestError, match="at most 1000000"):
+        tokenize(prompt="1" * 1_000_001)
 
 
 def test_a_generate_call_that_is_not_read_is_given_up_and_its_memory_freed():

@@ -16,7 +16,17 @@ from grpc import StatusCode
 
 from tailrace import LLM, EngineDeadError, LoadError, RequestError, SamplingParams
 from tests.engines import HANG, LONG_PREFILL
-from tests.helpers import FOREVER, arenas, idle_stats, is_gone, our_sockets, script, scripted_llm, wait_until
+from tests.helpers import (
+    FOREVER,
+    arenas,
+    idle_stats,
+    is_gone,
+    names_held,
+    script,
+    scripted_llm,
+    still_there,
+    wait_until,
+)
 from tests.serving import health, scripted_flags, serving
 
 ENDLESS = SamplingParams(max_tokens=FOREVER)
@@ -48,12 +58,12 @@ CALLER = """
 @pytest.mark.parametrize("stage", ["loading", "idle", "prefill", "decode", "shutdown"])
 @pytest.mark.parametrize("victim", ["caller", "worker", "postprocess worker"])
 def test_sigkill_of_each_process_at_each_stage(victim, stage):
-    before = our_sockets(), set(os.listdir("/dev/shm"))
     with script(CALLER, stage, stdin=subprocess.PIPE) as program:
         while program.stdout.readline() != stage + "\n":
             assert program.poll() is None
         caller = psutil.Process(program.pid)
         worker, helper = wait_until(lambda: len(family := caller.children(recursive=True)) == 2 and family)
+        names = names_held(caller, worker, helper)
         {"caller": caller, "worker": worker, "postprocess worker": helper}[victim].kill()
         if victim != "postprocess worker":
             wait_until(lambda: is_gone(worker.pid) and is_gone(helper.pid), 2)
@@ -69,8 +79,8 @@ def test_sigkill_of_each_process_at_each_stage(victim, stage):
                 )
                 assert said.startswith(kind) and "SIGKILL" in said
             assert program.returncode == 0 and is_gone(worker.pid)
-    wait_until(lambda: our_sockets() <= before[0], 2)
-    assert set(os.listdir("/dev/shm")) == before[1]
+    wait_until(lambda: not still_there(names), 2)
+    assert names or stage in ("starting", "loading")
 
 
 def test_a_stuck_step_fails_health_and_every_kind_of_waiter():

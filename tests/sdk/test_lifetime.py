@@ -18,7 +18,7 @@ import pytest
 from tailrace import LLM, EngineDeadError, KvCacheConfig, LoadError, SamplingParams
 from tailrace_rpc.methods import ABORT
 from tests.engines import CRASH, SPAWN
-from tests.helpers import FOREVER, is_gone, our_sockets, script, scripted_llm, wait_until
+from tests.helpers import FOREVER, is_gone, names_held, script, scripted_llm, still_there, wait_until
 
 ENDLESS = SamplingParams(max_tokens=FOREVER)
 
@@ -72,7 +72,6 @@ def test_case_2_a_program_exits_at_once_and_quietly(ending):
 
 @pytest.mark.parametrize("stage", ["starting", "loading", "idle", "generating", "both killed"])
 def test_cases_3_and_4_nothing_outlives_a_killed_caller(stage):
-    before = our_sockets(), set(os.listdir("/dev/shm"))
     source = """
         print("starting")
         llm = scripted_llm(pace=0.01, load_seconds=60 if sys.argv[1] == "loading" else 0)
@@ -88,12 +87,13 @@ def test_cases_3_and_4_nothing_outlives_a_killed_caller(stage):
             program.stdout.readline()
         family = wait_until(lambda: psutil.Process(program.pid).children(recursive=True))
         time.sleep(2 if stage == "loading" else 0)
+        names = names_held(psutil.Process(program.pid), *family)
         if stage == "both killed":
             family[0].kill()
         program.kill()
         wait_until(lambda: all(is_gone(process.pid) for process in family), 2)
-    wait_until(lambda: our_sockets() <= before[0], 2)
-    assert set(os.listdir("/dev/shm")) == before[1]
+    wait_until(lambda: not still_there(names), 2)
+    assert names or stage in ("starting", "loading")
 
 
 def test_case_3_holds_while_torch_is_being_imported(tiny_llama):

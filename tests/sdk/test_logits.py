@@ -10,7 +10,7 @@ import pytest
 from tailrace import SamplingParams
 from tailrace_shm.writer import WARM_BYTES
 from tailrace_tools.bench.null_engine import VOCAB_SIZE
-from tests.helpers import arenas, our_sockets, scripted_llm, wait_until
+from tests.helpers import arenas, names_held, scripted_llm, still_there, wait_until
 
 ROW = 4 * VOCAB_SIZE
 
@@ -68,7 +68,7 @@ def test_pages_go_back_beyond_a_small_reserve():
 @pytest.mark.parametrize("how", ["abort", "drop"])
 def test_case_4_an_aborted_or_dropped_request_leaves_nothing(how):
     gc.collect()
-    before = set(arenas()), our_sockets(), set(os.listdir("/dev/shm"))
+    before = set(arenas()), names_held(psutil.Process())
     with scripted_llm(pace=0.001) as llm:
         addresses = set()
         for _ in range(10):
@@ -79,7 +79,8 @@ def test_case_4_an_aborted_or_dropped_request_leaves_nothing(how):
             del output
             wait_until(lambda: not llm._proxy.ledger.requests)
         assert len(addresses) <= 3 and arena_bytes(llm) <= 3 * 32 * ROW
-    assert (set(arenas()), our_sockets() - before[1], set(os.listdir("/dev/shm"))) == (before[0], set(), before[2])
+        names = names_held(psutil.Process(), psutil.Process(llm.info.pids[0])) - before[1]
+    assert set(arenas()) <= before[0] and names and not still_there(names)
 
 
 def test_after_shutdown_a_kept_tensor_holds_only_its_own_pages():

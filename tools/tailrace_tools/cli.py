@@ -8,8 +8,10 @@ from tailrace import TailraceError
 from tailrace_tools import admin
 from tailrace_tools.bench.postprocess import postprocess
 from tailrace_tools.bench.routing import routing
+from tailrace_tools.bench.throughput import latency, throughput
 from tailrace_tools.bench.transport import transport
 from tailrace_tools.bench.watchers import watchers
+from tailrace_tools.datasets.synthetic import dataset
 from tailrace_tools.generate import generate
 from tailrace_tools.serve import serve
 from tailrace_tools.top import top
@@ -21,6 +23,10 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except TailraceError as error:
+            raise click.ClickException(str(error)) from error
+        except BrokenPipeError:  # click exits quietly, as `| head` expects.
+            raise
+        except OSError as error:
             raise click.ClickException(str(error)) from error
 
 
@@ -38,11 +44,16 @@ def main() -> None:
 
 
 @main.group()
-def bench() -> None:
+@click.option("--model", "-m", help="For throughput and latency, in the place where trtllm-bench takes it.")
+@click.pass_context
+def bench(context: click.Context, model: str | None) -> None:
     """Measure Tailrace."""
+    if model and context.invoked_subcommand not in ("throughput", "latency"):
+        raise click.UsageError("--model stands before the command only for throughput and latency")
+    context.obj = model
 
 
 for command in (generate, serve, top, admin.key, admin.token, admin.init, admin.reset_cache, admin.shutdown):
     main.add_command(command)
-for command in (transport, postprocess, watchers, routing):
+for command in (throughput, latency, dataset, transport, postprocess, watchers, routing):
     bench.add_command(command)

@@ -1,44 +1,87 @@
 """`tailrace generate`."""
 
+import json
 import sys
 import time
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
+from typing import IO, Any
 
 import click
 
-from tailrace import LLM, SamplingParams
-from tailrace_tools.options import DEFAULT_MODEL
+from tailrace import LLM, EngineDeadError, RequestError, RequestOutput, SamplingParams
+from tailrace_tools.datasets.rows import Row, read_rows
+from tailrace_tools.driver import Tally, check_outputs, conclude, drive
+from tailrace_tools.options import DEFAULT_MODEL, start_llm, worker_flags
+
+_PATH = click.Path(dir_okay=False, path_type=Path)
 
 
 @click.command()
-@click.argument("prompt")
+@click.argument("prompt", required=False)
 @click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A Hugging Face model name, or a folder.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the model's chat template.")
+@click.option(
+    "--input", "source", type=_PATH, help="Run a file of prompts instead: JSON Lines with prompt or input_ids."
+)
+@click.option("--output", type=_PATH, help="Where their results go, as JSON Lines. Default: standard output.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), default=256, show_default=True)
 @click.option("--temperature", type=float, help="Sample, rather than take the likeliest token.")
 @click.option("--top-p", type=float)
 @click.option("--seed", type=int)
-@click.option("--device", default="auto", show_default=True, help="auto, cpu, cuda or cuda:N.")
-@click.option("--dtype", default="auto", show_default=True, help="auto, float32, bfloat16 or float16.")
-def generate(prompt: str, model: str, raw: bool, device: str, dtype: str, **sampling: Any) -> None:
-    """Stream a reply to PROMPT (- reads it from standard input).
+@worker_flags
+def generate(prompt: str | None, model: str, raw: bool, source: Path | None, output: Path | None, **flags: Any) -> None:
+    """Stream a reply to PROMPT (- reads it from standard input), or run a file of prompts.
 
     The reply goes to standard output, and the timing line to standard error.
     """
-    if prompt == "-":
-        prompt = sys.stdin.read()
-    params = SamplingParams(**sampling)
-    with LLM(model, device=device, dtype=dtype) as llm:
-        began = time.perf_counter()
-        if raw or not llm.info.has_chat_template:
-            stream = llm.generate_async(prompt, params, streaming=True)
-        else:
-            stream = llm.chat_async([{"role": "user", "content": prompt}], params, streaming=True)
-        arrivals = []
-        for step in stream:
-            arrivals.append((time.perf_counter() - began, step.outputs[0].length))
-            click.echo(step.outputs[0].text_diff, nl=False)
-        click.echo()
+    if (prompt is None) == (source is None) or (output and not source):
+        raise click.UsageError("give either PROMPT, or --input FILE and perhaps --output FILE")
+    params = SamplingParams(**{name: flags[name] for name in ("max_tokens", "temperature", "top_p", "seed")})
+    if source is None:
+        text = sys.stdin.read() if prompt == "-" else prompt
+        with start_llm(model, flags) as llm:
+            _stream(llm, text, params, chat=llm.info.has_chat_template and not raw)
+        return
+    check_outputs(source, output)
+    rows = read_rows(source, output_tokens=params.max_tokens)
+    with start_llm(model, flags) as llm, click.open_file(output or "-", "w", encoding="utf-8") as file:
+        tally = _run_file(llm, rows, params, file, chat=llm.info.has_chat_template and not raw)
+    conclude(tally.problems, tally.interrupted)
+
+
+def _submit(llm: LLM, prompt: Any, params: SamplingParams, *, chat: bool, streaming: bool) -> RequestOutput:
+    if chat and isinstance(prompt, str):
+        return llm.chat_async([{"role": "user", "content": prompt}], params, streaming=streaming)
+    return llm.generate_async(prompt, params, streaming=streaming)
+
+
+def _stream(llm: LLM, prompt: str | None, params: SamplingParams, *, chat: bool) -> None:
+    began, arrivals = time.perf_counter(), []
+    for step in _submit(llm, prompt, params, chat=chat, streaming=True):
+        arrivals.append((time.perf_counter() - began, step.outputs[0].length))
+        click.echo(step.outputs[0].text_diff, nl=False)
+    click.echo()
     (first, early_tokens), (last, tokens) = arrivals[0], arrivals[-1]
     rate = (tokens - early_tokens) / (last - first) if tokens > early_tokens else tokens / last
     click.echo(f"[{tokens} tokens, time to first token {first * 1000:.0f} ms, {rate:.1f} tokens/s]", err=True)
+
+
+def _run_file(llm: LLM, rows: list[Row], params: SamplingParams, file: IO[str], *, chat: bool) -> Tally:
+    info = llm.info
+
+    def write(row: Row, **fields: Any) -> None:
+        shown = {"prompt": row.content} if isinstance(row.content, str) else {}
+        file.write(json.dumps({"task_id": row.task_id, **shown, **fields}, ensure_ascii=False) + "\n")
+        file.flush()
+
+    async def one(row: Row, start: float) -> None:
+        own = replace(params, max_tokens=row.output_tokens)
+        try:
+            (output,) = (await _submit(llm, row.prompt(info.vocab_size), own, chat=chat, streaming=False)).outputs
+        except (RequestError, EngineDeadError) as error:
+            write(row, error=str(error))
+            raise
+        write(row, text=output.text, output_ids=output.token_ids, finish_reason=output.finish_reason)
+
+    return drive(llm, rows, one, concurrency=4 * int(info.limits["max_batch_size"]))

@@ -1,11 +1,14 @@
 """Flags that several commands share."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
 from typing import Any, TypeVar
 
 import click
 
+from tailrace import LLM
 from tailrace._llm import worker_config
 from tailrace_rpc.channel import Channel
 from tailrace_rpc.keys import KEY_FILE_VARIABLE, load_key
@@ -51,7 +54,7 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
 ]
 
 
-def _apply(command: F, *decorators: Callable[[F], F]) -> F:
+def apply(command: F, *decorators: Callable[[F], F]) -> F:
     for decorator in reversed(decorators):
         command = decorator(command)
     return command
@@ -69,7 +72,7 @@ def worker_flags(command: F) -> F:
     custom = click.option(
         "--post-processor", "post_processors", multiple=True, metavar="NAME=MODULE:FUNCTION", help=about
     )
-    return _apply(command, *(option(*entry) for entry in _WORKER_FLAGS), custom)
+    return apply(command, *(option(*entry) for entry in _WORKER_FLAGS), custom)
 
 
 def llm_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -87,10 +90,17 @@ def llm_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def config_from_flags(model: str, flags: Mapping[str, Any]) -> WorkerConfig:
+    if (flags["engine"] or flags["post_processors"]) and os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # A console script, unlike `python`, does not look there.
     try:
         return worker_config({"model": model, **llm_arguments(flags)})
     except ValueError as error:
         raise click.UsageError(str(error)) from None
+
+
+def start_llm(model: str, flags: Mapping[str, Any], key_file: str | None = None) -> LLM:
+    config_from_flags(model, flags)  # For its usage errors.
+    return LLM(model, key_file=key_file, **llm_arguments(flags))
 
 
 def key_file_flag(command: F) -> F:
@@ -99,7 +109,7 @@ def key_file_flag(command: F) -> F:
 
 
 def connection_flags(command: F) -> F:
-    return _apply(
+    return apply(
         command,
         key_file_flag,
         click.option("--tls", is_flag=True, help="Use TLS, trusting the system's authorities."),

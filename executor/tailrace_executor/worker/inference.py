@@ -21,6 +21,8 @@ from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1 import inference_pb2 as pb
 from tailrace_shm import ArenaReader
 
+_MAX_TOKENIZED = 1_000_000  # So that the reply stays under 4 MiB.
+
 
 class _Gateway:
     """The client's end of that attachment."""
@@ -75,7 +77,10 @@ class InferenceService:
             raise RequestError("the request needs a prompt or chat")
         same = pb.GenerateRequest(**{kind: getattr(request, kind)})
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        return pb.TokenizeResponse(token_ids=await asyncio.to_thread(self._worker.loop.intake.tokenize, same, special))
+        ids = await asyncio.to_thread(self._worker.loop.intake.tokenize, same, special)
+        if len(ids) > _MAX_TOKENIZED:
+            raise RequestError(f"the text has {len(ids)} tokens; Tokenize returns at most {_MAX_TOKENIZED}")
+        return pb.TokenizeResponse(token_ids=ids)
 
     async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
         worker, aio = self._worker, asyncio.get_running_loop()

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import random
 import subprocess
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import click
 import grpc
@@ -17,6 +17,7 @@ from tailrace.v1 import inference_pb2, inference_pb2_grpc
 from tailrace_rpc.keys import load_key
 from tailrace_rpc.signing import make_token
 from tailrace_tools.bench.measure import print_table, scratch_key
+from tailrace_tools.datasets.synthetic import make_rows
 
 _PREFIXES, _PREFIX_TOKENS, _OWN_TOKENS, _OUTPUT_TOKENS = 8, 256, 16, 4
 _CONCURRENCY = 4
@@ -53,10 +54,9 @@ def routing(router: str, model: str, count: int) -> None:
     print_table(title, ["policy", "prompt tokens from the cache", "requests by worker", "requests/s"], lines)
 
 
-def _prompts(count: int, vocab_size: int) -> list[list[int]]:
-    pick = random.Random(0)
-    prefixes = [pick.choices(range(vocab_size), k=_PREFIX_TOKENS) for _ in range(_PREFIXES)]
-    return [pick.choice(prefixes) + pick.choices(range(vocab_size), k=_OWN_TOKENS) for _ in range(count)]
+def _prompts(count: int, vocab_size: int) -> list[Any]:
+    rows = make_rows(count, lambda _: _OWN_TOKENS, lambda _: _OUTPUT_TOKENS, vocab_size, _PREFIXES, _PREFIX_TOKENS)
+    return [row.content for row in rows]
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """`tailrace bench watchers`: what open Watch streams cost a busy engine."""
 
 import contextlib
-import json
 import threading
 import time
 from collections.abc import Iterator
@@ -16,7 +15,9 @@ from tailrace_rpc import methods
 from tailrace_rpc.channel import Channel, Stream
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.keys import load_key
+from tailrace_tools.bench.load import warm_up
 from tailrace_tools.bench.measure import print_table, scratch_key, verdict
+from tailrace_tools.datasets.rows import read_rows
 from tailrace_tools.options import DEFAULT_MODEL
 
 
@@ -26,23 +27,18 @@ from tailrace_tools.options import DEFAULT_MODEL
     "--dataset",
     required=True,
     type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="JSON Lines with input_ids and output_tokens.",
+    help="As for `bench throughput`.",
 )
 @click.option("--watchers", "count", type=click.IntRange(1), default=8, show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=4, show_default=True)
 def watchers(model: str, dataset: Path, count: int, rounds: int) -> None:
     """Compare tokens per second with and without watchers, half on stats and half on KV events."""
-    try:
-        rows = [json.loads(line) for line in dataset.read_text("utf-8-sig").splitlines() if line.strip()]
-        prompts = [row["input_ids"] for row in rows]
-        params = [SamplingParams(max_tokens=row["output_tokens"], ignore_eos=True) for row in rows]
-    except (ValueError, KeyError, TypeError) as error:
-        raise click.ClickException(
-            f"{dataset} must be JSON Lines with input_ids and output_tokens: {error!r}"
-        ) from None
+    rows = read_rows(dataset)
+    params = [SamplingParams(max_tokens=row.output_tokens, ignore_eos=True) for row in rows]
     rates: dict[int, list[float]] = {0: [], count: []}
     with scratch_key() as key_file, LLM(model, key_file=key_file) as llm:
-        llm.generate(prompts[:4], SamplingParams(max_tokens=4), use_tqdm=False, cache_salt="warm-up")
+        prompts = [row.prompt(llm.info.vocab_size) for row in rows]
+        warm_up(llm, 4)
         # Without, with, with, without: a machine that drifts favours neither.
         for turn, open_streams in enumerate(([0, count, count, 0] * rounds)[: 2 * rounds]):
             with _watching(llm.info.address, key_file, open_streams):

@@ -1,0 +1,127 @@
+import gzip
+import json
+from statistics import mean, median
+
+import pytest
+
+from tailrace_tools.datasets.records import DatasetError
+from tailrace_tools.datasets.rows import read_rows
+from tests.helpers import ROOT
+from tests.serving import tailrace
+
+ROWS = [
+    {"task_id": 0, "prompt": "héllo\u2028🦀", "input_ids": None, "output_tokens": 3},
+    {"task_id": 1, "prompt": None, "input_ids": [5, 6], "output_tokens": 10},
+]
+
+
+def lines(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
+
+
+CLEAN = lines(ROWS)
+SAVED = {
+    "BOM": CLEAN.encode("utf-8-sig"),
+    "CRLF": CLEAN.replace("\n", "\r\n").encode(),
+    "CR": CLEAN.replace("\n", "\r").encode(),
+    "UTF-16": CLEAN.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 with no BOM": CLEAN.encode("utf-16-le"),
+    "blank lines": ("\n \n" + CLEAN.replace("\n", "\n\n")).encode(),
+    "no last newline": CLEAN.strip().encode(),
+    "array": json.dumps(ROWS, indent=2).encode(),
+    "gzip": gzip.compress(CLEAN.encode("utf-16")),
+    "joined files": b"".join(lines([row]).encode("utf-8-sig") for row in ROWS),
+    "extra keys": lines(row | {"note": [1], "media_paths": None, "lora_request": None} for row in ROWS).encode(),
+    "quoted numbers": CLEAN.replace("[5, 6]", '["5", "6"]')
+    .replace(": 10", ': "10"')
+    .replace(": 1,", ': "1",')
+    .encode(),
+    "floats": CLEAN.replace("[5, 6]", "[5.0, 6.0]").replace(": 10", ": 10.0").encode(),
+    "no task_id": lines({key: row[key] for key in row if key != "task_id"} for row in ROWS).encode(),
+    "old name": CLEAN.replace("input_ids", "logits").encode(),
+}
+
+
+def read(tmp_path, data, **options):
+    (tmp_path / "d.jsonl").write_bytes(data if isinstance(data, bytes) else data.encode())
+    return read_rows(tmp_path / "d.jsonl", **options)
+
+
+@pytest.mark.parametrize("form", SAVED)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form):
+    rows = [(row.task_id, list(row.content), row.output_tokens) for row in read(tmp_path, SAVED[form])]
+    assert rows == [(0, list("héllo\u2028🦀"), 3), (1, [5, 6], 10)]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ('{"prompt": "a"}', "output_tokens is missing"),
+        ('{"prompt": "a", "output_tokens": 0}', "output_tokens must be a whole number, at least 1, not 0"),
+        ('{"prompt": "a", "output_tokens": 1.5}', "output_tokens must be"),
+        ('{"prompt": "a", "output_tokens": "1.000"}', "output_tokens must be"),
+        ('{"prompt": "a", "output_tokens": true}', "output_tokens must be"),
+        ('{"prompt": "a", "output_tokens": NaN}', "output_tokens must be"),
+        ('{"output_tokens": 1, "input_ids": []}', "the row needs prompt or input_ids"),
+        ('{"prompt": 7, "output_tokens": 1}', "prompt must be text"),
+        ('{"input_ids": [1, -2], "output_tokens": 1}', r"input_ids\[1\] must be"),
+        ('{"input_ids": [[1]], "output_tokens": 1}', r"input_ids\[0\] must be"),
+        ('{"input_ids": 4, "output_tokens": 1}', "input_ids must be a list"),
+        ('{"prompt": "a", "output_tokens": 1, "media_paths": ["a.png"]}', "media_paths is set, and images"),
+        ('{"prompt": "a", "output_tokens": 1, "lora_request": {"lora_name": "x"}}', "lora_request is set"),
+        ('{"hash_ids": [1], "input_length": 513, "output_length": 1}', "hash_ids has 1 ids"),
+        ('{"prompt": "a", "output_tokens": 1', "not JSON"),
+        ("[1, 2]", "a row must be a JSON object"),
+    ],
+)
+def test_a_bad_row_is_named_by_file_line_and_field(tmp_path, row, message):
+    with pytest.raises(DatasetError, match=rf"d\.jsonl, line 4: {message}"):
+        read(tmp_path, CLEAN + "\n" + row + "\n" + CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (b"\n", "has no rows"),
+        (json.dumps(ROWS)[:-1], "never closed"),
+        (gzip.compress(CLEAN.encode())[:-9], "cannot read"),
+        (b'\n{"prompt": "\xe9"}', "line 2: the bytes are not utf-8"),
+    ],
+)
+def test_a_bad_file(tmp_path, data, message):
+    with pytest.raises(DatasetError, match=message):
+        read(tmp_path, data)
+
+
+def test_equal_hash_ids_share_a_prefix_at_any_scale(tmp_path):
+    trace = [{"timestamp": 5, "input_length": 1100, "output_length": 40, "hash_ids": [0, ids, 9]} for ids in (1, 1, 2)]
+    rows = read(tmp_path, lines(trace), scale=1 / 16, timed=True)
+    first, same, other = (row.prompt(1000) for row in rows)
+    assert first == same and first[:32] == other[:32] and first[32:64] != other[32:64] and max(first) < 1000
+    assert (len(first), rows[0].output_tokens, rows[0].timestamp_ms) == (69, 2, 5)
+
+
+@pytest.mark.skipif(not (ROOT.parent / "shared").exists(), reason="the workloads are not beside the checkout")
+def test_the_real_workloads():
+    mixed, trace = (
+        read_rows(ROOT.parent / f"shared/workloads/{name}.jsonl") for name in ("mixed", "mooncake_conversation")
+    )
+    assert (sum(len(row.content) for row in mixed), sum(row.output_tokens for row in mixed)) == (5324, 2431)
+    assert len(trace) == 12_031 and len(trace[0].prompt(100)) == 6758
+
+
+def test_synthetic_datasets(tmp_path):
+    def make(*flags):
+        return read(tmp_path, tailrace("bench", "dataset", "--num_requests", 500, *flags).stdout)
+
+    rows = make(
+        "--input-tokens", "uniform:5,9", "--output-tokens", "normal:50,5", "--prefix-tokens", 20, "--prefixes", 3
+    )
+    assert {len(row.content) for row in rows} == set(range(25, 30)) and 49 < mean(
+        row.output_tokens for row in rows
+    ) < 51
+    assert len({tuple(row.content[:20]) for row in rows}) == 3 < len({tuple(row.content) for row in rows})
+    rows = make("--input-tokens", 7, "--output-tokens", "lognormal:100,1", "--vocab-size", 10)
+    assert {token for row in rows for token in row.content} == set(range(10))
+    assert 85 < median(row.output_tokens for row in rows) < 115 < mean(row.output_tokens for row in rows)
+    assert "uniform:LEAST,MOST" in tailrace("bench", "dataset", "--input-tokens", "uniform:9,5").stderr

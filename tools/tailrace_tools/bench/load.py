@@ -1,0 +1,107 @@
+"""The load generator: one measured run of a dataset."""
+
+import itertools
+import random
+import secrets
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from tailrace import LLM, RequestError, SamplingParams
+from tailrace_tools.datasets.rows import Row
+from tailrace_tools.driver import Tally, drive
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    """One finished request. Times are seconds from the run's start."""
+
+    task_id: Any
+    start: float
+    first: float | None  # None without streaming.
+    end: float
+    input_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+    @property
+    def latency_ms(self) -> float:
+        return 1000 * (self.end - self.start)
+
+    @property
+    def ttft_ms(self) -> float | None:
+        return None if self.first is None else 1000 * (self.first - self.start)
+
+    @property
+    def tpot_ms(self) -> float | None:
+        if self.first is None or self.output_tokens < 2:
+            return None
+        return 1000 * (self.end - self.first) / (self.output_tokens - 1)
+
+
+@dataclass
+class Run:
+    concurrency: int | None
+    began_at: float = field(default_factory=time.time)
+    ended_at: float = 0.0
+    timings: list[Timing] = field(default_factory=list)
+    outputs: list[dict[str, Any]] = field(default_factory=list)  # Only when they are to be kept.
+    tally: Tally = field(default_factory=lambda: Tally(0))
+
+
+def poisson_arrivals(rate: float, seed: int) -> Iterator[float]:
+    pick = random.Random(seed)
+    return itertools.accumulate((pick.expovariate(rate) for _ in itertools.count()), initial=0.0)
+
+
+def trace_arrivals(rows: Sequence[Row], speed: float) -> Iterator[float]:
+    return (((row.timestamp_ms or 0) - (rows[0].timestamp_ms or 0)) / 1000 / speed for row in rows)
+
+
+def warm_up(llm: LLM, count: int) -> None:
+    """With prompts of its own, under a salt of its own, so that no measured prompt is cached."""
+    info, pick = llm.info, random.Random()
+    length = min(16, int(info.limits["max_input_len"]), int(info.limits["max_num_tokens"]))
+    prompts = [pick.choices(range(info.vocab_size), k=length) for _ in range(count)]
+    llm.generate(
+        prompts, SamplingParams(max_tokens=4, ignore_eos=True), use_tqdm=False, cache_salt=secrets.token_hex(8)
+    )
+
+
+def measure(
+    llm: LLM,
+    rows: Sequence[Row],
+    concurrency: int | None,
+    arrivals: Iterator[float] | None,
+    *,
+    streaming: bool,
+    keep_outputs: bool,
+) -> Run:
+    run, zero, vocab_size = Run(concurrency), time.perf_counter(), llm.info.vocab_size
+    salt = secrets.token_hex(8)  # Rows share prefixes with each other, and none with an earlier run.
+
+    async def one(row: Row, start: float) -> None:
+        params = SamplingParams(max_tokens=row.output_tokens, ignore_eos=True)
+        result = llm.generate_async(row.prompt(vocab_size), params, cache_salt=salt, streaming=streaming)
+        first = None
+        if streaming:  # Only the first step and the end are timed, so the steps between need not wake us.
+            await anext(result)
+            first = time.perf_counter() - zero
+        (output,) = (await result).outputs
+        end = time.perf_counter() - zero
+        if output.length != row.output_tokens:
+            raise RequestError(
+                f"the output ended at {output.length} of {row.output_tokens} tokens: "
+                "prompt and output do not fit in max_seq_len or the KV cache"
+            )
+        counts = len(result.prompt_token_ids), result.cached_tokens, output.length
+        run.timings.append(Timing(row.task_id, start - zero, first, end, *counts))
+        if keep_outputs:
+            run.outputs.append({"task_id": row.task_id, "output_ids": output.token_ids, "text": output.text})
+
+    run.tally = drive(
+        llm, rows, one, concurrency, arrivals, f"Concurrency {concurrency}" if concurrency else "Requests"
+    )
+    run.ended_at = time.time()
+    return run

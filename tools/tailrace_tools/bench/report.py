@@ -1,0 +1,133 @@
+"""A run's figures, under trtllm-bench's names and definitions, and as tables."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import Any
+
+from tailrace import WorkerInfo
+from tailrace_tools.bench.load import Run, Timing
+from tailrace_tools.bench.measure import print_table
+
+Report = dict[str, Any]
+
+_SHARES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99}
+
+
+def percentiles(values: Iterable[float | None]) -> dict[str, float] | None:
+    """Each at sorted index floor(n * q). None where nothing was measured."""
+    if not (ordered := sorted(value for value in values if value is not None)):
+        return None
+    ranks = {name: ordered[len(ordered) * share // 100] for name, share in _SHARES.items()}
+    return ranks | {"minimum": ordered[0], "maximum": ordered[-1], "average": fmean(ordered)}
+
+
+def build_report(run: Run, info: WorkerInfo, dataset_path: str | None) -> Report:
+    """Figures are over the requests that finished. With none, there are no sections that would need them."""
+    limits, tally = info.limits, run.tally
+    report: Report = {
+        "engine": {
+            "model": info.model,
+            "version": info.versions["tailrace"],
+            "backend": "pytorch",
+            "dtype": info.dtype,
+        },
+        "world_info": {
+            "tp_size": 1,
+            "world_size": 1,
+            "max_batch_size": limits["max_batch_size"],
+            "max_num_tokens": limits["max_num_tokens"],
+        },
+        "request_info": {"num_requests": len(run.timings)},
+        "dataset": {"num_requests": tally.total, "dataset_path": dataset_path},
+        "run": {
+            "concurrency": run.concurrency or -1,
+            "transport": info.transport,
+            "interrupted": tally.interrupted,
+            "num_failed": tally.failed,
+            "failures": [
+                {"cause": group.cause, "count": len(group.task_ids), "task_ids": group.task_ids}
+                for group in tally.failures.values()
+            ],
+        },
+    }
+    if run.timings:
+        _add_figures(report, run.timings)
+    return report
+
+
+def _add_figures(report: Report, timings: Sequence[Timing]) -> None:
+    seconds = max(each.end for each in timings) - min(each.start for each in timings)
+    inputs, outputs = [each.input_tokens for each in timings], [each.output_tokens for each in timings]
+    latencies = [each.latency_ms for each in timings]
+    report["request_info"].update(
+        avg_num_concurrent_requests=sum(latencies) / 1000 / seconds,
+        avg_input_length=fmean(inputs),
+        avg_output_length=fmean(outputs),
+    )
+    report["dataset"].update(isl_stats=percentiles(inputs), osl_stats=percentiles(outputs))
+    report["run"]["cache_hit_rate"] = sum(each.cached_tokens for each in timings) / sum(inputs)
+    report["performance"] = {
+        "total_latency_ms": 1000 * seconds,
+        "avg_request_latency_ms": fmean(latencies),
+        "request_throughput_req_s": len(timings) / seconds,
+        "system_output_throughput_tok_s": sum(outputs) / seconds,
+        "system_total_throughput_tok_s": (sum(inputs) + sum(outputs)) / seconds,
+        "output_throughput_per_user_tok_s": fmean(1000 * each.output_tokens / each.latency_ms for each in timings),
+        "request_latency_percentiles_ms": percentiles(latencies),
+    }
+    if ttft := percentiles(each.ttft_ms for each in timings):
+        tpot = percentiles(each.tpot_ms for each in timings)
+        report["streaming_metrics"] = {
+            "avg_ttft_ms": ttft["average"],
+            "avg_tpot_ms": tpot and tpot["average"],
+            "token_output_speed_tok_s": 1000 / tpot["average"] if tpot and tpot["average"] else None,
+            "ttft_percentiles": ttft,
+            "tpot_percentiles": tpot,
+        }
+
+
+def describe_request(timing: Timing) -> dict[str, Any]:
+    names = ("task_id", "input_tokens", "cached_tokens", "output_tokens", "ttft_ms", "tpot_ms", "latency_ms")
+    return {name: getattr(timing, name) for name in names} | {"start_ms": 1000 * timing.start}
+
+
+def print_report(report: Report) -> None:
+    if "performance" not in report:
+        return
+    performance, requests, streaming = (
+        report["performance"],
+        report["request_info"],
+        report.get("streaming_metrics", {}),
+    )
+    lines = [
+        ["Requests finished", f"{requests['num_requests']:,} of {report['dataset']['num_requests']:,}"],
+        ["Time, s", f"{performance['total_latency_ms'] / 1000:,.2f}"],
+        [
+            "Tokens in and out, on average",
+            f"{requests['avg_input_length']:,.0f} and {requests['avg_output_length']:,.0f}",
+        ],
+        ["Requests in flight, on average", f"{requests['avg_num_concurrent_requests']:,.1f}"],
+        ["Requests/s", f"{performance['request_throughput_req_s']:,.2f}"],
+        ["Output tokens/s", f"{performance['system_output_throughput_tok_s']:,.1f}"],
+        ["Total tokens/s", f"{performance['system_total_throughput_tok_s']:,.1f}"],
+        ["Cache hit rate", f"{report['run']['cache_hit_rate']:.1%}"],
+    ]
+    print_table("", [report["engine"]["model"], ""], lines)
+    spreads = {
+        "TTFT": streaming.get("ttft_percentiles"),
+        "TPOT": streaming.get("tpot_percentiles"),
+        "Request latency": performance["request_latency_percentiles_ms"],
+    }
+    columns = ["average", "minimum", *_SHARES, "maximum"]
+    lines = [[name, *(f"{spread[column]:,.1f}" for column in columns)] for name, spread in spreads.items() if spread]
+    print_table("", ["ms", *columns], lines)
+
+
+def print_sweep(reports: Sequence[Report]) -> None:
+    lines = []
+    for report in (report for report in reports if "performance" in report):
+        performance, concurrency = report["performance"], report["run"]["concurrency"]
+        latency = performance["request_latency_percentiles_ms"]
+        figures = performance["system_output_throughput_tok_s"], latency["p50"], latency["p99"]
+        lines.append([str(concurrency) if concurrency > 0 else "no limit", *(f"{figure:,.1f}" for figure in figures)])
+    print_table("", ["concurrency", "output tokens/s", "p50 latency, ms", "p99 latency, ms"], lines)

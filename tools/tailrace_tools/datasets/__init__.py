@@ -1,0 +1,1 @@
+"""Reading and making files of requests."""

@@ -1,0 +1,146 @@
+"""The rows of a dataset: trtllm-bench's JSON Lines, or a Mooncake trace."""
+
+import contextlib
+import json
+import math
+import random
+import re
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from tailrace_tools.datasets.records import DatasetError, read_records
+
+_TRACE_BLOCK = 512  # Prompt tokens for each hash id.
+_LARGEST = 2**31 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class TracePrompt:
+    """A prompt of which only the length and the sharing are known."""
+
+    hash_ids: Sequence[int]
+    block: int
+    length: int
+
+    def __len__(self) -> int:
+        return self.length
+
+    def tokens(self, vocab_size: int) -> list[int]:
+        blocks = (random.Random(str(each)).choices(range(vocab_size), k=self.block) for each in self.hash_ids)
+        return list(islice((token for block in blocks for token in block), self.length))
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    task_id: Any
+    content: str | Sequence[int] | TracePrompt
+    output_tokens: int
+    timestamp_ms: float | None = None
+
+    def prompt(self, vocab_size: int) -> str | Sequence[int]:
+        return self.content.tokens(vocab_size) if isinstance(self.content, TracePrompt) else self.content
+
+
+def read_rows(
+    path: Path, *, limit: int = 0, scale: float = 1, output_tokens: int | None = None, timed: bool = False
+) -> list[Row]:
+    """The first `limit` rows, or all for 0. `scale` shrinks a trace; `output_tokens` is for rows that give none."""
+    rows: list[Row] = []
+    for line, record in islice(read_records(path), limit or None):
+        try:
+            rows.append(_row(record, len(rows), scale, output_tokens, timed))
+        except ValueError as error:
+            raise DatasetError(f"{path}, line {line}: {error}") from None
+    if not rows:
+        raise DatasetError(f"{path} has no rows")
+    return rows
+
+
+def _row(record: Any, number: int, scale: float, output_tokens: int | None, timed: bool) -> Row:
+    if isinstance(record, str) and output_tokens:
+        record = {"prompt": record}
+    if not isinstance(record, dict):
+        raise ValueError(f"a row must be a JSON object with prompt or input_ids, not {json.dumps(record):.40}")
+    # Null, "" and [] are all ways to write that a field is not used.
+    fields = {name.strip().lower(): value for name, value in record.items() if value not in (None, "", [], {})}
+    for name, what in (("media_paths", "images and other media"), ("lora_request", "LoRA adapters")):
+        if name in fields:
+            raise ValueError(f"{name} is set, and {what} are not supported yet")
+    timestamp = _number(fields, "timestamp", 0) if timed else None
+    task_id = fields.get("task_id", number)
+    if isinstance(task_id, str) and task_id.isascii() and task_id.isdigit() and str(int(task_id)) == task_id:
+        task_id = int(task_id)
+    if "hash_ids" in fields and not fields.keys() & {"prompt", "input_ids"}:
+        count = max(round(_whole(fields, "output_length", 1) * scale), 1)
+        return Row(task_id, _trace_prompt(fields, scale), count, timestamp)
+    if scale != 1:
+        raise ValueError("--scale is for Mooncake traces, and this row has a prompt of its own")
+    count = output_tokens if output_tokens and "output_tokens" not in fields else _whole(fields, "output_tokens", 1)
+    return Row(task_id, _content(fields), count, timestamp)
+
+
+def _content(fields: dict[str, Any]) -> str | Sequence[int]:
+    for name in ("input_ids", "logits"):  # Older files have the second name.
+        if name in fields:
+            return array("i", _whole_list(fields, name, _LARGEST))
+    if not isinstance(prompt := fields.get("prompt"), str):
+        raise ValueError(
+            "the row needs prompt or input_ids" if prompt is None else f"prompt must be text, not {prompt!r:.40}"
+        )
+    try:
+        prompt.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"prompt has half of a surrogate pair at character {error.start}") from None
+    return prompt
+
+
+def _trace_prompt(fields: dict[str, Any], scale: float) -> TracePrompt:
+    length, hash_ids = _whole(fields, "input_length", 1), _whole_list(fields, "hash_ids", math.inf)
+    if len(hash_ids) * _TRACE_BLOCK < length:
+        raise ValueError(
+            f"hash_ids has {len(hash_ids)} ids; input_length {length} needs one for each {_TRACE_BLOCK} tokens"
+        )
+    block = max(round(_TRACE_BLOCK * scale), 1)
+    return TracePrompt(hash_ids, block, -(-length * block // _TRACE_BLOCK))
+
+
+def _as_number(value: Any) -> float | None:
+    if isinstance(value, str) and not re.fullmatch(r"\s*[1-9]\d{0,2}\.000\s*", value):  # One, or a thousand?
+        for parse in (int, float):
+            with contextlib.suppress(ValueError):
+                return parse(value)
+    return value if type(value) in (int, float) else None
+
+
+def _number(fields: dict[str, Any], name: str, least: int, *, whole: bool = False) -> float:
+    if name not in fields:
+        raise ValueError(f"{name} is missing")
+    number = _as_number(fields[name])
+    if number is None or not least <= number < math.inf or (whole and (number % 1 or number > _LARGEST)):
+        raise ValueError(f"{name} must be a {'whole ' * whole}number, at least {least}, not {fields[name]!r:.40}")
+    return number
+
+
+def _whole(fields: dict[str, Any], name: str, least: int) -> int:
+    return int(_number(fields, name, least, whole=True))
+
+
+def _whole_list(fields: dict[str, Any], name: str, most: float) -> list[int]:
+    values = fields[name]
+    if isinstance(values, str):  # A spreadsheet keeps a list as text.
+        with contextlib.suppress(ValueError):
+            values = json.loads(values)
+    if not isinstance(values, list) or not values:
+        raise ValueError(f"{name} must be a list of whole numbers, not {fields[name]!r:.40}")
+    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) <= most:
+        return values
+    numbers = []
+    for place, value in enumerate(values):
+        if (number := _as_number(value)) is None or not 0 <= number <= most or number % 1 != 0:
+            raise ValueError(f"{name}[{place}] must be a whole number, at least 0, not {value!r:.40}")
+        numbers.append(int(number))
+    return numbers

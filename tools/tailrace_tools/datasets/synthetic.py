@@ -1,0 +1,87 @@
+"""`tailrace bench dataset`: rows of random token ids."""
+
+import json
+import math
+import random
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+import click
+
+from tailrace_tools.datasets.rows import Row
+
+Lengths = Callable[[random.Random], int]
+
+
+class _Lengths(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+    name = "lengths"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Lengths:
+        kind, _, rest = str(value).rpartition(":")
+        try:
+            numbers = [float(part) for part in rest.split(",")]
+        except ValueError:
+            numbers = []
+        match kind, numbers if all(0 <= number < 2**31 for number in numbers) else []:
+            case "", [count] if count >= 1 and count.is_integer():
+                return lambda pick: int(count)
+            case "uniform", [least, most] if 1 <= least <= most:
+                return lambda pick: pick.randint(int(least), int(most))
+            case "normal", [mean, deviation] if mean >= 1:
+                return lambda pick: max(round(pick.gauss(mean, deviation)), 1)
+            case "lognormal", [median, sigma] if median >= 1 and sigma <= 3:
+                return lambda pick: max(round(pick.lognormvariate(math.log(median), sigma)), 1)
+        raise click.BadParameter(
+            f"{value!r} is not N, uniform:LEAST,MOST, normal:MEAN,DEVIATION or lognormal:MEDIAN,SIGMA", ctx, param
+        )
+
+
+def make_rows(
+    count: int,
+    inputs: Lengths,
+    outputs: Lengths,
+    vocab_size: int,
+    prefixes: int = 0,
+    prefix_tokens: int = 0,
+    seed: int = 0,
+) -> Iterator[Row]:
+    pick, vocabulary = random.Random(seed), range(vocab_size)
+    shared = [pick.choices(vocabulary, k=prefix_tokens) for _ in range(prefixes)] or [[]]
+    for number in range(count):
+        yield Row(number, pick.choice(shared) + pick.choices(vocabulary, k=inputs(pick)), outputs(pick))
+
+
+@click.command()
+@click.option("--num-requests", type=click.IntRange(1), default=100, show_default=True)
+@click.option(
+    "--input-tokens", type=_Lengths(), default="128", show_default=True, help="Of each prompt, after its prefix."
+)
+@click.option("--output-tokens", type=_Lengths(), default="128", show_default=True)
+@click.option(
+    "--prefix-tokens", type=click.IntRange(0), default=0, help="Start each prompt with a shared prefix this long."
+)
+@click.option("--prefixes", type=click.IntRange(1), help="How many such prefixes there are. Default: 1.")
+@click.option(
+    "--vocab-size", type=click.IntRange(1), default=32000, show_default=True, help="Token ids stay below this."
+)
+@click.option("--seed", type=int, default=0, show_default=True)
+@click.option("--output", type=click.File("w"), default="-", help="Default: standard output.")
+def dataset(
+    num_requests: int,
+    input_tokens: Lengths,
+    output_tokens: Lengths,
+    prefix_tokens: int,
+    prefixes: int | None,
+    vocab_size: int,
+    seed: int,
+    output: IO[str],
+) -> None:
+    """Make a synthetic dataset in trtllm-bench's format.
+
+    Lengths are N, uniform:LEAST,MOST, normal:MEAN,DEVIATION or lognormal:MEDIAN,SIGMA.
+    """
+    if prefixes and not prefix_tokens:
+        raise click.UsageError("--prefixes needs --prefix-tokens")
+    for row in make_rows(num_requests, input_tokens, output_tokens, vocab_size, prefixes or 1, prefix_tokens, seed):
+        record = {"task_id": row.task_id, "prompt": None, "input_ids": row.content, "output_tokens": row.output_tokens}
+        output.write(json.dumps(record, separators=(",", ":")) + "\n")
