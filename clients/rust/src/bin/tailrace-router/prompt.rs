@@ -1,0 +1,102 @@
+//! A request's prompt, as a worker's cache will see it.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, LazyLock};
+
+use tailrace::v1::{GenerateRequest, TokenizeRequest, generate_request, tokenize_request};
+
+/// One for each full block of a prompt, covering all before it. A collision costs only a poor choice of worker.
+pub type Fingerprints = Arc<[u64]>;
+
+static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+
+/// The default is a prompt that is cached nowhere, and so goes by load alone.
+#[derive(Default)]
+pub struct Prompt {
+    tokens: Vec<i32>,
+    pub salt: String,
+    /// Logits and logprobs of the prompt need every position computed.
+    recomputed: bool,
+}
+
+pub enum Input {
+    Tokens(Vec<i32>),
+    Text(TokenizeRequest),
+}
+
+impl Input {
+    pub fn take(request: &mut GenerateRequest) -> Self {
+        let input = match request.input.take() {
+            None => return Self::Tokens(Vec::new()),
+            Some(generate_request::Input::PromptTokenIds(tokens)) => return Self::Tokens(tokens.ids),
+            Some(generate_request::Input::Prompt(text)) => tokenize_request::Input::Prompt(text),
+            Some(generate_request::Input::Chat(chat)) => tokenize_request::Input::Chat(chat),
+        };
+        let add_special_tokens = request.sampling_params.as_ref().and_then(|params| params.add_special_tokens);
+        Self::Text(TokenizeRequest { input: Some(input), add_special_tokens })
+    }
+}
+
+impl Prompt {
+    /// Bad options are left for the worker to refuse.
+    pub fn new(mut tokens: Vec<i32>, request: GenerateRequest) -> Self {
+        let params = request.sampling_params.unwrap_or_default();
+        if let Some(kept) = params.truncate_prompt_tokens.and_then(|kept| usize::try_from(kept).ok()) {
+            tokens.drain(..tokens.len().saturating_sub(kept));
+        }
+        let recomputed = params.return_context_logits || params.prompt_logprobs.is_some();
+        Self { tokens, salt: request.cache_salt, recomputed }
+    }
+
+    /// The tokens that a cache could stand in for. The last one is always computed.
+    pub fn reusable(&self) -> &[i32] {
+        match self.tokens.split_last() {
+            Some((_, rest)) if !self.recomputed => rest,
+            _ => &[],
+        }
+    }
+
+    /// A block size of 0 is a worker with no cache.
+    pub fn fingerprints(&self, tokens_per_block: usize) -> Fingerprints {
+        if tokens_per_block == 0 {
+            return Fingerprints::default();
+        }
+        let mut chain = HASHER.hash_one(&self.salt);
+        let link = |block| {
+            chain = HASHER.hash_one((chain, block));
+            chain
+        };
+        self.tokens.chunks_exact(tokens_per_block).map(link).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tailrace::v1::SamplingParams;
+
+    use super::*;
+
+    fn prompt(tokens: &[i32], salt: &str, params: SamplingParams) -> Prompt {
+        let request = GenerateRequest { input: None, sampling_params: Some(params), cache_salt: salt.into() };
+        Prompt::new(tokens.into(), request)
+    }
+
+    #[test]
+    fn only_what_the_worker_would_reuse_counts() {
+        let truncated = |kept| SamplingParams { truncate_prompt_tokens: Some(kept), ..Default::default() };
+        assert_eq!(prompt(&[1, 2, 3, 4], "", truncated(3)).reusable(), [2, 3]);
+        assert_eq!(prompt(&[1, 2, 3, 4], "", truncated(9)).reusable(), [1, 2, 3]);
+        assert_eq!(prompt(&[1, 2, 3, 4], "", truncated(-1)).reusable(), [1, 2, 3]);
+        let scored = SamplingParams { prompt_logprobs: Some(0), ..Default::default() };
+        assert!(prompt(&[1, 2, 3, 4], "", scored).reusable().is_empty());
+    }
+
+    #[test]
+    fn a_fingerprint_covers_the_salt_and_all_earlier_blocks() {
+        let of = |tokens: &[i32], salt| prompt(tokens, salt, SamplingParams::default()).fingerprints(2);
+        let plain = of(&[1, 2, 3, 4], "");
+        assert_eq!(of(&[1, 2, 3, 4, 5], ""), plain);
+        assert_ne!(of(&[0, 2, 3, 4], "")[1], plain[1]);
+        assert_ne!(of(&[1, 2, 3, 4], "salt")[1], plain[1]);
+    }
+}
