@@ -77,7 +77,8 @@ class Caller:
     """Calls Inference with a token, on a worker or a router alike."""
 
     def __init__(self, address, ca=None):
-        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+        # With its probes, gRPC would buffer whole replies for a caller that reads nothing.
+        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1), ("grpc.http2.bdp_probe", 0)]
         if ca:
             self.channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(ca.read_bytes()), options)
         else:
@@ -410,11 +411,12 @@ def test_cancelling_before_any_reply_frees_the_worker_too(stack):
 
 def test_callers_that_stop_reading_hold_up_nobody_else(pair):
     with routing(pair[:1]) as router:
-        idlers = [Caller(router.address) for _ in range(8)]
-        calls = [idler.start(new_tokens(100), return_context_logits=True) for idler in idlers]
-        assert all(next(call).HasField("accepted") for call in calls)
-        time.sleep(1)
-        assert router.caller.generate([5, 6], max_tokens=2).tokens == [5, 6]
+        idlers = [Caller(router.address) for _ in range(24)]
+        calls = [idler.start(new_tokens(50), return_context_logits=True) for idler in idlers]
+        assert all(map(worker_of, calls))
+        time.sleep(2)  # For their logits, 9 MiB each, to fill every buffer on the way.
+        # This deadline comes long before theirs, which would free the way.
+        assert list(router.caller.stub.Generate(request([5]), metadata=router.caller.metadata, timeout=10))
 
 
 def test_only_a_good_token_with_the_generate_scope_is_let_in(router):
