@@ -1,5 +1,6 @@
 """Post-processors for tests. Workers import this module by name."""
 
+import asyncio
 import os
 import sys
 import time
@@ -46,5 +47,7 @@ def misbehave(output, tokenizer, args, state):
             time.sleep(3600)
         if args == "exit":
             sys.exit(3)
+        if args == "cancel":
+            raise asyncio.CancelledError
         raise KeyError("no such luck")
     return "fine"

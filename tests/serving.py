@@ -1,6 +1,8 @@
 """Running `tailrace serve`, and the outside tools that talk to it."""
 
 import contextlib
+import datetime
+import ipaddress
 import os
 import re
 import shutil
@@ -9,6 +11,9 @@ from dataclasses import dataclass
 
 import grpc
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.helpers import ROOT, TAILRACE, scripted
@@ -72,3 +77,18 @@ def health(address, service):
     with grpc.insecure_channel(address) as channel:
         answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service), timeout=20)
     return answer.status == answer.SERVING
+
+
+def self_signed(folder):
+    """The files of a certificate for localhost and 127.0.0.1, and of its private key."""
+    key, now, day = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
+    name = x509.Name.from_rfc4514_string("CN=worker")
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
+    addresses = x509.SubjectAlternativeName(
+        [x509.DNSName("localhost"), x509.IPAddress(ipaddress.ip_address("127.0.0.1"))]
+    )
+    certificate = builder.add_extension(addresses, critical=False).sign(key, hashes.SHA256())
+    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
+    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
+    (folder / "key.pem").write_bytes(key.private_bytes(pem, pkcs8, serialization.NoEncryption()))
+    return folder / "cert.pem", folder / "key.pem"

@@ -45,7 +45,7 @@ class KeyFileError(TailraceError):
 
 def describe(error: BaseException) -> str:
     """An exception as one short message for a person."""
-    text = str(error).strip()
+    text = str(error).strip().encode(errors="backslashreplace").decode()  # Protobuf refuses a lone surrogate.
     if len(text) > 600:
         text = text[:600] + " ..."
     if isinstance(error, TailraceError):

@@ -17,7 +17,7 @@ from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tailrace_rpc.channel import FROM_WORKER, KEEPALIVE
-from tailrace_rpc.errors import RequestError, TailraceError, describe
+from tailrace_rpc.errors import EngineDeadError, RequestError, TailraceError, describe
 from tailrace_rpc.limits import MAX_PROMPT_BYTES
 from tailrace_rpc.methods import SERVICES, Method
 from tailrace_rpc.signing import Verifier
@@ -144,7 +144,10 @@ async def _as_status(method: Method[Any, Any], context: Context) -> AsyncIterato
     try:
         yield
     except RequestError as error:
-        await context.abort(error.code, str(error).encode()[-2000:].decode(errors="ignore"), (FROM_WORKER,))
+        details = str(error).encode(errors="backslashreplace")[-2000:].decode(errors="ignore")
+        await context.abort(error.code, details, (FROM_WORKER,))
+    except EngineDeadError as error:  # No trailer: to the caller this is as good as a broken connection.
+        await context.abort(grpc.StatusCode.UNAVAILABLE, describe(error))
     except (OSError, MemoryError) as error:
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the worker ran short: {describe(error)}")
     except Exception as error:

@@ -1,9 +1,7 @@
 """The Go library and its Prometheus exporter, against real workers."""
 
 import contextlib
-import datetime
 import http.client
-import ipaddress
 import json
 import os
 import re
@@ -13,14 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 
 from tailrace import LLM, SamplingParams
 from tailrace_rpc.keys import Key, load_key, write_key
 from tests.helpers import FOREVER, ROOT, scripted, wait_until
-from tests.serving import need_tool, scripted_flags, serving
+from tests.serving import need_tool, scripted_flags, self_signed, serving
 
 SHORT_LOG = [*scripted_flags(), "--iter-stats-max-iterations", 8]
 
@@ -200,19 +195,6 @@ def test_it_outwaits_an_empty_worker_and_one_with_another_key(exporting, tmp_pat
             exporter.reaches({"up": 0})
         with serving(*SHORT_LOG, listen=empty.address):
             exporter.reaches({"up": 1, "worker_restarts_total": 1})
-
-
-def self_signed(folder):
-    """The files of a certificate for 127.0.0.1 and of its private key."""
-    key, now, day = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC), datetime.timedelta(1)
-    name = x509.Name.from_rfc4514_string("CN=worker")
-    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - day, now + day)
-    addresses = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
-    certificate = builder.add_extension(addresses, critical=False).sign(key, hashes.SHA256())
-    pem, pkcs8 = serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8
-    (folder / "cert.pem").write_bytes(certificate.public_bytes(pem))
-    (folder / "key.pem").write_bytes(key.private_bytes(pem, pkcs8, serialization.NoEncryption()))
-    return folder / "cert.pem", folder / "key.pem"
 
 
 def test_tls(exporting, tmp_path):

@@ -166,8 +166,12 @@ def test_with_200_streams_mostly_unread_abort_answers_and_memory_is_bounded(star
 
 
 def test_a_watch_sends_batches_then_heartbeats_and_at_the_end_what_is_left():
-    with serving(*scripted_flags()) as server, LLM.connect(server.address) as llm:
-        stream = llm._channel.stream(WATCH_STATS, WATCH_STATS.request(interval_seconds=2))
+    with (
+        serving(*scripted_flags()) as server,
+        LLM.connect(server.address) as llm,
+        channel_to(server.address) as channel,
+    ):
+        stream = channel.stream(WATCH_STATS, WATCH_STATS.request(interval_seconds=2))
         assert not next(stream).stats
         llm.generate([5], SamplingParams(max_tokens=50))
         assert len(next(stream).stats) == 50
@@ -242,3 +246,18 @@ def test_the_publishers_replay_brings_back_a_reader_that_is_far_behind(start):
 def test_the_publisher_stays_on_loopback_unless_the_network_is_trusted():
     with pytest.raises(LoadError, match="--trusted-network"):
         scripted_llm(kv_events_endpoint="tcp://*:5557")
+
+
+def test_a_loss_or_a_restart_after_an_empty_read_is_reported_too(start):
+    worker = start()
+    with Monitor(worker.address) as monitor:
+        assert monitor.get_stats(0) == []
+        worker.churn(20)
+        assert monitor.get_stats()[0]["numLostRecords"] == 12
+        worker.server.process.kill(), worker.server.process.wait()
+        worker = start(listen=worker.address)
+        time.sleep(1.3)
+        before = time.process_time()
+        assert monitor.get_stats(2) == [] and time.process_time() - before < 0.3, "it waits, and does not spin"
+        worker.churn(2)
+        assert [record["workerRestarted"] for record in monitor.get_stats()] == [True, False]

@@ -2,6 +2,7 @@ import random
 
 from hypothesis import given
 from hypothesis import strategies as st
+from tailrace.v1.telemetry_pb2 import SNAPSHOT_PART_END
 
 from tailrace._feeds import event_as_dict
 from tailrace_executor.engine.block_pool import BlockPool, wire_hash
@@ -48,3 +49,15 @@ def test_readers_of_any_speed_end_with_exactly_the_cached_blocks(seed, capacity,
         while read(reader):
             pass
         assert reader["place"] == [log.next, 0] and set(reader["copy"].blocks) == history[log.next]
+
+
+def test_many_readers_all_finish_a_long_snapshot_while_the_cache_changes():
+    pool, log = BlockPool(40, 1), KvEventLog(2, 40, page_bytes=100)
+    places, finished = [(None, 0)] * 20, set()
+    for turn in range(20 * 40):
+        run(pool, [turn] * 20)
+        log.append(pool.take_events())
+        events, *places[turn % 20] = log.page(*places[turn % 20])
+        if events[-1].snapshot == SNAPSHOT_PART_END:
+            finished.add(turn % 20)
+    assert len(finished) == 20

@@ -13,6 +13,7 @@ from grpc import StatusCode
 from tailrace import LLM, EngineDeadError, KeyFileError, RequestError, SamplingParams
 from tailrace_rpc import methods
 from tailrace_rpc.keys import Key, load_key, write_key
+from tests.engines import CRASH
 from tests.helpers import FOREVER, arenas, idle_stats, script, wait_until
 from tests.serving import scripted_flags, serving
 
@@ -166,3 +167,27 @@ def test_a_generate_call_that_is_not_read_is_given_up_and_its_memory_freed():
         with pytest.raises(RequestError, match="read nothing") as caught:
             list(stream)
         assert caught.value.code == StatusCode.RESOURCE_EXHAUSTED
+
+
+def test_a_generate_call_that_falls_behind_ends_alone():
+    flags = ["--max-unread-bytes", 8 << 20, "--post-processor", "give=tests.post_processors:give"]
+    with serving(*scripted_flags(pace=0.05), *flags) as server, LLM.connect(server.address, transport="grpc") as llm:
+        other = llm.generate_async([6], ENDLESS)
+        request = methods.GENERATE.request(
+            prompt_token_ids={"ids": [5]},
+            sampling_params={"max_tokens": 100, "n": 4},
+            postproc_params={"name": "give", "args_json": '"large"', "streaming": True},
+        )
+        stream = llm._channel.stream(methods.GENERATE, request)
+        wait_until(lambda: llm.get_totals()["finished"]["cancelled"] == 4)
+        with pytest.raises(RequestError, match="max_unread_bytes"):
+            list(stream)
+        assert not other.finished
+
+
+@each_transport
+def test_an_engine_that_raises_is_a_dead_worker_on_either_transport(transport):
+    with serving(*scripted_flags()) as server, LLM.connect(server.address, transport=transport) as llm:
+        with pytest.raises(EngineDeadError, match="the engine broke"):
+            llm.generate([CRASH])
+        assert server.process.wait(20) == 1

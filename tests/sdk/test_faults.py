@@ -88,7 +88,7 @@ def test_a_stuck_step_fails_health_and_every_kind_of_waiter():
         local, remote = (stack.enter_context(LLM.connect(server.address, transport=each)) for each in ("zmq", "grpc"))
         outputs = [local.generate_async([HANG]), remote.generate_async([5], ENDLESS)]
         for output in outputs:
-            with pytest.raises((EngineDeadError, RequestError), match=r"no progress for stall_timeout \(1 s\)"):
+            with pytest.raises(EngineDeadError, match=r"no progress for stall_timeout \(1 s\)"):
                 output.result(20)
         assert [health(server.address, service) for service in ("", "readiness", "liveness")] == [False] * 3
         server.process.terminate(), server.process.send_signal(signal.SIGINT)

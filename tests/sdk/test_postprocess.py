@@ -86,6 +86,7 @@ def test_results_that_together_pass_the_size_of_a_frame(echo):
             "INTERNAL",
         ),
         ("misbehave", "exit", "SystemExit: 3", "INTERNAL"),
+        ("misbehave", "cancel", "CancelledError", "INTERNAL"),
         ("give", "set", "not JSON serializable", "INTERNAL"),
         ("give", "big", "the limit for one call", "INTERNAL"),
         ("nobody", None, r"names 'nobody'; post_processors has \['give'", "INVALID_ARGUMENT"),

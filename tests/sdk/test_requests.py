@@ -207,6 +207,11 @@ def test_chat_takes_one_conversation_or_many(echo):
     ("messages", "options", "message"),
     [
         ([], {}, "messages is empty"),
+        (
+            [{"role": "user", "content": "a"}],
+            {"add_generation_prompt": False, "chat_template_kwargs": {"continue_final_message": "\ud800"}},
+            "template refused",
+        ),
         ("hello", {}, "a dict with a role"),
         ([{"role": "user"}], {}, "no content"),
         ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "only text parts"),

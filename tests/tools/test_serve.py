@@ -1,6 +1,5 @@
 """`tailrace serve` and the commands around it, with the real grpcurl."""
 
-import datetime
 import inspect
 import json
 import os
@@ -14,9 +13,6 @@ from dataclasses import fields
 
 import grpc
 import pytest
-from cryptography import x509
-from cryptography.hazmat.primitives import hashes, serialization
-from cryptography.hazmat.primitives.asymmetric import ec
 from grpc import StatusCode
 
 from tailrace import LLM, KvCacheConfig, RequestError, SamplingParams
@@ -26,7 +22,7 @@ from tailrace_rpc.keys import Key, load_key
 from tailrace_rpc.signing import Verifier, make_token, sign_call
 from tailrace_tools.serve import serve
 from tests.helpers import FOREVER, ROOT, TAILRACE, wait_until
-from tests.serving import health, need_tool, scripted_flags, serving, tailrace, tiny_flags
+from tests.serving import health, need_tool, scripted_flags, self_signed, serving, tailrace, tiny_flags
 
 
 def paste(line, folder):
@@ -115,7 +111,7 @@ def test_sigterm_drains_and_open_streams_do_not_hold_it_up(transport):
 
 
 @pytest.mark.parametrize("transport", ["zmq", "grpc"])
-@pytest.mark.parametrize("how", ["timeout", "second signal", "shutdown --now"])
+@pytest.mark.parametrize("how", ["timeout", "second signal", "--now", "--drain-timeout=0.1"])
 def test_a_drain_that_is_cut_short_fails_what_is_running(transport, how):
     with serving(*scripted_flags(pace=0.01), "--drain-timeout", 0.5 if how == "timeout" else 100) as server:
         llm = LLM.connect(server.address, transport=transport)
@@ -125,7 +121,7 @@ def test_a_drain_that_is_cut_short_fails_what_is_running(transport, how):
         if how == "second signal":
             server.process.send_signal(signal.SIGINT)
         elif how != "timeout":
-            assert tailrace("shutdown", server.address, "--now").returncode == 0
+            assert tailrace("shutdown", server.address, how).returncode == 0
         with pytest.raises(RequestError, match="shutting down"):
             output.result(20)
         assert server.process.wait(20) == 0
@@ -133,15 +129,7 @@ def test_a_drain_that_is_cut_short_fails_what_is_running(transport, how):
 
 
 def test_tls(tmp_path):
-    private = ec.generate_private_key(ec.SECP256R1())
-    name, now = x509.Name.from_rfc4514_string("CN=localhost"), datetime.datetime.now(datetime.UTC)
-    builder = x509.CertificateBuilder(
-        name, name, private.public_key(), 1, now - datetime.timedelta(1), now + datetime.timedelta(1)
-    )
-    builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName("localhost")]), critical=False)
-    cert, key, pem = tmp_path / "cert.pem", tmp_path / "key.pem", serialization.Encoding.PEM
-    cert.write_bytes(builder.sign(private, hashes.SHA256()).public_bytes(pem))
-    key.write_bytes(private.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()))
+    cert, key = self_signed(tmp_path)
     assert "not a PEM certificate and its" in tailrace("serve", "--tls-cert", key, "--tls-key", key).stderr
     with serving(*scripted_flags(), "--tls-cert", cert, "--tls-key", key) as server:
         address = server.address.replace("127.0.0.1", "localhost")

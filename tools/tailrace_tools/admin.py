@@ -80,6 +80,8 @@ def reset_cache(**connection: Any) -> None:
 @click.option("--drain-timeout", type=click.FloatRange(0), help="Seconds. Default: the worker's own.")
 def shutdown(now: bool, drain_timeout: float | None, **connection: Any) -> None:
     """Stop the worker at ADDRESS."""
+    if now and drain_timeout is not None:
+        raise click.UsageError("--now does not drain, so it takes no --drain-timeout")
     with open_channel(**connection) as channel:
         channel.call(methods.SHUTDOWN, ShutdownRequest(drain=not now, drain_timeout=drain_timeout))
     click.echo("The worker is stopping." if now else "The worker stops when its requests have finished.")

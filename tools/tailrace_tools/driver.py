@@ -1,11 +1,10 @@
 """Running many rows through the asyncio SDK, and accounting for each: finished, failed or never run."""
 
 import asyncio
-import itertools
 import re
 import signal
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -54,7 +53,7 @@ def drive(
     rows: Sequence[Row],
     run: Callable[[Row, float], Awaitable[None]],
     concurrency: int | None,
-    arrivals: Iterable[float] | None = None,
+    arrivals: Iterator[float] | None = None,
     label: str = "Requests",
 ) -> Tally:
     """Calls `run(row, start)` for each row, until Ctrl-C or the worker's death.
@@ -63,6 +62,7 @@ def drive(
     Without, it starts when the row has its slot.
     """
     tally = Tally(len(rows))
+    feeder: asyncio.Task[None] | None = None
     most = int(llm.info.limits["max_queued_requests"])
     slots = asyncio.Semaphore(min(concurrency or most, most))
 
@@ -74,7 +74,7 @@ def drive(
             tally.worker_died |= isinstance(error, EngineDeadError)
             group = tally.failures.setdefault(re.sub(r"\d+", "N", str(error)), Failures(str(error)))
             group.task_ids.append(row.task_id)
-            if tally.worker_died:
+            if tally.worker_died and feeder:
                 feeder.cancel()
         finally:
             slots.release()
@@ -82,8 +82,8 @@ def drive(
 
     async def feed(tasks: asyncio.TaskGroup) -> None:
         began = time.perf_counter()
-        for number, (row, offset) in enumerate(zip(rows, arrivals or itertools.repeat(None), strict=False)):
-            start = None if offset is None else began + offset
+        for number, row in enumerate(rows):
+            start = None if arrivals is None else began + next(arrivals)
             if start and (early := start - time.perf_counter()) > 0:
                 await asyncio.sleep(early)
             elif number % 32 == 31:  # A burst must not keep first tokens from being timed.
@@ -105,7 +105,6 @@ def drive(
         except BaseExceptionGroup as errors:
             raise errors.exceptions[0] from None
 
-    feeder: asyncio.Task[None]
     with tqdm(total=len(rows), desc=label, unit="req", dynamic_ncols=True) as bar:
         asyncio.run(main())
     return tally

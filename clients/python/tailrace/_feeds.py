@@ -144,8 +144,8 @@ class Feed:
         with self._lock:
             if self._cursor is not asked_with:  # Another caller was first.
                 return True
-            if entries := self._convert(page):
-                self._entries += entries
+            self._entries += self._convert(page)
+            if page.cursor != asked_with:
                 self._cursor = pb.Cursor.FromString(page.cursor.SerializeToString())
             return bool(page.more)
 
@@ -156,11 +156,14 @@ class EventFeed(Feed):
 
 class StatsFeed(Feed):
     method = methods.FETCH_STATS
+    _restarted = False  # Seen on an empty page, and still to be told.
 
     def _convert(self, page: pb.FetchStatsResponse) -> list[Entry]:
         records = [as_dict(record) | {"numLostRecords": 0, "workerRestarted": False} for record in page.stats]
+        self._restarted |= page.restarted
         if records:
-            records[0].update(numLostRecords=page.lost, workerRestarted=page.restarted)
+            records[0].update(numLostRecords=page.lost, workerRestarted=self._restarted)
+            self._restarted = False
         return records
 
 

@@ -20,7 +20,7 @@ from tailrace_rpc.ledger import Ledger, Matrix, RequestState
 from tailrace_rpc.limits import INDEX_BITS
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest, GenerateResponse, LogitsShape
 
-_VERDICT_SECONDS = 1.5  # For the heartbeat stream to show whether a broken call means a dead worker.
+_VERDICT_SECONDS = 3.0  # For the heartbeat stream to show whether a broken call means a dead worker.
 
 
 @cache

@@ -16,6 +16,7 @@ from tailrace_rpc.process import Parent
 from tailrace_rpc.trace import Tracer
 
 _FUSED_BYTES = PAGE_BYTES // 16
+_FUSED_ORDERS = 32  # Small orders can still make large custom results.
 
 
 class _Reporter:
@@ -61,7 +62,9 @@ def _fused_orders(orders: Receiver) -> Iterator[pb.Order]:
     """Deliveries that have piled up for one client become one."""
     deliveries: dict[int, pb.Order] = {}
     size = 0
-    while size < _FUSED_BYTES and (frame := orders.receive()):
+    for _ in range(_FUSED_ORDERS):
+        if size >= _FUSED_BYTES or not (frame := orders.receive()):
+            break
         if frame.after_gap:
             raise SystemExit("a frame from the engine loop was lost")  # Its requests fail, as they must.
         size += len(frame.payload)

@@ -116,7 +116,7 @@ class TextStage:
             try:
                 if result := output.custom.advance(number % MAX_N, tokens, text, finish):
                     frame.results.add(output_id=number, result=result)
-            except (Exception, SystemExit) as error:
+            except BaseException as error:
                 self._fail(frame, number >> INDEX_BITS, output.custom.name, error)
                 return
             finally:

@@ -83,6 +83,7 @@ class Attachment:
         self.held: OrderedDict[int, Request] = OrderedDict()  # Waiting for room for their logits.
         self.logits_bytes = 0  # Reserved for `requests`.
         self.last_request_id = 0
+        self.is_gateway = False  # It stands for all Generate calls, and limits what each leaves unread itself.
         self.early_aborts: set[int] = set()  # Above last_request_id: they overtook their requests.
         self.settled_regions: set[int] = set()  # The client's own, until it releases them.
 

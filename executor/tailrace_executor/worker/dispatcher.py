@@ -147,7 +147,8 @@ class Dispatcher:
             if self.refusal:
                 raise self.refusal.with_traceback(None)
             if len(client.requests) >= self._max_queued:
-                cause = f"this client has {self._max_queued} unfinished requests, which is max_queued_requests"
+                who = "all Generate calls together have" if client.is_gateway else "this client has"
+                cause = f"{who} {self._max_queued} unfinished requests, which is max_queued_requests"
                 raise RequestError(cause, StatusCode.RESOURCE_EXHAUSTED)
             plan = self._intake.plan(submission.request)
         except Exception as error:

@@ -7,6 +7,7 @@ from collections.abc import AsyncGenerator
 
 from grpc import StatusCode
 
+from tailrace_executor.memory import format_bytes
 from tailrace_executor.worker.attachment import Attachment
 from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.responses import Responder
@@ -30,11 +31,13 @@ class _Gateway:
     def __init__(self, worker: Lifecycle, key: Key) -> None:
         self._worker, loop = worker, worker.loop
         self.ledger = Ledger()
+        self.responders: dict[Responder, RequestState] = {}
         self._broken: asyncio.Queue[str] = asyncio.Queue()
         on_broken = worker.from_any_thread(self._broken.put_nowait)
         check_descriptors("the worker")
         results = Receiver(loop.context)
         self._client = client = Attachment(loop.context, key, results.address, secrets.token_bytes(16))
+        client.is_gateway = True
         arena, tracer = (
             ArenaReader(os.dup(client.arena.descriptor)),
             Tracer(loop.loaded.info.tracing, collections=False),
@@ -43,7 +46,11 @@ class _Gateway:
         worker.mailbox.post(lambda: loop.attach(client, on_broken))
         worker.spawn(self._keep())
 
-    def abort(self, state: RequestState) -> None:
+    def give_up(self, responder: Responder, cause: str) -> None:
+        """Ends a call's part here, and its request if that still runs."""
+        if (state := self.responders.pop(responder, None)) is None:
+            return
+        responder.abandon(cause)
         if not state.done:
             loop, request_ids = self._worker.loop, [state.id]
             self._worker.mailbox.post(lambda: loop.abort(self._client.id, request_ids))
@@ -51,10 +58,14 @@ class _Gateway:
     async def _keep(self) -> None:
         """Does for Generate's callers what the SDK's watcher does for its own."""
         worker, loop = self._worker, self._worker.loop
-        limit = loop.loaded.config.stall_timeout
+        limit, most_unread = loop.loaded.config.stall_timeout, loop.loaded.config.max_unread_bytes
         broken = worker.spawn(self._broken.get())
         while not (broken.done() or worker.ended.done() or worker.health.stalled_seconds >= limit):
             self.link.tick()
+            for responder in [each for each in self.responders if each.unsent_bytes > most_unread]:
+                self.give_up(
+                    responder, f"the caller left more than max_unread_bytes ({format_bytes(most_unread)}) unread"
+                )
             await asyncio.wait([broken, worker.ended], timeout=heartbeat_period(limit), return_when="FIRST_COMPLETED")
         stuck = f"its engine made no progress for stall_timeout ({limit:g} s)"
         reason = next((future.result() for future in (worker.ended, broken) if future.done()), stuck)
@@ -86,36 +97,31 @@ class InferenceService:
         worker, aio = self._worker, asyncio.get_running_loop()
         patience = worker.loop.loaded.config.stall_timeout
         if worker.ended.done() or worker.health.stalled_seconds >= patience:
-            raise RequestError("the worker is shutting down, or stuck", StatusCode.UNAVAILABLE)
+            raise EngineDeadError("the worker is shutting down, or stuck")
         if self._gateway is None or self._gateway.ledger.death:
             self._gateway = _Gateway(worker, self._key)
         gateway, state = self._gateway, RequestState(request, streaming=True)
         responder = Responder(state, gateway.ledger, list(request.prompt_token_ids.ids))
 
-        def give_up() -> None:
-            gateway.abort(state)
-            responder.abandon()
-
         gateway.link.submit([(state, request)])
+        gateway.responders[responder] = state
         worker.open_calls.add(closed := aio.create_future())
+        stalled = f"the caller read nothing for stall_timeout ({patience:g} s)"
         try:
             while not responder.is_finished:
                 await responder.news()
                 for response in responder.take():
                     # A caller that stops reading would hold its logits for as long as its connection lasts.
-                    deadline = aio.call_later(patience, give_up)
+                    deadline = aio.call_later(patience, gateway.give_up, responder, stalled)
                     try:
                         yield response
                     finally:
                         deadline.cancel()
             if responder.abandoned:
-                cause = f"the caller read nothing for stall_timeout ({patience:g} s)"
-                raise RequestError(cause, StatusCode.RESOURCE_EXHAUSTED)
+                raise RequestError(responder.abandoned, StatusCode.RESOURCE_EXHAUSTED)
             if state.error:
                 raise state.error()
-        except EngineDeadError as error:
-            raise RequestError(str(error), StatusCode.UNAVAILABLE) from None
         finally:
-            give_up()
+            gateway.give_up(responder, "the call has ended")
             worker.open_calls.remove(closed)
             closed.set_result(None)

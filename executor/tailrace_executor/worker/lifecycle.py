@@ -44,7 +44,7 @@ class Lifecycle:
         self._drain_timeout = drain_timeout
         self._trusted_network = trusted_network
         self.open_calls: set[asyncio.Future[None]] = set()  # Of Generate; a drain waits for them.
-        self._hurry: asyncio.Future[None] = self._aio.create_future()
+        self._drain_over = asyncio.Event()
         self._loop: Loop | None = None
         self._stage = ""
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -103,12 +103,12 @@ class Lifecycle:
         yield loading.result()
 
     def stop(self, *, drain: bool, timeout: float | None = None) -> None:
-        """Begins to shut down. A later call without `drain` cuts a drain short."""
-        if not drain and not self._hurry.done():
-            self._hurry.set_result(None)
+        """Begins to shut down. A later call can only bring the end nearer."""
+        seconds = (self._drain_timeout if timeout is None else timeout) if drain else 0
+        self._aio.call_later(seconds, self._drain_over.set)
         if not self.stopping:
             self.state = pb.WORKER_STATE_DRAINING
-            self.spawn(self._stop(self._drain_timeout if timeout is None else timeout))
+            self.spawn(self._stop())
 
     def end(self, reason: str, exit_status: int) -> None:
         if not self.ended.done():
@@ -143,17 +143,17 @@ class Lifecycle:
         self.spawn(self.health.watch(self.loop.loaded.config.stall_timeout))
         return pb.InitWorkerResponse(ready=self.info())
 
-    async def _stop(self, drain_seconds: float) -> None:
+    async def _stop(self) -> None:
         await self.health.set_ready(False)
         if loop := self._loop:
             refusal = RequestError("the worker is shutting down", StatusCode.UNAVAILABLE)
             self.mailbox.post(lambda: loop.refuse_requests(refusal, running_too=False))
-            await self._until_idle(loop, drain_seconds, self._hurry)
+            await self._until_idle(loop, self._drain_over.wait())
             self.mailbox.post(lambda: loop.refuse_requests(refusal, running_too=True))
-            await self._until_idle(loop, _FAREWELL_SECONDS)
+            await self._until_idle(loop, asyncio.sleep(_FAREWELL_SECONDS))
         self.end("it was shut down", 0)
 
-    async def _until_idle(self, loop: Loop, seconds: float, *interruptions: "asyncio.Future[None]") -> None:
+    async def _until_idle(self, loop: Loop, deadline: Coroutine[Any, Any, Any]) -> None:
         async def idle() -> None:
             settled = asyncio.Event()
             self.mailbox.post(lambda: loop.when_idle(self.from_any_thread(settled.set)))
@@ -161,7 +161,7 @@ class Lifecycle:
             if self.open_calls:
                 await asyncio.wait(self.open_calls)
 
-        await asyncio.wait([self.spawn(idle()), *interruptions], timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([self.spawn(idle()), self.spawn(deadline)], return_when=asyncio.FIRST_COMPLETED)
 
 
 def _version() -> str:

@@ -104,6 +104,7 @@ class KvEventLog(Log[KvCacheEvent]):
         self._created = CacheCreated(num_blocks_per_cache_level=[num_blocks])
         self._cached: dict[int, _Cached] = {}  # In the order of storing, so parents come first.
         self._snapshots: OrderedDict[int, list[_Cached]] = OrderedDict()
+        self._unfinished = 0  # The newest snapshot, until some reader has all of it.
         self.append([KvCacheEvent(created=self._created)])
 
     def append(self, events: Iterable[KvCacheEvent]) -> None:
@@ -120,16 +121,23 @@ class KvEventLog(Log[KvCacheEvent]):
                 events = fill_page(self.read(start)[1], self._page_bytes)
                 return KvPage(events, start + len(events), 0)
             if start is None or not snapshot_offset or snapshot_offset > len(self._snapshots.get(start, ())):
-                start, snapshot_offset = self._freeze(), 0
+                start, snapshot_offset = self._snapshot_after(start or 0), 0
             self._snapshots.move_to_end(start)
             blocks = self._snapshots[start]
         places = range(snapshot_offset, min(len(blocks) + 1, snapshot_offset + PAGE_ENTRIES))
         events = fill_page((self._snapshot_event(start, blocks, place) for place in places), self._page_bytes)
-        return KvPage(events, start, (snapshot_offset + len(events)) % (len(blocks) + 1))
+        snapshot_offset = (snapshot_offset + len(events)) % (len(blocks) + 1)
+        with self.lock:
+            if not snapshot_offset and start == self._unfinished:
+                self._unfinished = 0
+        return KvPage(events, start, snapshot_offset)
 
-    def _freeze(self) -> int:
+    def _snapshot_after(self, start: int) -> int:
+        """A new one is made only once the newest was read to its end, so readers cannot keep evicting each other's."""
+        if self._unfinished > start:
+            return self._unfinished
         if self.next not in self._snapshots:
-            self._snapshots[self.next] = list(self._cached.values())
+            self._snapshots[self.next], self._unfinished = list(self._cached.values()), self.next
             if len(self._snapshots) > _KEPT_SNAPSHOTS:
                 self._snapshots.popitem(last=False)
         return self.next

@@ -152,7 +152,7 @@ class Loop:
             return
         if report.broken:
             self._mailbox.post(lambda: self._drop(client, "the pipe that carries results is broken"))
-        elif report.unread_bytes > self._max_unread_bytes:
+        elif report.unread_bytes > self._max_unread_bytes and not client.is_gateway:
             cause = f"the client left more than max_unread_bytes ({format_bytes(self._max_unread_bytes)}) unread"
             self._dispatcher.fail_all(client, RequestError(cause, StatusCode.RESOURCE_EXHAUSTED))
             if report.unread_bytes > self._max_unread_bytes + (256 << 20):  # It sends, and never reads.

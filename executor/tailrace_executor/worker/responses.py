@@ -9,6 +9,7 @@ from tailrace_rpc.limits import PAGE_BYTES
 from tailrace_rpc.v1 import inference_pb2 as pb
 from tailrace_rpc.wire import slice_rows
 
+_SENT = pb.PostprocResult()  # Takes the place of a result that need not be kept.
 _ROWS = 256  # Tokens, or rows of logprobs, in one message.
 
 
@@ -26,21 +27,32 @@ class Responder:
     """Nothing is queued: a slow reader costs no more than the state itself, and gets larger deltas."""
 
     def __init__(self, state: RequestState, ledger: Ledger, sent_prompt: list[int]) -> None:
-        self.is_finished = self.abandoned = False
+        self.is_finished = False
+        self.abandoned = ""  # Why, once it is.
         self._state = state
         self._ledger = ledger
         self._sent_prompt = sent_prompt
         self._accepted = self._computed = False
         self._sent = [_Sent() for _ in state.tracks]
 
-    def abandon(self) -> None:
-        """Sends no more, and lets go of the logits."""
-        self.is_finished = self.abandoned = True
+    @property
+    def unsent_bytes(self) -> int:
+        """Roughly, and without logits, which are bounded when the request starts."""
+        total = 0
+        for track, sent in zip(self._state.tracks, self._sent, strict=True):
+            width = len(track.logprobs.values) // max(len(track.tokens), 1) if track.logprobs else 0
+            total += 8 * (1 + width) * (len(track.tokens) - sent.tokens)
+            total += sum(result.ByteSize() for result in track.results[sent.results :])
+        return total
+
+    def abandon(self, cause: str) -> None:
+        """Sends no more, and lets go of what is large."""
+        self.is_finished, self.abandoned = True, cause
         with self._ledger.lock:
             if self._state.done:
-                self._drop_logits()
+                self._let_go()
             else:  # Their regions may be released only once the request is settled.
-                self._state.on_done.append(self._drop_logits)
+                self._state.on_done.append(self._let_go)
 
     async def news(self) -> None:
         state, future = self._state, asyncio.get_running_loop().create_future()
@@ -55,11 +67,11 @@ class Responder:
         with self._ledger.lock:
             marks, done = self._marks(), state.done
             accepted, cached_tokens = state.sender is not None, state.cached_tokens
-        for response in self._responses(marks, accepted, cached_tokens):
+        for response in () if self.abandoned else self._responses(marks, accepted, cached_tokens):
             yield response
             if self.abandoned:
                 return
-        self.is_finished = done
+        self.is_finished |= done
 
     def _marks(self) -> list[_Sent]:
         return [
@@ -67,10 +79,10 @@ class Responder:
             for track in self._state.tracks
         ]
 
-    def _drop_logits(self) -> None:
+    def _let_go(self) -> None:
         self._state.context_logits = None
         for track in self._state.tracks:
-            track.logits = None
+            track.logits, track.logprobs, track.results = None, None, []
 
     def _responses(
         self, marks: list[_Sent], accepted: bool, cached_tokens: int | None
@@ -109,11 +121,12 @@ class Responder:
             # A piece of text takes a token or more, so the share of an earlier delta is at most this.
             last_text = mark.texts if stop == mark.tokens else max(texts, mark.texts - (mark.tokens - stop) - 1)
             delta.text, texts = "".join(track.texts[texts:last_text]), last_text
-            for result in track.results[sent.results : mark.results] if stop == mark.tokens else ():
+            for place in range(sent.results, mark.results) if stop == mark.tokens else ():
                 if len(delta.postprocess_results) == _ROWS or delta.ByteSize() > PAGE_BYTES:
                     yield pb.GenerateResponse(delta=delta)
                     delta = pb.OutputDelta(index=index)
-                delta.postprocess_results.append(result)
+                delta.postprocess_results.append(track.results[place])
+                track.results[place] = _SENT
             if stop == mark.tokens and track.finish and mark.finish:
                 delta.finish.CopyFrom(track.finish)
             yield pb.GenerateResponse(delta=delta)

@@ -72,6 +72,8 @@ class Publisher:
 
     def _bind(self, name: str, endpoint: str, kind: int) -> zmq.Socket[bytes]:
         host = endpoint.removeprefix("tcp://").rpartition(":")[0]
+        if endpoint.startswith("ipc://") and not endpoint.startswith("ipc://@"):
+            raise LoadError(f"{name} would leave a socket file behind; use an abstract name, as in ipc://@NAME")
         if not (endpoint.startswith("ipc://") or is_loopback(host) or self._trusted_network):
             raise LoadError(
                 f"{name} shows prompt tokens to anyone who connects; "

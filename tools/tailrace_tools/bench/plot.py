@@ -21,7 +21,7 @@ def plot(path: Path, runs: Sequence[Run], reports: Sequence[Report], steps: Sequ
     ]
     figure = Figure(figsize=(13, 7.5), layout="constrained")
     figure.suptitle(reports[0]["engine"]["model"], fontweight="bold", parse_math=False)
-    upper, lower = figure.subfigures(2, 1)
+    upper, lower = figure.subfigures(2, 1, squeeze=False)[:, 0]
     above = upper.subplots(1, len(names), squeeze=False)[0]
     batch, cache, *sweep = lower.subplots(1, 3 if len(measured) > 1 else 2)
     for number, (run, _) in enumerate(measured):

@@ -87,7 +87,7 @@ def _benchmark(flags: SimpleNamespace) -> None:
         flags.dataset, limit=flags.num_requests, scale=flags.scale, timed=flags.use_timestamps
     )
     if flags.use_timestamps:
-        rows.sort(key=lambda row: row.timestamp_ms)
+        rows.sort(key=lambda row: row.timestamp_ms or 0)
     runs: list[Run] = []
     reports: list[Report] = []
     problems: list[str] = []

@@ -78,6 +78,23 @@ pub struct WorkerConfig {
     /// That publisher's topic. Default: "kv@HOSTNAME@MODEL".
     #[prost(string, optional, tag = "24")]
     pub kv_events_topic: ::core::option::Option<::prost::alloc::string::String>,
+    /// Processes that turn tokens into text and send results. Default: 0, and the engine loop does it.
+    #[prost(int32, optional, tag = "25")]
+    pub num_postprocess_workers: ::core::option::Option<i32>,
+    /// Where to find the tokenizer that makes text. Default: the one that reads prompts.
+    #[prost(string, optional, tag = "26")]
+    pub postprocess_tokenizer_dir: ::core::option::Option<
+        ::prost::alloc::string::String,
+    >,
+    /// Functions that requests can pick by name to make their own output, each as "module:function".
+    #[prost(btree_map = "string, string", tag = "27")]
+    pub post_processors: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// Write a Perfetto timeline to this file on the worker's host. Default: none.
+    #[prost(string, optional, tag = "28")]
+    pub trace: ::core::option::Option<::prost::alloc::string::String>,
 }
 /// The size and behaviour of the paged KV cache.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
@@ -158,6 +175,12 @@ pub struct WorkerInfo {
     /// Where its replay socket is bound; empty when there is none.
     #[prost(string, tag = "18")]
     pub kv_events_replay_endpoint: ::prost::alloc::string::String,
+    /// The names that `postproc_params` can pick.
+    #[prost(string, repeated, tag = "19")]
+    pub post_processors: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Whether it writes a timeline.
+    #[prost(bool, tag = "20")]
+    pub tracing: bool,
 }
 /// The limits that a worker enforces. A request past one fails with an error that names it.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
@@ -315,7 +338,7 @@ pub struct Attached {
     pub arena_address: ::prost::alloc::string::String,
 }
 /// A sign of life.
-#[derive(Clone, Copy, PartialEq, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Heartbeat {
     /// Engine steps so far.
     #[prost(uint64, tag = "1")]
@@ -323,6 +346,9 @@ pub struct Heartbeat {
     /// Seconds for which the engine loop has had work and made no progress; 0 when it is well.
     #[prost(double, tag = "2")]
     pub stalled_seconds: f64,
+    /// The worker's processes now, rank 0 first.
+    #[prost(uint32, repeated, tag = "3")]
+    pub pids: ::prost::alloc::vec::Vec<u32>,
 }
 /// Names requests to cancel. Those that have ended already are passed over.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1101,6 +1127,9 @@ pub struct GenerateRequest {
     /// Only requests with the same salt share cached blocks. Empty: no salt.
     #[prost(string, tag = "5")]
     pub cache_salt: ::prost::alloc::string::String,
+    /// Also make output with one of the worker's post-processors. Unset: none.
+    #[prost(message, optional, tag = "6")]
+    pub postproc_params: ::core::option::Option<PostprocParams>,
     /// The prompt. Required.
     #[prost(oneof = "generate_request::Input", tags = "1, 2, 3")]
     pub input: ::core::option::Option<generate_request::Input>,
@@ -1119,6 +1148,42 @@ pub mod generate_request {
         /// A conversation, which the worker renders with the model's chat template.
         #[prost(message, tag = "3")]
         Chat(super::Chat),
+    }
+}
+/// Picks a post-processor that the worker was given when it loaded.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct PostprocParams {
+    /// Its name.
+    #[prost(string, tag = "1")]
+    pub name: ::prost::alloc::string::String,
+    /// Its arguments, as JSON. Empty: null.
+    #[prost(string, tag = "2")]
+    pub args_json: ::prost::alloc::string::String,
+    /// Call it for every token. Otherwise it is called once for each output, at the end.
+    #[prost(bool, tag = "3")]
+    pub streaming: bool,
+}
+/// What one call of a post-processor returned.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct PostprocResult {
+    /// Always set.
+    #[prost(oneof = "postproc_result::Value", tags = "1, 2, 3")]
+    pub value: ::core::option::Option<postproc_result::Value>,
+}
+/// Nested message and enum types in `PostprocResult`.
+pub mod postproc_result {
+    /// Always set.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    pub enum Value {
+        /// Bytes.
+        #[prost(bytes, tag = "1")]
+        Data(::prost::alloc::vec::Vec<u8>),
+        /// Text.
+        #[prost(string, tag = "2")]
+        Text(::prost::alloc::string::String),
+        /// Anything else, as JSON.
+        #[prost(string, tag = "3")]
+        Json(::prost::alloc::string::String),
     }
 }
 /// A list of token ids.
@@ -1354,6 +1419,9 @@ pub struct OutputDelta {
     /// Set in the output's last delta.
     #[prost(message, optional, tag = "5")]
     pub finish: ::core::option::Option<Finish>,
+    /// What the post-processor has returned since the last delta, in order.
+    #[prost(message, repeated, tag = "6")]
+    pub postprocess_results: ::prost::alloc::vec::Vec<PostprocResult>,
 }
 /// A piece of a matrix of logits. Joined in order, the pieces are its rows, little-endian.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -2026,6 +2094,9 @@ pub struct Totals {
     /// The length of an engine step.
     #[prost(message, optional, tag = "9")]
     pub step_latency: ::core::option::Option<Histogram>,
+    /// Not a count but a level: bytes of shared memory that requests and clients' tensors hold now.
+    #[prost(uint64, tag = "10")]
+    pub logits_bytes: u64,
 }
 /// Durations, in seconds.
 #[derive(Clone, PartialEq, ::prost::Message)]

@@ -77,7 +77,7 @@ mod tests {
     use super::*;
 
     fn prompt(tokens: &[i32], salt: &str, params: SamplingParams) -> Prompt {
-        let request = GenerateRequest { input: None, sampling_params: Some(params), cache_salt: salt.into() };
+        let request = GenerateRequest { sampling_params: Some(params), cache_salt: salt.into(), ..Default::default() };
         Prompt::new(tokens.into(), request)
     }
 
