@@ -21,7 +21,7 @@ def available_memory(root: Path = Path("/")) -> int:
     if _commits_strictly(root):  # There, touching a shared page past the limit is a SIGBUS.
         room = min(room, 1024 * (_field(meminfo, "CommitLimit:") - _field(meminfo, "Committed_AS:")))
     for limit, usage, cache in _cgroup_limits(root):
-        if (most := limit.read_text().strip()) != "max":
+        if (most := limit.read_text().strip()) != "max" and int(most) < 1 << 62:  # Each version's "no limit".
             # Usage includes file cache, which the kernel drops before it kills.
             stat = limit.with_name("memory.stat")
             droppable = _field(stat, f"{cache}inactive_file") + _field(stat, f"{cache}active_file")

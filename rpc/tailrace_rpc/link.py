@@ -161,8 +161,8 @@ class Link:
             if track := tracks.get(scores.output_id):
                 track.add_scores(scores.rows, prompt=scores.prompt)
         # A slice turns a column into a list in one call, which beats iterating over it.
-        for output_id, token in zip(frame.token_outputs[:], frame.tokens[:], strict=True):
-            if track := tracks.get(output_id):
+        for track, token in zip(map(tracks.get, frame.token_outputs[:]), frame.tokens[:], strict=True):
+            if track:
                 track.tokens.append(token)
                 if track.on_news:
                     ledger.announce(track.on_news)

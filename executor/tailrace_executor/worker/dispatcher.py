@@ -5,6 +5,7 @@ Invariant: a request that arrives gets one ending for each output, or one failur
 
 import logging
 import time
+from collections import defaultdict
 
 from grpc import StatusCode
 
@@ -47,6 +48,8 @@ class Dispatcher:
         self._intake = intake
         self._post = post
         self._stats = stats
+        self._last_ids: list[int] = []
+        self._shares: dict[Outbox, tuple[list[int], list[int]]] = {}  # Of those ids: output ids, and places.
 
     def receive(self, client: Attachment, frame: RequestFrame) -> None:
         self._post.acknowledge(client, frame.acknowledged, probe=frame.probe)
@@ -122,12 +125,7 @@ class Dispatcher:
                     frame = post.frame(running[sequence_id].outbox, bulk=8 * len(piece.values))
                     frame.scores.add(output_id=sequence_id & OUTPUT_MASK, prompt=prompt, rows=piece)
 
-        outbox: Outbox | None = None
-        for sequence_id, token in zip(step.ids, step.tokens, strict=True):
-            if (own := running[sequence_id].outbox) is not outbox:
-                post.frame(outbox := own)
-            own.outputs.append(sequence_id & OUTPUT_MASK)
-            own.tokens.append(token)
+        self._route_tokens(step.ids, step.tokens)
 
         for sequence_id, end in step.finished.items():
             if end in running[sequence_id].plan.stop_token_ids:
@@ -138,6 +136,19 @@ class Dispatcher:
         self._stats.finished["error"] += len(step.failed)
         for request, error in failed.items():
             self.fail(request, error)
+
+    def _route_tokens(self, ids: list[int], tokens: list[int]) -> None:
+        assert len(ids) == len(tokens)
+        if ids != self._last_ids:  # Most steps run the batch of the one before.
+            self._last_ids, self._shares = list(ids), defaultdict(lambda: ([], []))
+            for place, sequence_id in enumerate(ids):
+                outputs, places = self._shares[self.running[sequence_id].outbox]
+                outputs.append(sequence_id & OUTPUT_MASK)
+                places.append(place)
+        for outbox, (outputs, places) in self._shares.items():
+            self._post.frame(outbox)
+            outbox.outputs += outputs
+            outbox.tokens += tokens if len(places) == len(tokens) else map(tokens.__getitem__, places)
 
     def _submit(self, client: Attachment, submission: Submission) -> None:
         request_id = submission.request_id

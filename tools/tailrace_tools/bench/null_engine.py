@@ -53,12 +53,12 @@ class NullEngine:
             if request.logprobs is not None:
                 output.logprobs[number] = _logprobs([token], request.logprobs)
         output.ids = list(self._scripts)
-        output.tokens = [script.pop() for script in self._scripts.values()]
-        for number, token in [
-            pair for pair in zip(output.ids, output.tokens, strict=True) if not self._scripts[pair[0]]
-        ]:
-            output.finished[number] = token if token in self._requests[number].end_token_ids else None
-            self.abort(number)
+        output.tokens = list(map(list.pop, self._scripts.values()))
+        if not all(self._scripts.values()):
+            for number, token in zip(output.ids, output.tokens, strict=True):
+                if not self._scripts[number]:
+                    output.finished[number] = token if token in self._requests[number].end_token_ids else None
+                    self.abort(number)
         output.stats = StepStats(
             active=len(self._scripts),
             queued=len(self._waiting),
