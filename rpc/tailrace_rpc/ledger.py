@@ -47,9 +47,20 @@ class Matrix:
 class Track:
     """What has arrived of one output."""
 
-    __slots__ = ("finish", "logits", "logprobs", "on_news", "prompt_logprobs", "results", "texts", "tokens")
+    __slots__ = (
+        "finish",
+        "logits",
+        "logprobs",
+        "on_news",
+        "prompt_logprobs",
+        "results",
+        "texts",
+        "tokens",
+        "wants_logits",
+    )
 
-    def __init__(self, on_news: list[Waiter]) -> None:
+    def __init__(self, on_news: list[Waiter], wants_logits: bool) -> None:
+        self.wants_logits = wants_logits
         self.on_news = on_news  # Its request's list.
         self.tokens: list[int] = []
         self.texts: list[str] = []
@@ -77,7 +88,10 @@ class RequestState:
         self.on_news: list[Waiter] = []
         self.on_done: list[Waiter] = []
         # An `n` out of range is the worker's to refuse.
-        self.tracks = [Track(self.on_news) for _ in range(params.n if 0 < params.n <= MAX_N else 1)]
+        self.tracks = [
+            Track(self.on_news, params.return_generation_logits)
+            for _ in range(params.n if 0 < params.n <= MAX_N else 1)
+        ]
         for name in ("logprobs", "prompt_logprobs"):
             for track in self.tracks if params.HasField(name) else ():
                 setattr(track, name, Logprobs())
@@ -96,6 +110,7 @@ class Ledger:
     def __init__(self) -> None:
         self.requests: dict[int, RequestState] = {}
         self.tracks: dict[int, Track] = {}  # Unfinished outputs, by output id.
+        self.vocab_size = 0  # The worker's, once attached.
         self.death: str | None = None
         self.lock = threading.RLock()  # A signal handler may call in while its thread holds this.
         self._pid = os.getpid()

@@ -224,3 +224,12 @@ def test_a_consumer_slower_than_the_stream_can_still_be_cancelled(echo):
     with pytest.raises(TimeoutError):
         asyncio.run(main())
     assert output.result(20).outputs[0].finish_reason == "cancelled"
+
+
+def test_case_5_a_request_aborted_before_it_starts_has_no_rows_rather_than_none(echo):
+    for _ in range(20):
+        output = echo.generate_async([5], SamplingParams(max_tokens=100, logprobs=0, return_generation_logits=True))
+        assert output.outputs[0].generation_logits.shape[1] == echo.info.vocab_size
+        output.abort()
+        final = output.result().outputs[0]
+        assert len(final.generation_logits) == len(final.logprobs) == final.length

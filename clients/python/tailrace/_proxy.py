@@ -115,6 +115,7 @@ class Proxy:
         finally:
             deadline.cancel()
         self.info, self.pids = attached.info, list(attached.info.pids)
+        self.ledger.vocab_size = attached.info.vocab_size
         return attached
 
     def _listen(self) -> None:

@@ -123,7 +123,13 @@ class CompletionOutput:
     @property
     def generation_logits(self) -> "torch.Tensor | None":
         """[tokens, vocabulary], the caller's to keep and to change. None unless asked for."""
-        return _tensor(self._track.logits, self.length) if self._track.logits else None
+        if self._track.logits:
+            return _tensor(self._track.logits, self.length)
+        if not self._track.wants_logits:
+            return None
+        import torch
+
+        return torch.empty(0, self._ledger.vocab_size)  # The worker has yet to take the request, or never did.
 
     def __repr__(self) -> str:
         shown = f"text={self.text!r}, token_ids={self.token_ids}, finish_reason={self.finish_reason!r}"

@@ -43,7 +43,7 @@ def plot(path: Path, runs: Sequence[Run], reports: Sequence[Report], steps: Sequ
     cache.yaxis.set_major_formatter(PercentFormatter(1))
     if sweep:
         _trade_off(sweep[0], measured)
-        above[-1].legend(title="concurrency", loc="lower right")
+        above[-1].legend(title="concurrency", loc="best")
     figure.savefig(path, dpi=110)
 
 
