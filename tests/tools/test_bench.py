@@ -6,12 +6,14 @@ import os
 import signal
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 import zmq
 from matplotlib.image import imread
 
+from tailrace import Monitor
 from tailrace_tools.bench.load import Run, Timing, measure, poisson_arrivals
 from tailrace_tools.bench.report import build_report, percentiles
 from tailrace_tools.datasets.rows import Row
@@ -231,3 +233,29 @@ def test_generate_writes_a_files_results_as_they_finish(tmp_path):
     assert failed["task_id"] == 2 and "holds 60000" in failed["error"]
     assert (done["task_id"], done["prompt"], done["text"], done["finish_reason"]) == (1, "é b", "é b", "length")
     assert "named twice" in tailrace("generate", "--input", source, "--output", source).stderr
+
+
+def test_a_worker_that_dies_between_arrivals_is_noticed(tmp_path):
+    rows = [{"input_ids": [5], "output_tokens": 1, "timestamp": stamp} for stamp in (0, 3_600_000)]
+    with serving(*scripted_flags()) as server, Monitor(server.address) as monitor, ThreadPoolExecutor(1) as pool:
+        flags = ["--connect", server.address, *write_rows(tmp_path, *rows), "--use-timestamps", "--warmup", 0]
+        running = pool.submit(bench, tmp_path, "throughput", *flags, status=1)
+        wait_until(lambda: monitor.get_totals()["finished"]["length"])
+        server.process.terminate()
+        result, report, _, _ = running.result(30)
+    assert "is gone" in result.stderr and report["request_info"]["num_requests"] == 1
+
+
+@pytest.mark.parametrize("event", ["ctrl-c", "closed pipe"])
+def test_what_happens_between_runs_does_not_cost_the_files(tmp_path, event):
+    command = [TAILRACE, "bench", "latency", *scripted_flags(pace=0.002), "--concurrency", "8,4,1", *files(tmp_path)]
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        process.stdout.read(1)
+        process.send_signal(signal.SIGINT) if event == "ctrl-c" else process.stdout.close()
+        assert process.wait(60) == 130 or event != "ctrl-c"
+    assert json.loads((tmp_path / "report").read_text())[0]["request_info"]["num_requests"] == 16
+
+
+def test_a_concurrency_that_the_worker_cannot_take_is_refused():
+    result = tailrace("bench", "latency", *scripted_flags(), "--concurrency", 9, "--max-queued-requests", 8, cwd=ROOT)
+    assert result.returncode == 2 and "max_queued_requests, 8" in result.stderr

@@ -1,11 +1,13 @@
 """Running many rows through the asyncio SDK, and accounting for each: finished, failed or never run."""
 
 import asyncio
+import contextlib
 import re
 import signal
 import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +50,17 @@ class Tally:
         return lines
 
 
+@contextlib.contextmanager
+def on_interrupt(callback: Callable[[], object]) -> Iterator[None]:
+    """Ctrl-C and SIGTERM call `callback`, and raise nothing."""
+    previous = {number: signal.signal(number, lambda *_: callback()) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
 def drive(
     llm: LLM,
     rows: Sequence[Row],
@@ -66,28 +79,34 @@ def drive(
     most = int(llm.info.limits["max_queued_requests"])
     slots = asyncio.Semaphore(min(concurrency or most, most))
 
+    def fail(row: Row, error: RequestError | EngineDeadError) -> None:
+        tally.failures.setdefault(re.sub(r"\d+", "N", str(error)), Failures(str(error))).task_ids.append(row.task_id)
+        if isinstance(error, EngineDeadError) and feeder:
+            tally.worker_died = True
+            feeder.cancel()
+
     async def one(row: Row, start: float | None) -> None:
         try:
             await run(row, start or time.perf_counter())
             tally.finished += 1
         except (RequestError, EngineDeadError) as error:
-            tally.worker_died |= isinstance(error, EngineDeadError)
-            group = tally.failures.setdefault(re.sub(r"\d+", "N", str(error)), Failures(str(error)))
-            group.task_ids.append(row.task_id)
-            if tally.worker_died and feeder:
-                feeder.cancel()
+            fail(row, error)
         finally:
             slots.release()
         bar.update()
 
     async def feed(tasks: asyncio.TaskGroup) -> None:
         began = time.perf_counter()
-        for number, row in enumerate(rows):
+        for row in rows:
             start = None if arrivals is None else began + next(arrivals)
-            if start and (early := start - time.perf_counter()) > 0:
-                await asyncio.sleep(early)
-            elif number % 32 == 31:  # A burst must not keep first tokens from being timed.
-                await asyncio.sleep(0)
+            await asyncio.sleep(0)  # A burst must not keep results from being timed as they come.
+            while start and (early := start - time.perf_counter()) > 0:
+                await asyncio.sleep(min(early, 1))
+                try:
+                    llm.generate([], use_tqdm=False)  # It sends nothing, and raises if the worker has died.
+                except EngineDeadError as error:
+                    fail(row, error)
+                    return
             await slots.acquire()
             tasks.create_task(one(row, start))
 
@@ -95,11 +114,10 @@ def drive(
         nonlocal feeder
         task = asyncio.current_task()
         assert task
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
         try:
-            async with asyncio.TaskGroup() as tasks:
-                feeder = tasks.create_task(feed(tasks))
+            with on_interrupt(partial(asyncio.get_running_loop().call_soon_threadsafe, task.cancel)):
+                async with asyncio.TaskGroup() as tasks:
+                    feeder = tasks.create_task(feed(tasks))
         except asyncio.CancelledError:  # Cancelling the rows' tasks has aborted their requests.
             tally.interrupted = True
         except BaseExceptionGroup as errors:

@@ -45,7 +45,10 @@ def generate(prompt: str | None, model: str, raw: bool, source: Path | None, out
         return
     check_outputs(source, output)
     rows = read_rows(source, output_tokens=params.max_tokens)
-    with start_llm(model, flags) as llm, click.open_file(output or "-", "w", encoding="utf-8") as file:
+    with (
+        start_llm(model, flags) as llm,
+        click.open_file(output or "-", "w", encoding="utf-8", errors="backslashreplace") as file,
+    ):
         tally = _run_file(llm, rows, params, file, chat=llm.info.has_chat_template and not raw)
     conclude(tally.problems, tally.interrupted)
 

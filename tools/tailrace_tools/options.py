@@ -64,7 +64,10 @@ def worker_flags(command: F) -> F:
     def option(name: str, kind: type, about: str) -> Callable[[F], F]:
         flag = "--" + name.replace("_", "-")
         if kind is not bool:
-            return click.option(flag, type=kind, help=about)
+            alias = (
+                ["--kv-cache-free-gpu-mem-fraction"] if name == "free_gpu_memory_fraction" else []
+            )  # trtllm-bench's.
+            return click.option(flag, *alias, name, type=kind, help=about)
         opposite = "/" + flag.replace("enable", "disable") if name.startswith("enable_") else ""
         return click.option(flag + opposite, name, is_flag=True, default=None, help=about)
 

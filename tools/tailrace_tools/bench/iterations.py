@@ -64,6 +64,15 @@ def follow_iterations(llm: LLM, write: Write | None, problems: list[str]) -> Ite
     stopping = threading.Event()
     llm.get_stats(timeout=0)
 
+    def log(record: object) -> None:
+        nonlocal write
+        try:
+            if write:
+                write(json.dumps(record))
+        except (OSError, zmq.ZMQError) as error:
+            problems.append(f"the iteration log ends early, as it cannot be written: {error}")
+            write = None
+
     def follow() -> None:
         lost, is_last = 0, False
         try:
@@ -74,9 +83,8 @@ def follow_iterations(llm: LLM, write: Write | None, problems: list[str]) -> Ite
                     cache, when = record["kvCacheStats"], datetime.fromisoformat(record["timestamp"]).timestamp()
                     use = cache["usedNumBlocks"] / max(cache["maxNumBlocks"], 1)
                     steps.append(Step(when, record["inflightBatchingStats"]["numScheduledRequests"], use))
-                    if write:
-                        write(json.dumps(record))
-        except (TailraceError, OSError, zmq.ZMQError) as error:
+                    log(record)
+        except TailraceError as error:
             problems.append(f"the iteration stats end early: {error}")
         if lost:
             problems.append(f"{lost} iterations fell off the worker's log unread; raise --iter-stats-max-iterations")

@@ -26,7 +26,9 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
         table.add_row(*row)
     console = Console(markup=False)
     console.width = console.width if console.is_terminal else 120
-    console.print(table)
+    with console.capture() as capture:  # On a closed pipe, rich itself would end the process.
+        console.print(table)
+    print(capture.get(), end="", flush=True)
 
 
 def verdict(figure: float, target: float, *, at_least: bool, unit: str = "x") -> list[str]:

@@ -16,7 +16,7 @@ from tailrace_tools.bench.load import Run, measure, poisson_arrivals, trace_arri
 from tailrace_tools.bench.report import Report, build_report, describe_request, print_report, print_sweep
 from tailrace_tools.datasets.rows import Row, read_rows
 from tailrace_tools.datasets.synthetic import make_rows
-from tailrace_tools.driver import check_outputs, conclude
+from tailrace_tools.driver import check_outputs, conclude, on_interrupt
 from tailrace_tools.options import DEFAULT_MODEL, apply, connection_flags, llm_arguments, start_llm, worker_flags
 
 _PATH = click.Path(dir_okay=False, path_type=Path)
@@ -55,6 +55,7 @@ def _flags(concurrency: str) -> Callable[[Callable[..., None]], Callable[..., No
         option("--seed", type=int, default=0, help="For the arrivals."),
         option("--streaming/--no-streaming", default=True, help="Without it there is no TTFT or TPOT."),
         option("--tp", type=int, default=1, help="Tensor-parallel ranks; only 1 is supported."),
+        option("--backend", type=click.Choice(["pytorch"]), help="Taken for the sake of trtllm-bench scripts."),
         option("--report-json", type=_PATH, help="Write the figures here."),
         option("--output-json", type=_PATH, help="Write each request's output here."),
         option("--request-json", type=_PATH, help="Write each request's timing here."),
@@ -92,25 +93,33 @@ def _benchmark(flags: SimpleNamespace) -> None:
     reports: list[Report] = []
     problems: list[str] = []
     steps: list[Step] = []
-    with contextlib.ExitStack() as stack:
-        write = stack.enter_context(open_log(flags.iteration_log, problems)) if flags.iteration_log else None
-        llm = stack.enter_context(_open_llm(flags))
-        rows = rows or _built_in_rows(llm, flags.num_requests)
-        if flags.iteration_log or flags.plot:
-            steps = stack.enter_context(follow_iterations(llm, write, problems))
-        warm_up(llm, flags.warmup)
-        for concurrency in flags.concurrency:
-            arrivals, keep = _arrivals(flags, rows), bool(flags.output_json)
-            runs.append(run := measure(llm, rows, concurrency, arrivals, streaming=flags.streaming, keep_outputs=keep))
-            reports.append(build_report(run, llm.info, flags.dataset and str(flags.dataset)))
-            print_report(reports[-1])
-            problems += run.tally.problems
-            if run.tally.interrupted or run.tally.worker_died:
-                break
+    interrupts: list[bool] = []
+    with contextlib.ExitStack() as until_saved:
+        with contextlib.ExitStack() as stack:
+            write = stack.enter_context(open_log(flags.iteration_log, problems)) if flags.iteration_log else None
+            llm = stack.enter_context(_open_llm(flags))
+            if max(each or 0 for each in flags.concurrency) > (most := llm.info.limits["max_queued_requests"]):
+                raise click.UsageError(f"--concurrency is above the worker's max_queued_requests, {most}")
+            rows = rows or _built_in_rows(llm, flags.num_requests)
+            if flags.iteration_log or flags.plot:
+                steps = stack.enter_context(follow_iterations(llm, write, problems))
+            warm_up(llm, flags.warmup)
+            # From here on there are results to lose, so Ctrl-C only ends the measuring.
+            until_saved.enter_context(on_interrupt(lambda: interrupts.append(True)))
+            for concurrency in flags.concurrency:
+                arrivals, keep = _arrivals(flags, rows), bool(flags.output_json)
+                run = measure(llm, rows, concurrency, arrivals, streaming=flags.streaming, keep_outputs=keep)
+                runs.append(run)
+                reports.append(build_report(run, llm.info, flags.dataset and str(flags.dataset)))
+                problems += run.tally.problems
+                with contextlib.suppress(OSError):  # A closed pipe must not cost the files.
+                    print_report(reports[-1])
+                if interrupts or run.tally.interrupted or run.tally.worker_died:
+                    break
+        _save(flags, runs, reports, steps, problems)
     if len(runs) > 1:
         print_sweep(reports)
-    _save(flags, runs, reports, steps, problems)
-    conclude(problems, runs[-1].tally.interrupted)
+    conclude(problems, bool(interrupts) or runs[-1].tally.interrupted)
 
 
 def _check(flags: SimpleNamespace) -> None:
@@ -121,6 +130,9 @@ def _check(flags: SimpleNamespace) -> None:
         "--request-rate and --use-timestamps both set the arrivals; give one": flags.request_rate
         and flags.use_timestamps,
         "--use-timestamps and --scale need --dataset": (flags.use_timestamps or flags.scale != 1) and not flags.dataset,
+        "--request-rate, --speed and --scale must be numbers": any(
+            math.isnan(each or 0) for each in (flags.request_rate, flags.speed, flags.scale)
+        ),
         "--speed goes with --use-timestamps": flags.speed and not flags.use_timestamps,
         "--tp can only be 1: tensor parallelism is not supported": flags.tp != 1,
         "--plot takes a .png, .svg or .pdf file": flags.plot
@@ -141,7 +153,7 @@ def _open_llm(flags: SimpleNamespace) -> LLM:
 
 
 def _built_in_rows(llm: LLM, count: int) -> list[Row]:
-    unit = max(min(16, int(llm.info.limits["max_seq_len"]) // 9), 1)
+    unit = max(min(16, int(llm.info.limits["max_seq_len"]) // 9, int(llm.info.limits["max_input_len"]) // 6), 1)
     inputs, outputs = (lambda pick: pick.randint(2 * unit, 6 * unit)), (lambda pick: pick.randint(unit, 3 * unit))
     return list(make_rows(count or 16, inputs, outputs, llm.info.vocab_size))
 

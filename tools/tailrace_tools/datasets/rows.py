@@ -1,9 +1,9 @@
 """The rows of a dataset: trtllm-bench's JSON Lines, or a Mooncake trace."""
 
 import contextlib
+import hashlib
 import json
 import math
-import random
 import re
 from array import array
 from collections.abc import Sequence
@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from tailrace_tools.datasets.records import DatasetError, read_records
 
@@ -30,8 +32,10 @@ class TracePrompt:
         return self.length
 
     def tokens(self, vocab_size: int) -> list[int]:
-        blocks = (random.Random(str(each)).choices(range(vocab_size), k=self.block) for each in self.hash_ids)
-        return list(islice((token for block in blocks for token in block), self.length))
+        """Built when the row is sent, since a whole trace would take gigabytes; so this must be quick."""
+        noise = b"".join(hashlib.shake_128(b"%d" % each).digest(4 * self.block) for each in self.hash_ids)
+        tokens: list[int] = (np.frombuffer(noise, "<u4", self.length) % vocab_size).tolist()
+        return tokens
 
 
 @dataclass(frozen=True, slots=True)
