@@ -120,7 +120,7 @@ def _download_weights(config: WorkerConfig, report: Callable[[str], None]) -> No
             super().__init__(*args, **options)
 
         def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-            if self.unit == "B" and self.n and self.total:
+            if self.unit == "B" and self.total and 0 < self.n < self.total:  # A full bar is shown again when collected.
                 report(f"downloading weights, {format_bytes(self.n)} of {format_bytes(self.total)}")
             return True
 
