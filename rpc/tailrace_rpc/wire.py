@@ -4,6 +4,10 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from google.protobuf.message import Message
+
+from tailrace_rpc.errors import RequestError
+from tailrace_rpc.limits import MAX_PROMPT_BYTES
 from tailrace_rpc.v1.inference_pb2 import (
     FINISH_REASON_CANCELLED,
     FINISH_REASON_LENGTH,
@@ -18,6 +22,11 @@ FINISH_REASONS: dict[int, str] = {
     FINISH_REASON_LENGTH: "length",
     FINISH_REASON_CANCELLED: "cancelled",
 }
+
+
+def check_request_size(request: Message) -> None:
+    if (size := request.ByteSize()) > MAX_PROMPT_BYTES:
+        raise RequestError(f"the request has {size} bytes; max_prompt_bytes is {MAX_PROMPT_BYTES}")
 
 
 def stop_reason(finish: Finish | None) -> int | str | None:
@@ -45,9 +54,13 @@ class Logprob:
     rank: int
 
 
+def row_width(scores: Logprobs) -> int:
+    return len(scores.values) // max(len(scores.ranks), 1)
+
+
 def extend_rows(rows: list[dict[int, Logprob]], scores: Logprobs, count: int) -> None:
     """Builds the first `count` rows, as far as `rows` lacks them."""
-    width = len(scores.token_ids) // max(len(scores.ranks), 1)
+    width = row_width(scores)
     for row in range(len(rows), count):
         actual, *top = scores.token_ids[row * width : (row + 1) * width]
         value, *values = scores.values[row * width : (row + 1) * width]
@@ -57,6 +70,6 @@ def extend_rows(rows: list[dict[int, Logprob]], scores: Logprobs, count: int) ->
 
 
 def slice_rows(scores: Logprobs, start: int, stop: int) -> Logprobs:
-    width = len(scores.values) // max(len(scores.ranks), 1)
+    width = row_width(scores)
     entries = slice(start * width, stop * width)
     return Logprobs(token_ids=scores.token_ids[entries], values=scores.values[entries], ranks=scores.ranks[start:stop])

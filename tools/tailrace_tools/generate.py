@@ -12,9 +12,7 @@ import click
 from tailrace import LLM, EngineDeadError, RequestError, RequestOutput, SamplingParams
 from tailrace_tools.datasets.rows import Row, read_rows
 from tailrace_tools.driver import Tally, check_outputs, conclude, drive
-from tailrace_tools.options import DEFAULT_MODEL, start_llm, worker_flags
-
-_PATH = click.Path(dir_okay=False, path_type=Path)
+from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH, start_llm, worker_flags
 
 
 @click.command()
@@ -22,9 +20,9 @@ _PATH = click.Path(dir_okay=False, path_type=Path)
 @click.option("--model", default=DEFAULT_MODEL, show_default=True, help="A Hugging Face model name, or a folder.")
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the model's chat template.")
 @click.option(
-    "--input", "source", type=_PATH, help="Run a file of prompts instead: JSON Lines with prompt or input_ids."
+    "--input", "source", type=FILE_PATH, help="Run a file of prompts instead: JSON Lines with prompt or input_ids."
 )
-@click.option("--output", type=_PATH, help="Where their results go, as JSON Lines. Default: standard output.")
+@click.option("--output", type=FILE_PATH, help="Where their results go, as JSON Lines. Default: standard output.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), default=256, show_default=True)
 @click.option("--temperature", type=float, help="Sample, rather than take the likeliest token.")
 @click.option("--top-p", type=float)

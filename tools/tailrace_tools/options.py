@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager
+from pathlib import Path
 from typing import Any, TypeVar
 
 import click
@@ -18,6 +19,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ADDRESS = "127.0.0.1:50051"
+FILE_PATH = click.Path(dir_okay=False, path_type=Path)
 
 # One flag for each option of LLM and of KvCacheConfig. A flag that is not given leaves the worker's default.
 _WORKER_FLAGS: list[tuple[str, type, str]] = [

@@ -8,8 +8,8 @@ from typing import Any
 
 from tailrace._params import PostprocParams, SamplingParams, write_sampling_params
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.limits import MAX_PROMPT_BYTES
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
+from tailrace_rpc.wire import check_request_size
 
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -68,8 +68,7 @@ def build_request(
             request.prompt_token_ids.ids.extend(value.tolist() if hasattr(value, "tolist") else value)
     except (TypeError, ValueError, OverflowError) as error:
         raise RequestError(f"{field} is not valid: {error}") from None
-    if (size := request.ByteSize()) > MAX_PROMPT_BYTES:
-        raise RequestError(f"the request has {size} bytes; max_prompt_bytes is {MAX_PROMPT_BYTES}")
+    check_request_size(request)
     return request
 
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tailrace_rpc.ledger import Ledger, Matrix, RequestState, Track, Waiter
 from tailrace_rpc.v1.inference_pb2 import Finish, Logprobs
-from tailrace_rpc.wire import FINISH_REASONS, Logprob, extend_rows, stop_reason, unpack_result
+from tailrace_rpc.wire import FINISH_REASONS, Logprob, extend_rows, row_width, stop_reason, unpack_result
 
 if TYPE_CHECKING:
     import torch
@@ -117,7 +117,7 @@ class CompletionOutput:
         if (scores := self._track.logprobs) is None:
             return None
         with self._guard():
-            width = len(scores.values) // max(len(scores.ranks), 1)
+            width = row_width(scores)
             return math.fsum(scores.values[row * width] for row in range(self.length))
 
     @property

@@ -15,11 +15,12 @@ from tailrace_rpc.descriptors import check_descriptors
 from tailrace_rpc.errors import EngineDeadError, RequestError
 from tailrace_rpc.keys import Key
 from tailrace_rpc.ledger import Ledger, RequestState
-from tailrace_rpc.limits import MAX_PROMPT_BYTES, heartbeat_period
+from tailrace_rpc.limits import heartbeat_period
 from tailrace_rpc.link import Link
 from tailrace_rpc.pipes import Receiver
 from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1 import inference_pb2 as pb
+from tailrace_rpc.wire import check_request_size
 from tailrace_shm import ArenaReader
 
 _MAX_TOKENIZED = 1_000_000  # So that the reply stays under 4 MiB.
@@ -82,8 +83,7 @@ class InferenceService:
         self._gateway: _Gateway | None = None
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
-        if (size := request.ByteSize()) > MAX_PROMPT_BYTES:
-            raise RequestError(f"the request has {size} bytes; max_prompt_bytes is {MAX_PROMPT_BYTES}")
+        check_request_size(request)
         if not (kind := request.WhichOneof("input")):
             raise RequestError("the request needs a prompt or chat")
         same = pb.GenerateRequest(**{kind: getattr(request, kind)})
@@ -101,7 +101,7 @@ class InferenceService:
         if self._gateway is None or self._gateway.ledger.death:
             self._gateway = _Gateway(worker, self._key)
         gateway, state = self._gateway, RequestState(request, streaming=True)
-        responder = Responder(state, gateway.ledger, list(request.prompt_token_ids.ids))
+        responder = Responder(state, gateway.ledger)
 
         gateway.link.submit([(state, request)])
         gateway.responders[responder] = state

@@ -13,8 +13,9 @@ from tailrace_executor.memory import format_bytes
 from tailrace_executor.worker.loader import Loaded
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
-from tailrace_rpc.limits import MAX_LOGPROBS, MAX_N, MAX_PROMPT_BYTES, MAX_STOP_BYTES, MAX_STOP_STRINGS
+from tailrace_rpc.limits import MAX_LOGPROBS, MAX_N, MAX_STOP_BYTES, MAX_STOP_STRINGS
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
+from tailrace_rpc.wire import check_request_size
 
 _DEFAULT_MAX_TOKENS = 32
 
@@ -77,8 +78,7 @@ class Intake:
         }
 
     def plan(self, request: GenerateRequest) -> Plan:
-        if (size := request.ByteSize()) > MAX_PROMPT_BYTES:
-            raise RequestError(f"the request has {size} bytes; max_prompt_bytes is {MAX_PROMPT_BYTES}")
+        check_request_size(request)
         given: dict[str, Any] = {field.name: value for field, value in request.sampling_params.ListFields()}
         self._check_options(given)
         prompt = self.tokenize(

@@ -26,12 +26,12 @@ class _Sent:
 class Responder:
     """Nothing is queued: a slow reader costs no more than the state itself, and gets larger deltas."""
 
-    def __init__(self, state: RequestState, ledger: Ledger, sent_prompt: list[int]) -> None:
+    def __init__(self, state: RequestState, ledger: Ledger) -> None:
         self.is_finished = False
         self.abandoned = ""  # Why, once it is.
         self._state = state
         self._ledger = ledger
-        self._sent_prompt = sent_prompt
+        self._sent_prompt = state.prompt_token_ids  # The link replaces this list, and never changes it.
         self._accepted = self._computed = False
         self._sent = [_Sent() for _ in state.tracks]
 

@@ -17,9 +17,16 @@ from tailrace_tools.bench.report import Report, build_report, describe_request, 
 from tailrace_tools.datasets.rows import Row, read_rows
 from tailrace_tools.datasets.synthetic import make_rows
 from tailrace_tools.driver import check_outputs, conclude, on_interrupt
-from tailrace_tools.options import DEFAULT_MODEL, apply, connection_flags, llm_arguments, start_llm, worker_flags
+from tailrace_tools.options import (
+    DEFAULT_MODEL,
+    FILE_PATH,
+    apply,
+    connection_flags,
+    llm_arguments,
+    start_llm,
+    worker_flags,
+)
 
-_PATH = click.Path(dir_okay=False, path_type=Path)
 _POSITIVE = click.FloatRange(0, math.inf, min_open=True, max_open=True)
 _LONG_LOG = 1 << 18  # Records, so that a reader that is busy with the load does not fall off the log.
 
@@ -38,7 +45,7 @@ def _flags(concurrency: str) -> Callable[[Callable[..., None]], Callable[..., No
         option("--model", help=f"A Hugging Face name or a folder. Default: {DEFAULT_MODEL}."),
         option("--connect", metavar="HOST:PORT", help="Measure a running worker instead."),
         connection_flags,
-        option("--dataset", type=_PATH, help="trtllm-bench JSON Lines, or a Mooncake trace. Default: a small one."),
+        option("--dataset", type=FILE_PATH, help="trtllm-bench JSON Lines, or a Mooncake trace. Default: a small one."),
         option("--scale", type=_POSITIVE, default=1.0, help="Multiply a trace's lengths by this, such as 0.0625."),
         option("--num-requests", type=click.IntRange(0), default=0, help="Take only the first so many rows; 0 is all."),
         option("--warmup", type=click.IntRange(0), default=2, show_default=True, help="Requests before measuring."),
@@ -56,13 +63,13 @@ def _flags(concurrency: str) -> Callable[[Callable[..., None]], Callable[..., No
         option("--streaming/--no-streaming", default=True, help="Without it there is no TTFT or TPOT."),
         option("--tp", type=int, default=1, help="Tensor-parallel ranks; only 1 is supported."),
         option("--backend", type=click.Choice(["pytorch"]), help="Taken for the sake of trtllm-bench scripts."),
-        option("--report-json", type=_PATH, help="Write the figures here."),
-        option("--output-json", type=_PATH, help="Write each request's output here."),
-        option("--request-json", type=_PATH, help="Write each request's timing here."),
+        option("--report-json", type=FILE_PATH, help="Write the figures here."),
+        option("--output-json", type=FILE_PATH, help="Write each request's output here."),
+        option("--request-json", type=FILE_PATH, help="Write each request's timing here."),
         option(
             "--iteration-log", metavar="FILE|ADDRESS", help="Stream each step's stats to a file or a zmq PULL socket."
         ),
-        option("--plot", type=_PATH, help="Draw the run into a .png, .svg or .pdf file."),
+        option("--plot", type=FILE_PATH, help="Draw the run into a .png, .svg or .pdf file."),
         worker_flags,
     )
 
