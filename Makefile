@@ -54,7 +54,7 @@ clean:
 # uv links packages from its cache, so a second environment costs seconds rather than gigabytes.
 # It takes the system's certificates, as pip does.
 export UV_SYSTEM_CERTS ?= 1
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.installed: pyproject.toml CMakeLists.txt $(wildcard kernels/*)
 	test -x $(BIN)/uv || { $(PYTHON) -m venv $(VENV) && $(BIN)/pip install --quiet uv; }
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable . --group dev
 	touch $@

@@ -1,5 +1,6 @@
 """How much memory the process has and may still take. A cgroup kills rather than raises, so ask first."""
 
+import ctypes
 import functools
 import mmap
 import os
@@ -66,3 +67,9 @@ def _cgroup_limits(root: Path) -> list[tuple[Path, Path, str]]:
             if (folder / limit).exists():
                 found.append((folder / limit, folder / usage, prefix))
     return found
+
+
+def release_free_memory() -> None:
+    """Gives back to the system what glibc's allocator holds on to after many large blocks are freed."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -10,6 +10,8 @@ from transformers.models.llama import modeling_llama
 
 from tailrace import LoadError
 from tailrace_executor.engine import EngineContext, LogitsRows, SequenceRequest
+from tailrace_executor.engine.kernels import library
+from tailrace_executor.engine.kernels.library import usable_builds
 from tailrace_executor.engine.torch_engine import TorchEngine
 from tailrace_executor.worker.config import resolve_config
 from tests.tiny_models import (
@@ -23,7 +25,8 @@ from tests.tiny_models import (
     save_tiny_model,
 )
 
-DEVICES = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+ROUTES = [("cpu", kernels) for kernels in ("torch", *usable_builds())]
+ROUTES += [("cuda", "torch"), ("cuda", "triton")] if torch.cuda.is_available() else []
 COUNT = 20
 
 
@@ -55,11 +58,14 @@ def some_prompts(lengths):
     return [(shared + [pick.randrange(3, VOCAB) for _ in range(length)])[:length] for length in lengths]
 
 
-@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(("device", "kernels"), ROUTES)
 @pytest.mark.parametrize("family", SUPPORTED)
-def test_a_family_gives_transformers_answers_chunked_cached_and_preempted(family, device, tmp_path):
+def test_a_family_gives_transformers_answers_chunked_cached_and_preempted(family, device, kernels, tmp_path):
     folder = save_tiny_model(family, tmp_path)
-    engine = make_engine(folder, device, max_num_tokens=11, kv_cache_config={"max_tokens": 72, "tokens_per_block": 4})
+    cache = {"max_tokens": 72, "tokens_per_block": 4}
+    engine = make_engine(folder, device, kernels=kernels, max_num_tokens=11, kv_cache_config=cache)
+    fusable = family in ("llama", "mistral", "qwen2", "qwen3") and kernels in usable_builds()
+    assert (engine.info.kernels, engine.info.fused) == (kernels, fusable)
     for layer in engine._cache.keys + engine._cache.values:
         layer.fill_(torch.nan)  # Unwritten memory may hold anything.
     prompts = some_prompts([4 * WINDOW, 1, 14, 2 * WINDOW + 1, 5])
@@ -76,10 +82,12 @@ def test_a_family_gives_transformers_answers_chunked_cached_and_preempted(family
     assert steps[-1].stats.used_blocks == 0
 
 
-def test_a_long_prompt_beside_short_ones(tmp_path):
-    folder = save_tiny_model("llama", tmp_path, max_position_embeddings=1024)
+@pytest.mark.parametrize(("device", "kernels"), ROUTES)
+def test_a_long_prompt_beside_short_ones_with_biases_and_odd_sizes(device, kernels, tmp_path):
+    odd = {"attention_bias": True, "mlp_bias": True, "intermediate_size": 43, "head_dim": 6, "num_key_value_heads": 1}
+    folder = save_tiny_model("llama", tmp_path, max_position_embeddings=1024, **odd)
     prompts = some_prompts([700, 3, 90])
-    results, _ = run(make_engine(folder, max_num_tokens=1024), prompts, context={0, 1, 2})
+    results, _ = run(make_engine(folder, device, kernels=kernels, max_num_tokens=1024), prompts, context={0, 1, 2})
     for prompt, (tokens, context, _) in zip(prompts, results, strict=True):
         expected = reference_answer(load_reference(folder), prompt, COUNT)
         assert tokens == expected[0]
@@ -149,7 +157,7 @@ def test_missing_weights_are_not_left_random(tmp_path):
 def test_a_step_that_runs_out_of_memory_fails_its_sequences_and_the_engine_goes_on(tiny_llama, monkeypatch):
     engine = make_engine(tiny_llama)
     with monkeypatch.context() as patch:
-        patch.setattr(engine._model, "forward", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+        patch.setattr(engine, "_logits", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
         _, (step,) = run(engine, [[5, 6]])
     assert isinstance(step.failed[0], MemoryError) and step.stats.used_blocks == 0
     assert run(engine, [[5, 6]])[0][0][0] == reference_answer(load_reference(tiny_llama), [5, 6], COUNT)[0]
@@ -166,3 +174,27 @@ def test_the_torch_engine_shows_progress_within_a_step(tiny_llama):
     engine.add(SequenceRequest(0, [5] * 20, 1))
     engine.step()
     assert len(beats) >= 2  # One for each layer.
+
+
+def test_a_model_that_the_kernels_get_wrong_runs_on_plain_torch(tiny_llama, monkeypatch, caplog):
+    real = modeling_llama.LlamaMLP.forward
+    monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: 2 * real(self, x))
+    engine = make_engine(tiny_llama)
+    assert engine.info.kernels == "torch" and "runs on plain torch" in caplog.text
+    assert run(engine, [[5, 6]])[0][0][0] == reference_answer(load_reference(tiny_llama), [5, 6], COUNT)[0]
+    with pytest.raises(LoadError, match=r"kernels='portable'.*differ from separate runs"):
+        make_engine(tiny_llama, kernels="portable")
+
+
+def test_the_default_is_the_fastest_build_and_plain_torch_where_there_is_none(tiny_llama, monkeypatch):
+    assert make_engine(tiny_llama).info.kernels == usable_builds()[-1]
+    monkeypatch.setattr(library, "load", lambda build: library.Library(f"{tiny_llama}/lib{build}.so"))
+    assert make_engine(tiny_llama).info.kernels == "torch"
+
+
+@pytest.mark.parametrize(
+    "options", [{"kernels": "avx3"}, {"kernels": "triton"}, {"kernels": "portable", "dtype": "bfloat16"}]
+)
+def test_kernels_that_cannot_run_are_refused_with_those_that_can(tiny_llama, options):
+    with pytest.raises(LoadError, match=r"cannot run here.*what can is auto, torch"):
+        make_engine(tiny_llama, **options)

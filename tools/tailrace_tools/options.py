@@ -29,6 +29,7 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("revision", str, "A branch, tag or commit of the model."),
     ("dtype", str, "auto, float32, bfloat16 or float16."),
     ("device", str, "auto, cpu, cuda or cuda:N."),
+    ("kernels", str, "auto, torch, portable, avx2, avx512 or triton."),
     ("engine", str, "Another engine, as module:Class."),
     ("max_batch_size", int, "Sequences in a step."),
     ("max_num_tokens", int, "Tokens in a step."),

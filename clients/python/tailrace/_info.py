@@ -20,6 +20,8 @@ class WorkerInfo:
     engine: str
     dtype: str
     device: str
+    kernels: str
+    fused: bool
     vocab_size: int
     tokens_per_block: int
     num_blocks: int

@@ -61,6 +61,7 @@ class LLM(LogReader):
         lora_config: None = None,
         backend: str = "pytorch",
         device: Any = "auto",
+        kernels: str = "auto",
         engine: str | None = None,
         key_file: StrPath | None = None,
         post_processors: Mapping[str, str | Callable[..., Any]] | None = None,

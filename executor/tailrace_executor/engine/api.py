@@ -36,6 +36,8 @@ class EngineInfo:
     dtype: str = "float32"
     device: str = "cpu"
     versions: dict[str, str] = field(default_factory=dict)
+    kernels: str = ""
+    fused: bool = False
 
 
 @dataclass(frozen=True, slots=True)

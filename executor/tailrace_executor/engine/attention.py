@@ -1,4 +1,4 @@
-"""Causal attention over a paged KV cache, in plain torch, for sequences packed end to end."""
+"""Causal attention over a paged KV cache, for sequences packed end to end, in plain torch: the kernels' reference."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -18,10 +18,26 @@ class Span(NamedTuple):
     blocks: list[int]
 
 
+class Packed(NamedTuple):
+    """A step's sequences end to end. Logits are wanted for `rows`, which rise."""
+
+    tokens: list[int]
+    spans: list[Span]
+    rows: list[int]
+
+    def positions(self) -> list[int]:
+        return [position for span in self.spans for position in range(span.start, span.stop)]
+
+
 class LayerShape(NamedTuple):
+    """What a layer's call of the attention function shows."""
+
+    heads: int
     kv_heads: int
     key_size: int
     value_size: int
+    scaling: float
+    window: int | None
 
 
 class KvCache:
@@ -45,6 +61,30 @@ class KvCache:
         self.values = [empty(shape.kv_heads, shape.value_size) for shape in shapes]
 
 
+# A way to run the model for a step. It reports progress as it goes, and gives float32 logits.
+Forward = Callable[[KvCache, Packed, Callable[[], None]], Tensor]
+
+
+def new_slots(cache: KvCache, spans: Sequence[Span]) -> Tensor:
+    """Where each token of a step goes in the cache."""
+    size = cache.tokens_per_block
+    slots = [span.blocks[p // size] * size + p % size for span in spans for p in range(span.start, span.stop)]
+    return torch.tensor(slots, device=cache.device)
+
+
+def cut_into_runs(spans: Sequence[Span], tokens: int) -> tuple[list[int], list[int]]:
+    """For the kernels: row, start, stop and table of each run of at most `tokens`, and the tables end to end."""
+    runs: list[int] = []
+    blocks: list[int] = []
+    row = 0
+    for span in spans:
+        for start in range(span.start, span.stop, tokens):
+            runs += row + start - span.start, start, min(start + tokens, span.stop), len(blocks)
+        blocks += span.blocks
+        row += span.stop - span.start
+    return runs, blocks
+
+
 class _Group:
     """Queries that are attended together: B runs of Q tokens, each over up to L cached positions."""
 
@@ -65,13 +105,11 @@ class _Group:
 class PagedAttention:
     """One step's attention. The model calls it once for each layer, in order."""
 
-    def __init__(self, cache: KvCache, spans: Sequence[Span], progress: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, cache: KvCache, spans: Sequence[Span], progress: Callable[[], None]) -> None:
         self._cache = cache
         self._progress = progress
         self._layer = 0
-        size = cache.tokens_per_block
-        slots = [span.blocks[p // size] * size + p % size for span in spans for p in range(span.start, span.stop)]
-        self._new_slots = torch.tensor(slots, device=cache.device)
+        self._new_slots = new_slots(cache, spans)
         self._groups = [self._group(members) for members in _group_spans(spans)]
 
     def __call__(

@@ -5,7 +5,7 @@ import functools
 import io
 import os
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 import torch
@@ -14,6 +14,7 @@ from huggingface_hub.errors import HFValidationError
 from torch import Tensor
 from tqdm.auto import tqdm
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.pytorch_utils import Conv1D
 
 from tailrace_executor.memory import format_bytes
 from tailrace_rpc.errors import LoadError, describe
@@ -22,6 +23,8 @@ from tailrace_rpc.v1.control_pb2 import WorkerConfig
 VERSION: str = transformers.__version__
 # (query, key, value, scaling, window, softcap, sinks), on [tokens, heads, size].
 Attend = Callable[[Tensor, Tensor, Tensor, float, int | None, float | None, Tensor | None], Tensor]
+_LINEARS = (torch.nn.Linear, Conv1D)
+_LLAMA_SHAPE = ("llama", "mistral", "qwen2", "qwen3")
 
 if "TRANSFORMERS_VERBOSITY" not in os.environ:
     transformers.logging.set_verbosity_error()
@@ -76,6 +79,7 @@ class Checkpoint:
         except ValueError as error:
             cause = describe(error).splitlines()[0]
             raise self.refusal(f"transformers cannot build it as a causal language model ({cause})") from error
+        self._outline = outline
         self.parameters = sum(parameter.numel() for parameter in outline.parameters())
         self.has_attention_hook = bool(outline.is_backend_compatible())
 
@@ -89,6 +93,12 @@ class Checkpoint:
         rope = getattr(text, "rope_parameters", None) or {}
         by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
         self.rope: list[dict[str, Any]] = by_layer_type or [rope]
+
+    def multiplied_weights(self) -> tuple[int, int]:
+        """How many weights the linear layers have: all but the output head, and the head."""
+        sizes = [module.weight.numel() for module in self._outline.modules() if type(module) in _LINEARS]
+        head = self._outline.get_output_embeddings().weight.numel()
+        return sum(sizes) - head, head
 
     def refusal(self, reason: str) -> LoadError:
         return LoadError(f"{self._config.model!r} has the unsupported architecture {self.model_type!r}: {reason}")
@@ -139,6 +149,46 @@ def _download_weights(config: WorkerConfig, report: Callable[[str], None]) -> No
         )
 
 
+class Weights(NamedTuple):
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None
+
+
+class LlamaLayer(NamedTuple):
+    qkv: list[Weights]
+    out: Weights
+    gate_up: list[Weights]
+    down: Weights
+    norms: list[Tensor | None]  # Before attention, before the MLP, of each query head, of each key head.
+    epsilon: float
+
+
+class LlamaParts(NamedTuple):
+    embed: Callable[[Tensor], Tensor]
+    rotation: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+    layers: Iterator[LlamaLayer]
+    norm: Callable[[Tensor], Tensor]
+    head: Weights
+
+
+def _weights(linear: Any) -> Weights:
+    return Weights(linear.weight.T if type(linear) is Conv1D else linear.weight, linear.bias)
+
+
+def _llama_layer(layer: Any) -> LlamaLayer:
+    attention, mlp = layer.self_attn, layer.mlp
+    norms = [layer.input_layernorm, layer.post_attention_layernorm]
+    norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
+    return LlamaLayer(
+        [_weights(linear) for linear in (attention.q_proj, attention.k_proj, attention.v_proj)],
+        _weights(attention.o_proj),
+        [_weights(mlp.gate_proj), _weights(mlp.up_proj)],
+        _weights(mlp.down_proj),
+        [None if norm is None else norm.weight for norm in norms],
+        layer.input_layernorm.variance_epsilon,
+    )
+
+
 class Model:
     """A stock `AutoModelForCausalLM`, whose attention is handed in with each call."""
 
@@ -166,14 +216,30 @@ class Model:
         logits: Tensor = output.logits[0].float()
         return logits
 
-    def forward_alone(self, tokens: list[int]) -> Tensor:
-        """Every row of logits for one sequence, by the model's own attention and masks."""
+    def replace_linears(self, make: Callable[[Weights], torch.nn.Module]) -> None:
+        for parent in [module for module in self.module.modules() if module._modules]:
+            for name in list(parent._modules):
+                if type(linear := getattr(parent, name)) in _LINEARS:
+                    setattr(parent, name, make(_weights(linear)))
+
+    def take_apart(self) -> LlamaParts | None:
+        """For a model of the Llama shape. It lets go of each layer that is read, and cannot run afterwards."""
+        module = self.module
+        stock = type(module).__module__.startswith("transformers.models.")
+        if not (stock and module.config.model_type in _LLAMA_SHAPE and module.config.hidden_act == "silu"):
+            return None
+        body = module.model
+        layers = (_llama_layer(body.layers.pop(0)) for _ in range(len(body.layers)))
+        return LlamaParts(body.embed_tokens, body.rotary_emb, layers, body.norm, _weights(module.lm_head))
+
+    def forward_alone(self, sequences: list[list[int]]) -> Tensor:
+        """Every row of logits for sequences of one length, unpacked, by the model's own attention and masks."""
         self.module.set_attn_implementation("eager")
         try:
-            output = self.module(input_ids=torch.tensor([tokens], device=self.device), use_cache=False)
+            output = self.module(input_ids=torch.tensor(sequences, device=self.device), use_cache=False)
         finally:
             self.module.set_attn_implementation("tailrace")
-        logits: Tensor = output.logits[0].float()
+        logits: Tensor = output.logits.float()
         return logits
 
 

@@ -5,7 +5,7 @@ import random
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.attention import KvCache, LayerShape, PagedAttention, Span
+from tailrace_executor.engine.attention import Forward, KvCache, LayerShape, Packed, Span
 from tailrace_executor.engine.hf import Checkpoint, Model
 from tailrace_rpc.errors import describe
 
@@ -31,20 +31,16 @@ def check_config(checkpoint: Checkpoint, max_seq_len: int) -> None:
                 )
 
 
-def check_model(checkpoint: Checkpoint, model: Model, max_seq_len: int) -> list[LayerShape]:
-    """Runs the model, and returns what each layer needs of the cache."""
+def check_layers(checkpoint: Checkpoint, model: Model, max_seq_len: int) -> list[LayerShape]:
+    """Runs the model, and returns what each layer asks of the attention function."""
     try:
-        shapes, windows = _watch_layers(model)
-        if len(shapes) != checkpoint.num_layers:
-            problem = f"{len(shapes)} of its {checkpoint.num_layers} layers called the attention function"
-        elif [min(window or max_seq_len, max_seq_len) for window in windows] != _windows(checkpoint, max_seq_len):
-            problem = "its sliding window lives in the attention mask, which a packed batch does not have"
-        else:
-            problem = _compare_with_separate_runs(model, shapes)
+        shapes = _watch_layers(model)
     except (RuntimeError, ValueError, TypeError, KeyError, IndexError) as error:
         raise checkpoint.refusal(f"it cannot run a packed batch ({describe(error)})") from error
-    if problem:
-        raise checkpoint.refusal(problem)
+    if len(shapes) != checkpoint.num_layers:
+        raise checkpoint.refusal(f"{len(shapes)} of its {checkpoint.num_layers} layers called the attention function")
+    if [min(shape.window or max_seq_len, max_seq_len) for shape in shapes] != _windows(checkpoint, max_seq_len):
+        raise checkpoint.refusal("its sliding window lives in the attention mask, which a packed batch does not have")
     return shapes
 
 
@@ -53,36 +49,46 @@ def _windows(checkpoint: Checkpoint, max_seq_len: int) -> list[int]:
     return [window if kind == "sliding_attention" else max_seq_len for kind in checkpoint.layer_types]
 
 
-def _watch_layers(model: Model) -> tuple[list[LayerShape], list[int | None]]:
-    shapes, windows = [], []
+def _watch_layers(model: Model) -> list[LayerShape]:
+    shapes = []
 
     def watch(query: Tensor, key: Tensor, value: Tensor, scaling: float, window: int | None, *_: object) -> Tensor:
-        shapes.append(LayerShape(key.shape[1], key.shape[2], value.shape[2]))
-        windows.append(window)
+        shapes.append(LayerShape(query.shape[1], key.shape[1], key.shape[2], value.shape[2], scaling, window))
         return value.new_zeros(*query.shape[:2], value.shape[2])
 
-    model.forward([0], [0], [0], watch)
-    return shapes, windows
+    model.forward([0], [0], [], watch)
+    return shapes
 
 
-def _compare_with_separate_runs(model: Model, shapes: list[LayerShape]) -> str:
-    """Two sequences share two steps, each cut at a different place."""
-    pick = random.Random(0)
-    sequences = [[pick.randrange(model.vocab_size) for _ in range(_PROBE_LENGTH)] for _ in range(2)]
-    tables = [[4, 0, 2], [1, 5, 3]]
-    cache = KvCache(shapes, 6, _PROBE_BLOCK, model.dtype, model.device)
-    pieces: list[list[Tensor]] = [[], []]
-    for cuts in ([(0, 5), (0, _PROBE_LENGTH - 1)], [(5, _PROBE_LENGTH), (_PROBE_LENGTH - 1, _PROBE_LENGTH)]):
-        spans = [Span(start, stop, table) for (start, stop), table in zip(cuts, tables, strict=True)]
-        tokens = [token for (start, stop), ids in zip(cuts, sequences, strict=True) for token in ids[start:stop]]
-        positions = [position for start, stop in cuts for position in range(start, stop)]
-        logits = model.forward(tokens, positions, list(range(len(tokens))), PagedAttention(cache, spans))
-        for own, piece in zip(pieces, logits.split([stop - start for start, stop in cuts]), strict=True):
-            own.append(piece)
-    packed = torch.cat(pieces[0] + pieces[1]).log_softmax(-1)
-    alone = torch.cat([model.forward_alone(ids) for ids in sequences]).log_softmax(-1)
-    error = float((packed - alone).std() / alone.std())
-    # 16-bit rounding alone moves logits by a few percent, so there the probe finds only gross faults.
-    if error <= (1e-3 if model.dtype == torch.float32 else 0.25):
-        return ""
-    return f"its logits in a packed, chunked batch differ from separate runs, by {error:.2g} of their spread"
+class Probe:
+    """The stock model's logits for two sequences, taken before anything in it is replaced."""
+
+    def __init__(self, model: Model, shapes: list[LayerShape]) -> None:
+        pick = random.Random(0)
+        self._sequences = [[pick.randrange(model.vocab_size) for _ in range(_PROBE_LENGTH)] for _ in range(2)]
+        self._alone = model.forward_alone(self._sequences).flatten(0, 1).log_softmax(-1)
+        self._cache = KvCache(shapes, 6, _PROBE_BLOCK, model.dtype, model.device)
+        # 16-bit rounding alone moves logits by a few percent, so there the probe finds only gross faults.
+        self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.25
+
+    def problem(self, forward: Forward) -> str:
+        """What is wrong with a way to run the model, if anything."""
+        try:
+            error = float((self._run(forward).log_softmax(-1) - self._alone).std() / self._alone.std())
+        except Exception as failure:
+            return f"it cannot run a packed batch ({describe(failure)})"
+        if error <= self._tolerance:
+            return ""
+        return f"its logits in a packed, chunked batch differ from separate runs, by {error:.2g} of their spread"
+
+    def _run(self, forward: Forward) -> Tensor:
+        """The sequences share two steps, each cut at a different place."""
+        tables = [[4, 0, 2], [1, 5, 3]]
+        pieces: list[list[Tensor]] = [[], []]
+        for cuts in ([(0, 5), (0, _PROBE_LENGTH - 1)], [(5, _PROBE_LENGTH), (_PROBE_LENGTH - 1, _PROBE_LENGTH)]):
+            spans = [Span(start, stop, table) for (start, stop), table in zip(cuts, tables, strict=True)]
+            tokens = [token for cut, ids in zip(cuts, self._sequences, strict=True) for token in ids[slice(*cut)]]
+            logits = forward(self._cache, Packed(tokens, spans, list(range(len(tokens)))), lambda: None)
+            for own, piece in zip(pieces, logits.split([stop - start for start, stop in cuts]), strict=True):
+                own.append(piece)
+        return torch.cat(pieces[0] + pieces[1])

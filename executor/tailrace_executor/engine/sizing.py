@@ -31,6 +31,10 @@ def pick_dtype(name: str, checkpoint: Checkpoint, device: torch.device) -> torch
     return dtype
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def pick_max_seq_len(config: WorkerConfig, checkpoint: Checkpoint) -> int:
     context = checkpoint.context_length
     if context and config.max_seq_len > context:

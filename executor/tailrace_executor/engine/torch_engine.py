@@ -17,9 +17,9 @@ from tailrace_executor.engine.api import (
     StepOutput,
     StepStats,
 )
-from tailrace_executor.engine.attention import KvCache, PagedAttention, Span
+from tailrace_executor.engine.attention import KvCache, Packed, Span
 from tailrace_executor.engine.block_pool import BlockPool
-from tailrace_executor.engine.model_check import check_config, check_model
+from tailrace_executor.engine.runner import load_runner
 from tailrace_executor.engine.sampler import NO_TOKEN, SamplerState, as_logprobs, sample, score
 from tailrace_executor.engine.scheduler import Batch, Chunk, Scheduler
 from tailrace_rpc.errors import RequestError
@@ -38,24 +38,14 @@ class TorchEngine:
     def __init__(self, config: WorkerConfig, context: EngineContext) -> None:
         self._config = config
         self._context = context
-        context.report("reading the model's configuration")
-        checkpoint = hf.Checkpoint(config)
-        device = sizing.pick_device(config.device)
-        dtype = sizing.pick_dtype(config.dtype, checkpoint, device)
-        max_seq_len = sizing.pick_max_seq_len(config, checkpoint)
-        check_config(checkpoint, max_seq_len)
-        dtype_name = str(dtype).removeprefix("torch.")
-        sizing.check_fits(f"the model in {dtype_name}", checkpoint.parameters * dtype.itemsize, device)
-        self._model = model = checkpoint.load(dtype, device, context.report)
-
-        context.report("checking the model")
-        shapes = check_model(checkpoint, model, max_seq_len)
+        self._runner = runner = load_runner(config, context.report)
+        shapes, dtype, device, max_seq_len = runner.shapes, runner.dtype, runner.device, runner.max_seq_len
         block_size = config.kv_cache_config.tokens_per_block
         num_blocks = sizing.pick_num_blocks(config, shapes, dtype, device, max_seq_len)
         max_num_tokens = sizing.pick_max_num_tokens(config, device, max_seq_len)
         self._cache = KvCache(shapes, num_blocks, block_size, dtype, device)
         self._pool = BlockPool(num_blocks, block_size, config.kv_cache_config.enable_block_reuse)
-        prompt_rows = max(_PROMPT_LOGITS_BYTES // (4 * model.vocab_size), 1)
+        prompt_rows = max(_PROMPT_LOGITS_BYTES // (4 * runner.vocab_size), 1)
         self._scheduler = Scheduler(
             self._pool, config.max_batch_size, max_num_tokens, prompt_rows, config.enable_chunked_prefill
         )
@@ -64,15 +54,17 @@ class TorchEngine:
         self._logits = self._traced("forward", self._forward)
         self._sample = self._traced("sample", sample)
         self.info = EngineInfo(
-            vocab_size=model.vocab_size,
+            vocab_size=runner.vocab_size,
             max_seq_len=max_seq_len,
             max_num_tokens=max_num_tokens,
             tokens_per_block=block_size,
             num_blocks=num_blocks,
-            end_token_ids=model.end_token_ids,
-            dtype=dtype_name,
+            end_token_ids=runner.end_token_ids,
+            dtype=sizing.dtype_name(dtype),
             device=str(device),
             versions={"torch": str(torch.__version__), "transformers": hf.VERSION},
+            kernels=runner.kernels,
+            fused=runner.fused,
         )
 
     def add(self, request: SequenceRequest) -> None:
@@ -113,7 +105,7 @@ class TorchEngine:
     def _traced(self, name: str, function: Callable[P, T]) -> Callable[P, T]:
         if self._context.trace is None:
             return function
-        if self._model.device.type == "cuda":
+        if self._runner.device.type == "cuda":
             function = torch.cuda.nvtx.range(name)(function)
         return self._context.trace(name, function)
 
@@ -136,14 +128,12 @@ class TorchEngine:
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:
         tokens: list[int] = []
-        positions: list[int] = []
         rows: list[int] = []
         for sequence, start, stop, wanted in chunks:
             tokens += sequence.tokens[start:stop]
-            positions += range(start, stop)
             rows += range(len(tokens) - wanted, len(tokens))
         spans = [Span(chunk.start, chunk.stop, chunk.sequence.table.blocks) for chunk in chunks]
-        return self._model.forward(tokens, positions, rows, PagedAttention(self._cache, spans, self._context.progress))
+        return self._runner.forward(self._cache, Packed(tokens, spans, rows), self._context.progress)
 
     def _commit(self, chunk: Chunk, token: int | None, output: StepOutput) -> None:
         sequence, request = chunk.sequence, chunk.sequence.request
@@ -173,8 +163,8 @@ class TorchEngine:
         stats.active, stats.queued = len(scheduler.running), len(scheduler.waiting)
         stats.used_blocks, stats.new_blocks = pool.used_blocks, pool.new_blocks
         stats.reused_blocks, stats.missed_blocks = pool.reused_blocks, pool.missed_blocks
-        if self._model.device.type == "cuda":
-            stats.device_memory = torch.cuda.memory_reserved(self._model.device)
+        if self._runner.device.type == "cuda":
+            stats.device_memory = torch.cuda.memory_reserved(self._runner.device)
         if self._config.enable_iter_req_stats:
             stats.sequences = scheduler.states(batch)
         if not scheduler.running:

@@ -9,6 +9,7 @@ from tailrace_rpc.v1.control_pb2 import KvCacheConfig, WorkerConfig
 _DEFAULTS = WorkerConfig(
     dtype="auto",
     device="auto",
+    kernels="auto",
     engine="tailrace_executor.engine.torch_engine:TorchEngine",
     max_batch_size=256,
     enable_chunked_prefill=True,

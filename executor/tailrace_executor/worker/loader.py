@@ -46,6 +46,8 @@ def load(given: WorkerConfig, context: EngineContext) -> Loaded:
         versions=model.versions,
         dtype=model.dtype,
         device=model.device,
+        kernels=model.kernels,
+        fused=model.fused,
         vocab_size=model.vocab_size,
         tokens_per_block=model.tokens_per_block,
         num_blocks=model.num_blocks,

@@ -105,6 +105,7 @@ class WorkerConfig(_message.Message):
     POSTPROCESS_TOKENIZER_DIR_FIELD_NUMBER: _builtins.int
     POST_PROCESSORS_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
+    KERNELS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A Hugging Face model name, or a folder on the worker's host. Required."""
     tokenizer: _builtins.str
@@ -161,6 +162,10 @@ class WorkerConfig(_message.Message):
     """Where to find the tokenizer that makes text. Default: the one that reads prompts."""
     trace: _builtins.str
     """Write a Perfetto timeline to this file on the worker's host. Default: none."""
+    kernels: _builtins.str
+    """"auto" (default) for the fastest that can run, "torch" for plain torch, "portable", "avx2" or
+    "avx512" for float32 on a CPU, or "triton" on CUDA.
+    """
     @_builtins.property
     def kv_cache_config(self) -> Global___KvCacheConfig:
         """The KV cache."""
@@ -200,10 +205,11 @@ class WorkerConfig(_message.Message):
         postprocess_tokenizer_dir: _builtins.str | None = ...,
         post_processors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         trace: _builtins.str | None = ...,
+        kernels: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trace", b"trace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trace", b"trace"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trace", b"trace", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trace", b"trace", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
@@ -217,6 +223,8 @@ class WorkerConfig(_message.Message):
     _WhichOneofArgType__engine: _TypeAlias = _typing.Literal["_engine", b"_engine"]  # noqa: Y015
     _WhichOneofReturnType__iter_stats_max_iterations: _TypeAlias = _typing.Literal["iter_stats_max_iterations"]  # noqa: Y015
     _WhichOneofArgType__iter_stats_max_iterations: _TypeAlias = _typing.Literal["_iter_stats_max_iterations", b"_iter_stats_max_iterations"]  # noqa: Y015
+    _WhichOneofReturnType__kernels: _TypeAlias = _typing.Literal["kernels"]  # noqa: Y015
+    _WhichOneofArgType__kernels: _TypeAlias = _typing.Literal["_kernels", b"_kernels"]  # noqa: Y015
     _WhichOneofReturnType__kv_events_endpoint: _TypeAlias = _typing.Literal["kv_events_endpoint"]  # noqa: Y015
     _WhichOneofArgType__kv_events_endpoint: _TypeAlias = _typing.Literal["_kv_events_endpoint", b"_kv_events_endpoint"]  # noqa: Y015
     _WhichOneofReturnType__kv_events_replay_endpoint: _TypeAlias = _typing.Literal["kv_events_replay_endpoint"]  # noqa: Y015
@@ -261,6 +269,8 @@ class WorkerConfig(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__engine) -> _WhichOneofReturnType__engine | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__iter_stats_max_iterations) -> _WhichOneofReturnType__iter_stats_max_iterations | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__kernels) -> _WhichOneofReturnType__kernels | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_events_endpoint) -> _WhichOneofReturnType__kv_events_endpoint | None: ...
     @_typing.overload
@@ -399,6 +409,8 @@ class WorkerInfo(_message.Message):
     KV_EVENTS_REPLAY_ENDPOINT_FIELD_NUMBER: _builtins.int
     POST_PROCESSORS_FIELD_NUMBER: _builtins.int
     TRACING_FIELD_NUMBER: _builtins.int
+    KERNELS_FIELD_NUMBER: _builtins.int
+    FUSED_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Random, and new each time the worker starts."""
     state: Global___WorkerState.ValueType
@@ -416,7 +428,7 @@ class WorkerInfo(_message.Message):
     engine: _builtins.str
     """The engine, as "module:Class"."""
     dtype: _builtins.str
-    """The type of the weights and the KV cache, such as "float32"."""
+    """The type of the arithmetic and the KV cache, such as "float32"."""
     device: _builtins.str
     """Where the model runs, such as "cpu" or "cuda:0"."""
     vocab_size: _builtins.int
@@ -431,6 +443,10 @@ class WorkerInfo(_message.Message):
     """Where its replay socket is bound; empty when there is none."""
     tracing: _builtins.bool
     """Whether it writes a timeline."""
+    kernels: _builtins.str
+    """The kernels in use, named as in WorkerConfig; empty for an engine that has no such choice."""
+    fused: _builtins.bool
+    """Whether whole layers run in the kernels, rather than in transformers' modules."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, rank 0 first."""
@@ -470,10 +486,12 @@ class WorkerInfo(_message.Message):
         kv_events_replay_endpoint: _builtins.str = ...,
         post_processors: _abc.Iterable[_builtins.str] | None = ...,
         tracing: _builtins.bool = ...,
+        kernels: _builtins.str = ...,
+        fused: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "engine", b"engine", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "revision", b"revision", "state", b"state", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kernels", b"kernels", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "revision", b"revision", "state", b"state", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,0 +1,28 @@
+# Builds the CPU kernels, once for each instruction set. With no C compiler, or no OpenMP, the wheel has none.
+cmake_minimum_required(VERSION 3.18)
+project(tailrace LANGUAGES NONE)
+
+include(CheckLanguage)
+check_language(C)
+if(CMAKE_C_COMPILER)
+  enable_language(C)
+  find_package(OpenMP COMPONENTS C)
+endif()
+if(NOT OpenMP_C_FOUND)
+  message(WARNING "No C compiler with OpenMP was found: Tailrace will use plain torch on the CPU.")
+  return()
+endif()
+
+function(add_kernels name)
+  add_library(${name} MODULE kernels/attention.c kernels/decoder.c kernels/linear.c)
+  set_target_properties(${name} PROPERTIES PREFIX "lib" C_STANDARD 11 C_VISIBILITY_PRESET hidden)
+  target_compile_options(${name} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -Wall -Wextra ${ARGN})
+  target_link_libraries(${name} PRIVATE OpenMP::OpenMP_C m)
+  install(TARGETS ${name} DESTINATION tailrace_executor/engine/kernels)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mfma -mf16c)
+endif()

@@ -1,0 +1,44 @@
+// What the kernels share with each other and with Python, where `library.py` repeats each struct.
+// Matrices are float32, row after row. A `team_` function is called by every thread of an OpenMP team.
+#pragma once
+
+#include "vector.h"
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { FLOAT32, BFLOAT16, FLOAT16 };
+
+// A weight matrix in panels of two vectors of outputs, as [panel][input][vector][lane], padded with zeros.
+// In bfloat16 it is [panel][input][lane][vector], so that a shift and a mask widen both vectors.
+typedef struct {
+    const void *weights;
+    const float *bias;  // [panel][vector][lane], or NULL.
+    int64_t inputs, outputs, format;
+    int64_t gated;  // A panel is a vector of gates and one of values, and its output silu(gate) * value.
+} Linear;
+
+// y = x W^T + bias + add. `add` may be y, or NULL; where gated, a row of it is the gates, then the values.
+void team_linear(const Linear *linear, const float *x, int64_t rows, const float *add, float *y);
+
+// A run of one sequence's tokens in the step.
+typedef struct {
+    int64_t row, start, stop;  // Its first row in the step, and its positions.
+    int64_t table;             // Where its sequence's blocks begin in `blocks`.
+} Run;
+
+typedef struct {
+    const Run *runs;  // Each is at most a few dozen tokens.
+    const int64_t *blocks;
+    int64_t run_count, tokens_per_block;
+} Batch;
+
+typedef struct {
+    float *keys, *values;  // The cache, as [slot][kv head][size].
+    const float *sinks;    // One for each head, or NULL.
+    int64_t heads, kv_heads, key_size, value_size;
+    int64_t window;  // 0 for none, like softcap.
+    double scaling, softcap;
+} Attention;
+
+// A row of `qkv` is a token's queries, keys and values. Caches the last two, and writes [row][head][value_size].
+void team_attention(const Attention *attention, const Batch *batch, const float *qkv, float *output);

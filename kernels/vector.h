@@ -1,0 +1,85 @@
+// Vectors of float32, as wide as the instruction set that this build is for.
+#pragma once
+
+#include <stdint.h>
+#include <string.h>
+
+#ifdef __F16C__
+#include <immintrin.h>
+#endif
+
+#ifndef LANES
+#if defined(__AVX512F__)
+#define LANES 16
+#elif defined(__AVX2__)
+#define LANES 8
+#else
+#define LANES 4
+#endif
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 16")
+
+typedef float vec __attribute__((vector_size(4 * LANES)));
+typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
+typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
+
+INLINE vec splat(float value) { return value - (vec){0}; }
+INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+
+INLINE vec load(const void *from) {
+    vec value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+// These two touch only the first `count` floats.
+INLINE vec load_some(const float *from, int64_t count) {
+    if (count >= LANES) return load(from);
+    vec value = {0};
+    for (int lane = 0; lane < count; lane++) value[lane] = from[lane];
+    return value;
+}
+
+INLINE void store_some(float *to, vec value, int64_t count) {
+    if (count >= LANES) memcpy(to, &value, sizeof value);
+    else for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
+}
+
+// Finite float16 numbers.
+INLINE vec load_float16(const void *from) {
+#if defined(__AVX512F__) && LANES == 16
+    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
+#elif defined(__F16C__) && LANES == 8
+    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+#else
+    uint16_t __attribute__((vector_size(2 * LANES))) halves;
+    memcpy(&halves, from, sizeof halves);
+    uvec bits = __builtin_convertvector(halves, uvec), moved = ((bits & 0x7fff) << 13) + (112 << 23);
+    vec size = choose((bits & 0x7c00) == 0, (vec)(moved + (1 << 23)) - 0x1p-14f, (vec)moved);
+    return (vec)((uvec)size | (bits & 0x8000) << 16);
+#endif
+}
+
+// e^x for x <= 0, within 2e-7 of it. It is 0 below -87, and NaN for NaN.
+INLINE vec exp_negative(vec x) {
+    const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+    vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    vec series = splat(1.f / 5040);
+    const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
+    UNROLLED for (int term = 0; term < 7; term++) series = series * r + terms[term];
+    return choose(x < -87.f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+}
+
+INLINE vec sigmoid(vec x) {
+    ivec negative = x < 0.f;
+    vec small = exp_negative(choose(negative, x, -x));
+    return choose(negative, small, splat(1)) / (1.f + small);
+}
