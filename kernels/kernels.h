@@ -29,11 +29,11 @@ typedef struct {
 typedef struct {
     const Run *runs;  // Each is at most a few dozen tokens.
     const int64_t *blocks;
-    int64_t run_count, tokens_per_block;
+    int64_t run_count, tokens_per_block, slots;
 } Batch;
 
 typedef struct {
-    float *keys, *values;  // The cache, as [slot][kv head][size].
+    float *keys, *values;  // The cache, as [kv head][slot][size].
     const float *sinks;    // One for each head, or NULL.
     int64_t heads, kv_heads, key_size, value_size;
     int64_t window;  // 0 for none, like softcap.

@@ -52,6 +52,26 @@ INLINE void store_some(float *to, vec value, int64_t count) {
     else for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
 }
 
+INLINE ivec lane_numbers(void) {
+    ivec numbers;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) numbers[lane] = lane;
+    return numbers;
+}
+
+// to[k] = the sum of the lanes of vectors[k].
+INLINE void sum_each_of_four(const vec vectors[4], float *to) {
+    typedef float four __attribute__((vector_size(16)));
+    four parts[4][LANES / 4];
+    memcpy(parts, vectors, sizeof parts);
+    UNROLLED for (int k = 0; k < 4; k++)
+        UNROLLED for (int part = 1; part < LANES / 4; part++) parts[k][0] += parts[k][part];
+    four a = parts[0][0], b = parts[1][0], c = parts[2][0], d = parts[3][0];
+    four left = (four){a[0], b[0], a[1], b[1]} + (four){a[2], b[2], a[3], b[3]};
+    four right = (four){c[0], d[0], c[1], d[1]} + (four){c[2], d[2], c[3], d[3]};
+    four sums = (four){left[0], left[1], right[0], right[1]} + (four){left[2], left[3], right[2], right[3]};
+    memcpy(to, &sums, sizeof sums);
+}
+
 // Finite float16 numbers.
 INLINE vec load_float16(const void *from) {
 #if defined(__AVX512F__) && LANES == 16

@@ -83,7 +83,7 @@ def compare_attention(make, seed, device="cpu"):
     pick = random.Random(seed)
     torch.manual_seed(seed)
     kv_heads, group, block = pick.choice([1, 2]), pick.choice([1, 3, 4, 40]), pick.choice([1, 5, 32])
-    shape = LayerShape(kv_heads * group, kv_heads, pick.choice([6, 16, 33]), pick.choice([6, 16, 33]), 0.3, None)
+    shape = LayerShape(kv_heads * group, kv_heads, *pick.choices([6, 16, 33, 80], [1, 3, 1, 3], k=2), 0.2, None)
     stops = [pick.randint(1, 110) for _ in range(3)]
     free = pick.sample(range(400), 400)
     starts = [stops[0] - 1, max(stops[1] - pick.randint(1, 4 if group == 40 else 70), 0), max(stops[2] - 2, 0)]
@@ -93,7 +93,7 @@ def compare_attention(make, seed, device="cpu"):
         ours.fill_(torch.nan)  # Whatever is not this sequence's past must not be read.
         for span in spans:
             for position in range(span.start):
-                ours[span.blocks[position // block] * block + position % block].normal_()
+                ours[:, span.blocks[position // block] * block + position % block].normal_()
         theirs.copy_(ours)
     sizes = [(shape.heads, shape.key_size), (kv_heads, shape.key_size), (kv_heads, shape.value_size)]
     qkv = [torch.randn(sum(stops) - sum(starts), *size, device=device) for size in sizes]
@@ -138,7 +138,7 @@ def test_the_triton_kernel_compiles_for_a_gpu(tmp_path, monkeypatch):
     from tailrace_executor.engine.kernels.triton_attention import _attend
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    types = 5 * ["*bf16"] + 2 * ["*i64"] + ["fp32", "i32"] + 9 * ["constexpr"]
-    constants = dict(zip(_attend.arg_names[9:], (30.0, 9, 3, 64, 64, 64, 32, 32, 32), strict=True))
+    types = 5 * ["*bf16"] + 2 * ["*i64"] + ["fp32", "i32", "i32"] + 9 * ["constexpr"]
+    constants = dict(zip(_attend.arg_names[10:], (30.0, 9, 3, 64, 64, 64, 32, 32, 32), strict=True))
     source = triton.compiler.ASTSource(_attend, dict(zip(_attend.arg_names, types, strict=True)), constants)
     assert triton.compile(source, target=GPUTarget("cuda", 90, 32)).asm["cubin"]

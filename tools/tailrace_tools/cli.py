@@ -6,6 +6,7 @@ import click
 
 from tailrace import TailraceError
 from tailrace_tools import admin
+from tailrace_tools.bench.compare import compare
 from tailrace_tools.bench.postprocess import postprocess
 from tailrace_tools.bench.routing import routing
 from tailrace_tools.bench.throughput import latency, throughput
@@ -55,5 +56,5 @@ def bench(context: click.Context, model: str | None) -> None:
 
 for command in (generate, serve, top, admin.key, admin.token, admin.init, admin.reset_cache, admin.shutdown):
     main.add_command(command)
-for command in (throughput, latency, dataset, transport, postprocess, watchers, routing):
+for command in (throughput, latency, dataset, compare, transport, postprocess, watchers, routing):
     bench.add_command(command)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from tailrace_executor.engine.pages import empty_in_huge_pages
+
 _MAX_QUERIES = 256  # Of one sequence at a time, which bounds the size of the scores.
 _MAX_GATHERED = 8192  # Cached positions that a group of decoding sequences gathers at once.
 
@@ -41,7 +43,7 @@ class LayerShape(NamedTuple):
 
 
 class KvCache:
-    """For each layer, keys and values as [blocks * tokens_per_block, kv_heads, size]."""
+    """For each layer, keys and values as [kv_heads, blocks * tokens_per_block, size]."""
 
     def __init__(
         self,
@@ -53,12 +55,21 @@ class KvCache:
     ) -> None:
         def empty(heads: int, size: int) -> Tensor:
             # Left unwritten, so a page costs nothing until it is used. No unwritten slot is ever read.
-            return torch.empty(num_blocks * tokens_per_block, heads, size, dtype=dtype, device=device)
+            shape = (heads, num_blocks * tokens_per_block, size)
+            if device.type == "cpu":
+                return empty_in_huge_pages(shape, dtype)
+            return torch.empty(shape, dtype=dtype, device=device)
 
         self.tokens_per_block = tokens_per_block
         self.device = device
         self.keys = [empty(shape.kv_heads, shape.key_size) for shape in shapes]
         self.values = [empty(shape.kv_heads, shape.value_size) for shape in shapes]
+
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Takes [tokens, kv_heads, size], and returns the layer's whole cache."""
+        for whole, new in ((self.keys[layer], key), (self.values[layer], value)):
+            whole[:, slots] = new.transpose(0, 1).to(whole.dtype)
+        return self.keys[layer], self.values[layer]
 
 
 # A way to run the model for a step. It reports progress as it goes, and gives float32 logits.
@@ -123,18 +134,18 @@ class PagedAttention:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Takes and returns [tokens, heads, size]."""
-        keys, values = self._cache.keys[self._layer], self._cache.values[self._layer]
+        keys, values = self._cache.write(self._layer, self._new_slots, key, value)
         self._layer += 1
-        keys[self._new_slots] = key.to(keys.dtype)
-        values[self._new_slots] = value.to(values.dtype)
         output = values.new_empty(*query.shape[:2], values.shape[-1])
         for group in self._groups:
             slots = group.slots.flatten()
             q = query.index_select(0, group.rows).to(keys.dtype).unflatten(0, group.positions.shape)
-            k = keys.index_select(0, slots).unflatten(0, group.slots.shape)
-            v = values.index_select(0, slots).unflatten(0, group.slots.shape)
-            heads_first = (part.transpose(1, 2) for part in (q, k, v))
-            result = _attend(*heads_first, mask=group.mask(window), scaling=scaling, softcap=softcap, sinks=sinks)
+            k, v = (
+                part.index_select(1, slots).unflatten(1, group.slots.shape).transpose(0, 1) for part in (keys, values)
+            )
+            result = _attend(
+                q.transpose(1, 2), k, v, mask=group.mask(window), scaling=scaling, softcap=softcap, sinks=sinks
+            )
             output[group.rows] = result.transpose(1, 2).flatten(0, 1)
             self._progress()
         return output

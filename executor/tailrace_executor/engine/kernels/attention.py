@@ -22,9 +22,8 @@ class KernelAttention:
         self._layer = 0
         self._runs, self._blocks = (array("q", numbers) for numbers in cut_into_runs(spans, _RUN_TOKENS))
         self._rows = sum(span.stop - span.start for span in spans)
-        self.batch = Batch(
-            self._runs.buffer_info()[0], self._blocks.buffer_info()[0], len(self._runs) // 4, cache.tokens_per_block
-        )
+        tables = (self._runs.buffer_info()[0], self._blocks.buffer_info()[0])
+        self.batch = Batch(*tables, len(self._runs) // 4, cache.tokens_per_block, cache.keys[0].shape[1])
 
     def __call__(
         self,
@@ -39,7 +38,7 @@ class KernelAttention:
         keys, values = self._cache.keys[self._layer], self._cache.values[self._layer]
         self._layer += 1
         rows, heads, key_size = query.shape
-        assert (rows, key.shape[1:], value.shape[1:]) == (self._rows, keys.shape[1:], values.shape[1:])
+        assert (rows, key.shape[1:], value.shape[1:]) == (self._rows, keys.shape[::2], values.shape[::2])
         qkv = torch.cat([query.flatten(1), key.flatten(1), value.flatten(1)], 1).float()
         sinks = None if sinks is None else sinks.float().contiguous()
         output = qkv.new_empty(rows, heads, value.shape[2])

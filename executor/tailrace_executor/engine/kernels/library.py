@@ -20,7 +20,7 @@ class Linear(ctypes.Structure):
 
 
 class Batch(ctypes.Structure):
-    _fields_ = _fields("runs blocks", "run_count tokens_per_block")
+    _fields_ = _fields("runs blocks", "run_count tokens_per_block slots")
 
 
 class Attention(ctypes.Structure):

@@ -14,7 +14,7 @@ _KEYS = 32  # Scored at a time.
 
 
 # Triton compiles again for a new constant, and the constants depend on the model alone.
-@triton.jit(do_not_specialize=["window"])  # type: ignore[untyped-decorator]
+@triton.jit(do_not_specialize=["window", "slots"])  # type: ignore[untyped-decorator]
 def _attend(
     query: tl.tensor,
     keys: tl.tensor,
@@ -25,6 +25,7 @@ def _attend(
     blocks: tl.tensor,
     scaling: tl.tensor,
     window: tl.tensor,
+    slots: tl.tensor,
     SOFTCAP: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
@@ -51,11 +52,11 @@ def _attend(
     while first < stop:
         seen = first + tl.arange(0, KEYS)
         block = tl.load(blocks + table + seen // TOKENS_PER_BLOCK, seen < stop, 0)
-        slot = ((block * TOKENS_PER_BLOCK + seen % TOKENS_PER_BLOCK) * (HEADS // GROUP) + kv_head)[:, None]
+        slot = (kv_head.to(tl.int64) * slots + block * TOKENS_PER_BLOCK + seen % TOKENS_PER_BLOCK)[:, None]
         k = tl.load(keys + slot * KEY_SIZE + element, (seen < stop)[:, None] & (element < KEY_SIZE), 0.0)
         v = tl.load(values + slot * VALUE_SIZE + element, (seen < stop)[:, None] & (element < VALUE_SIZE), 0.0)
         scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scaling
-        if SOFTCAP:
+        if SOFTCAP > 0:
             scores = (2 * tl.sigmoid(scores * (2 / SOFTCAP)) - 1) * SOFTCAP
         distance = position[:, None] - seen[None, :]
         scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
@@ -89,10 +90,8 @@ class TritonAttention:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        keys, values = self._cache.keys[self._layer], self._cache.values[self._layer]
+        keys, values = self._cache.write(self._layer, self._new_slots, key, value)
         self._layer += 1
-        keys[self._new_slots] = key.to(keys.dtype)
-        values[self._new_slots] = value.to(values.dtype)
         (rows, heads, key_size), (_, kv_heads, value_size) = query.shape, value.shape
         group = heads // kv_heads
         queries = max(_QUERIES, triton.next_power_of_2(group))
@@ -104,7 +103,7 @@ class TritonAttention:
         output = values.new_empty(rows, heads, value_size)
         _attend[len(runs) // 4, kv_heads](
             *(query.to(keys.dtype).contiguous(), keys, values, sinks, output, runs, blocks),
-            *(scaling, window or 2**31 - 1, softcap or 0, heads, group, key_size, value_size),
+            *(scaling, window or 2**31 - 1, keys.shape[1], softcap or 0, heads, group, key_size, value_size),
             *(triton.next_power_of_2(max(key_size, value_size, 16)), self._cache.tokens_per_block, queries, _KEYS),
         )
         self._progress()

@@ -1,0 +1,22 @@
+"""Tensors in huge pages. Weights and the KV cache are read end to end at each step, which small pages slow down."""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+
+
+def empty_in_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """On the CPU. Pages are taken when first written; where the system has no huge ones, it gives small ones."""
+    count = math.prod(shape)
+    if count * dtype.itemsize < _HUGE_PAGE:
+        return torch.empty(shape, dtype=dtype)
+    memory = mmap.mmap(-1, count * dtype.itemsize, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=dtype).view(shape)

@@ -1,0 +1,161 @@
+"""One contender of `tailrace bench compare`, as a process of its own.
+
+It is run by path, possibly by the Python of a peer's environment, so each contender imports only what is its own.
+For each line of JSON on standard input it generates, and answers with the seconds and the tokens.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+import time
+import urllib.request
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+# Takes prompts and output lengths, and returns the outputs. No prompt may come from an earlier call's cache.
+Generate = Callable[[list[list[int]], list[int]], list[list[int]]]
+
+
+def _sampling(top_p: float | None) -> dict[str, Any]:
+    return {"temperature": 1.0, "top_p": top_p} if top_p else {"temperature": 0.0}
+
+
+def tailrace(model: str, top_p: float | None, options: dict[str, Any], logits: bool = False) -> Generate:
+    from tailrace import LLM, SamplingParams
+
+    llm = LLM(model, **options)
+
+    def generate(prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
+        shared: dict[str, Any] = _sampling(top_p) | {"ignore_eos": True, "return_generation_logits": logits}
+        params = [SamplingParams(max_tokens=count, **shared) for count in counts]
+        results = llm.generate(prompts, params, use_tqdm=False, cache_salt=secrets.token_hex(8))
+        assert not logits or all(result.outputs[0].generation_logits is not None for result in results)
+        return [result.outputs[0].token_ids for result in results]
+
+    return generate
+
+
+def engine(model: str, top_p: float | None, options: dict[str, Any]) -> Generate:
+    from tailrace._llm import worker_config
+    from tailrace_executor.engine import EngineContext, Sampling, SequenceRequest
+    from tailrace_executor.imports import import_object
+    from tailrace_executor.worker.config import resolve_config
+
+    config = resolve_config(worker_config({"model": model, **options}))
+    direct = import_object("engine", config.engine)(config, EngineContext())
+
+    def generate(prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
+        salt, sampling = secrets.token_hex(8), Sampling(**_sampling(top_p))
+        for number, (prompt, count) in enumerate(zip(prompts, counts, strict=True)):
+            direct.add(SequenceRequest(number, prompt, count, sampling=sampling, cache_salt=salt))
+        outputs: list[list[int]] = [[] for _ in prompts]
+        left = len(prompts)
+        while left:
+            step = direct.step()
+            left -= len(step.finished) + len(step.failed)
+            for number, token in zip(step.ids, step.tokens, strict=True):
+                outputs[number].append(token)
+        return outputs
+
+    return generate
+
+
+def transformers(model: str, top_p: float | None) -> Generate:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer, module = (
+        AutoTokenizer.from_pretrained(model),
+        AutoModelForCausalLM.from_pretrained(model, dtype="float32"),
+    )
+    module.to("cuda" if torch.cuda.is_available() else "cpu")
+    sampling = {"do_sample": True, "top_k": 0, **_sampling(top_p)} if top_p else {"do_sample": False}
+
+    def generate(prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
+        width = max(map(len, prompts))
+        ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=module.device)
+        lengths = {"max_new_tokens": max(counts), "eos_token_id": [], "pad_token_id": 0}
+        rows = module.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), **lengths, **sampling)
+        outputs = [row[width : width + count] for row, count in zip(rows.tolist(), counts, strict=True)]
+        tokenizer.batch_decode(outputs)
+        return outputs
+
+    return generate
+
+
+def vllm(model: str, top_p: float | None) -> Generate:
+    os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
+    os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
+    os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, sorted(os.sched_getaffinity(0)))))
+    from vllm import LLM, SamplingParams
+
+    llm = LLM(model, dtype="float32")
+
+    def generate(prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
+        salt = secrets.token_hex(8)
+        params = [SamplingParams(max_tokens=count, ignore_eos=True, **_sampling(top_p)) for count in counts]
+        results = llm.generate(
+            [{"prompt_token_ids": ids, "cache_salt": salt} for ids in prompts], params, use_tqdm=False
+        )
+        return [list(result.outputs[0].token_ids) for result in results]
+
+    return generate
+
+
+def llama_cpp(program: str, gguf: str, top_p: float | None, slots: int, longest: int) -> Generate:
+    sizes = {"-np": slots, "-c": slots * max(longest + 1, 512), "-t": len(os.sched_getaffinity(0))}
+    command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", "0", "--cache-ram", "0"]
+    command += [str(part) for pair in sizes.items() for part in pair]
+    log = subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
+    ).stdout
+    assert log
+    for line in log:
+        sys.stderr.write(line)
+        if found := re.search(r"listening on (http://127\.0\.0\.1:\d+)", line):
+            break
+    else:
+        sys.exit(f"{program} ended before it listened")
+    threading.Thread(target=sys.stderr.writelines, args=(log,), daemon=True).start()
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def complete(prompt: list[int], count: int) -> list[int]:
+        body = {"prompt": prompt, "n_predict": count, "ignore_eos": True, "cache_prompt": False, "return_tokens": True}
+        body |= {"top_k": 0, "min_p": 0, **_sampling(top_p)} if top_p else {"top_k": 1, **_sampling(top_p)}
+        with opener.open(found[1] + "/completion", json.dumps(body).encode()) as response:
+            return list(json.load(response)["tokens"])
+
+    def generate(prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
+        with ThreadPoolExecutor(slots) as pool:
+            return list(pool.map(complete, prompts, counts))
+
+    return generate
+
+
+def main() -> None:
+    # If the benchmark is killed, so are this process and whatever it has started.
+    signal.signal(signal.SIGHUP, lambda *_: os.killpg(0, signal.SIGKILL))
+    ctypes.CDLL(None).prctl(1, int(signal.SIGHUP), 0, 0, 0)  # PR_SET_PDEATHSIG
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # Peers log to standard output.
+    makers: list[Callable[..., Generate]] = [tailrace, engine, transformers, vllm, llama_cpp]
+    generate = {maker.__name__: maker for maker in makers}[sys.argv[1]](**json.loads(sys.argv[2]))
+    with contextlib.suppress(BrokenPipeError):
+        for line in sys.stdin:
+            prompts, counts = json.loads(line)
+            began = time.perf_counter()
+            outputs = generate(prompts, counts)
+            print(json.dumps([time.perf_counter() - began, outputs]), file=answers, flush=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+if __name__ == "__main__":
+    main()
