@@ -56,7 +56,7 @@ clean:
 export UV_SYSTEM_CERTS ?= 1
 $(VENV)/.installed: pyproject.toml CMakeLists.txt $(wildcard kernels/*)
 	test -x $(BIN)/uv || { $(PYTHON) -m venv $(VENV) && $(BIN)/pip install --quiet uv; }
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable . --group dev
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable ".[lm-eval,ucx]" --group dev
 	touch $@
 
 $(TOOLS)/buf:

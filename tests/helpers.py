@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -19,8 +21,10 @@ from tailrace._feeds import as_dict
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
+PYTHIA = "EleutherAI/pythia-70m"
 TAILRACE = str(Path(sys.executable).with_name("tailrace"))
 SCRIPTED = "tests.engines:ScriptedEngine"
+BACKENDS = ["torch", "ucx"]
 FOREVER = 1_000_000
 
 
@@ -49,6 +53,16 @@ def is_gone(pid):
         return True
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def second_half(output):
+    """The parameters that go on from a context-only result."""
+    return replace(output.outputs[0].disaggregated_params, request_type="generation_only")
+
+
 def arenas(pid="self"):
     """The bytes in memory of each arena that a process has open."""
     sizes = {}
@@ -64,7 +78,7 @@ def names_held(*processes):
     """What the processes could leave behind: the names of their Unix sockets, and their files in /dev/shm."""
     names = set()
     for process in processes:
-        names |= {socket.laddr for socket in process.net_connections("unix") if socket.laddr}
+        names |= {each.laddr for each in process.net_connections("unix") if each.laddr}
         names |= set(re.findall(r"/dev/shm/\S+", Path(f"/proc/{process.pid}/maps").read_text()))
         names |= {file.path for file in process.open_files() if file.path.startswith("/dev/shm/")}
     return names

@@ -1,4 +1,4 @@
-"""Every method of `tailrace.v1`, with the scope that it needs. The server refuses to start without one."""
+"""Every method of `tailrace.v1`, with the scope that it needs."""
 
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -8,12 +8,15 @@ from google.protobuf.message import Message
 from tailrace_rpc.v1 import control_pb2 as control
 from tailrace_rpc.v1 import inference_pb2 as inference
 from tailrace_rpc.v1 import telemetry_pb2 as telemetry
+from tailrace_rpc.v1 import transfer_pb2 as transfer
 
 In = TypeVar("In", bound=Message)
 Out = TypeVar("Out", bound=Message)
 
 SERVICES = [
-    service for file in (control, inference, telemetry) for service in file.DESCRIPTOR.services_by_name.values()
+    service
+    for file in (control, inference, telemetry, transfer)
+    for service in file.DESCRIPTOR.services_by_name.values()
 ]
 
 
@@ -50,3 +53,6 @@ WATCH_KV_CACHE_EVENTS = Method(
 )
 GENERATE = Method("Inference/Generate", "generate", inference.GenerateRequest, inference.GenerateResponse)
 TOKENIZE = Method("Inference/Tokenize", "generate", inference.TokenizeRequest, inference.TokenizeResponse)
+MEET = Method("Transfer/Meet", "admin", transfer.MeetRequest, transfer.MeetResponse)
+MOVE = Method("Transfer/Move", "admin", transfer.MoveRequest, transfer.MoveResponse)
+RELEASE = Method("Transfer/Release", "admin", transfer.ReleaseRequest, transfer.ReleaseResponse)

@@ -50,8 +50,8 @@ def make_server(
     for service in SERVICES:
         guarded = {}
         for descriptor in service.methods:
-            method = by_path[f"/{service.full_name}/{descriptor.name}"]
-            guarded[descriptor.name] = _guard(method, handlers[method], verifier, descriptor.server_streaming)
+            if method := by_path.get(f"/{service.full_name}/{descriptor.name}"):
+                guarded[descriptor.name] = _guard(method, handlers[method], verifier, descriptor.server_streaming)
         server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(service.full_name, guarded)])
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     names = [service.full_name for service in SERVICES] + [health.SERVICE_NAME, reflection.SERVICE_NAME]
@@ -71,6 +71,14 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def is_wildcard(host: str) -> bool:
+    return host in ("0.0.0.0", "::", "[::]")
+
+
+def join_address(host: str, port: int | str) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None = None) -> str:

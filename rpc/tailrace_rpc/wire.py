@@ -11,6 +11,7 @@ from tailrace_rpc.limits import MAX_PROMPT_BYTES
 from tailrace_rpc.v1.inference_pb2 import (
     FINISH_REASON_CANCELLED,
     FINISH_REASON_LENGTH,
+    FINISH_REASON_NOT_FINISHED,
     FINISH_REASON_STOP,
     Finish,
     Logprobs,
@@ -21,6 +22,7 @@ FINISH_REASONS: dict[int, str] = {
     FINISH_REASON_STOP: "stop",
     FINISH_REASON_LENGTH: "length",
     FINISH_REASON_CANCELLED: "cancelled",
+    FINISH_REASON_NOT_FINISHED: "not_finished",
 }
 
 

@@ -52,6 +52,10 @@ class ArenaWriter:
     def used_bytes(self) -> int:
         return self._size - self._warm.total - self._cold.total
 
+    @property
+    def memory(self) -> memoryview:
+        return memoryview(self._map)
+
     def reserve(self, size: int) -> int:
         """A new region's offset."""
         size = whole_pages(max(size, 1))

@@ -12,10 +12,12 @@ from tailrace.v1.control_pb2 import WorkerConfig
 from tailrace import KeyFileError, RequestError
 from tailrace_executor.engine import EngineContext
 from tailrace_executor.worker.attachment import Attachment
+from tailrace_executor.worker.config import resolve_config
 from tailrace_executor.worker.health import Pulse
 from tailrace_executor.worker.loader import load
 from tailrace_executor.worker.loop import Loop
 from tailrace_executor.worker.mailbox import Mailbox
+from tailrace_executor.worker.site import Site
 from tailrace_executor.worker.timeline import Timeline
 from tailrace_rpc.internal.v1.frames_pb2 import Region, RequestFrame, ResultFrame
 from tailrace_rpc.keys import Key
@@ -73,7 +75,13 @@ def _loop():
         model="m", engine=NULL_ENGINE, skip_tokenizer_init=True, max_seq_len=8, max_logits_bytes=1 << 21
     )
     config.post_processors["f"] = "tests.post_processors:whoami"
-    loop = Loop(load(config, EngineContext()), Mailbox(), Pulse(), Timeline(""))
+    loop = Loop(
+        load(resolve_config(config), EngineContext(), contextlib.ExitStack()),
+        Site(KEY),
+        Mailbox(),
+        Pulse(),
+        Timeline(""),
+    )
     return loop, Receiver(loop.context)
 
 

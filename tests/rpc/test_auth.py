@@ -34,6 +34,9 @@ NEEDS = {
     "WatchKvCacheEvents": "events",
     "FetchStats": "stats",
     "FetchKvCacheEvents": "events",
+    "Meet": "admin",
+    "Move": "admin",
+    "Release": "admin",
 }
 # Not a valid message, so a call that gets past the check ends in INVALID_ARGUMENT and does nothing.
 BODY = b"\xff"

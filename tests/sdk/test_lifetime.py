@@ -221,7 +221,7 @@ def test_a_bad_option(options, message):
     assert message in failed_load("any", **options)
 
 
-@pytest.mark.parametrize("options", [{"tensor_parallel_size": 2}, {"backend": "tensorrt"}, {"max_seq_len": "long"}])
+@pytest.mark.parametrize("options", [{"tensor_parallel_size": "two"}, {"backend": "tensorrt"}, {"max_seq_len": "long"}])
 def test_an_option_that_is_refused_before_a_worker_starts(options):
     with pytest.raises(ValueError, match=next(iter(options))):
         LLM("any", **options)

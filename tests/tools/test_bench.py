@@ -169,7 +169,7 @@ def test_iterations_that_were_lost_are_an_error(tmp_path):
         (["--dataset", "none.jsonl"], "cannot read none.jsonl"),
         (["--use-timestamps"], "d.jsonl, line 1: timestamp is missing"),
         (["--concurrency", "0"], "-1 for no limit"),
-        (["--tp", "2"], "--tp can only be 1"),
+        (["--tp", "0"], "tensor_parallel_size must be above 0"),
         (["--connect", "127.0.0.1:1"], "has its model and options already"),
     ],
 )

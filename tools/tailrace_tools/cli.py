@@ -10,6 +10,7 @@ from tailrace_tools.bench.compare import compare
 from tailrace_tools.bench.postprocess import postprocess
 from tailrace_tools.bench.routing import routing
 from tailrace_tools.bench.throughput import latency, throughput
+from tailrace_tools.bench.transfer import transfer
 from tailrace_tools.bench.transport import transport
 from tailrace_tools.bench.watchers import watchers
 from tailrace_tools.datasets.synthetic import dataset
@@ -56,5 +57,5 @@ def bench(context: click.Context, model: str | None) -> None:
 
 for command in (generate, serve, top, admin.key, admin.token, admin.init, admin.reset_cache, admin.shutdown):
     main.add_command(command)
-for command in (throughput, latency, dataset, compare, transport, postprocess, watchers, routing):
+for command in (throughput, latency, dataset, compare, transport, transfer, postprocess, watchers, routing):
     bench.add_command(command)

@@ -31,6 +31,7 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("device", str, "auto, cpu, cuda or cuda:N."),
     ("kernels", str, "auto, torch, portable, avx2, avx512 or triton."),
     ("engine", str, "Another engine, as module:Class."),
+    ("tensor_parallel_size", int, "Ranks that share the model's layers."),
     ("max_batch_size", int, "Sequences in a step."),
     ("max_num_tokens", int, "Tokens in a step."),
     ("max_seq_len", int, "Tokens in a prompt and its output."),
@@ -54,7 +55,13 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("kv_events_endpoint", str, "Publish KV events in vLLM's format here, such as tcp://127.0.0.1:5557."),
     ("kv_events_replay_endpoint", str, "That publisher's replay socket."),
     ("kv_events_topic", str, "That publisher's topic."),
+    ("transfer_backend", str, "What carries KV blocks between workers: torch or ucx."),
+    ("transfer_host", str, "This host's address for other workers. KV blocks travel unencrypted."),
+    ("transfer_timeout", float, "Seconds that a transfer waits for its peer."),
+    ("transfer_tls_ca", str, "Certificates to trust in context workers that serve TLS."),
+    ("lease_timeout", float, "Seconds for which a context-only request's blocks wait to be pulled."),
 ]
+_ALIASES = {"free_gpu_memory_fraction": ["--kv-cache-free-gpu-mem-fraction"], "tensor_parallel_size": ["--tp"]}
 
 
 def apply(command: F, *decorators: Callable[[F], F]) -> F:
@@ -67,10 +74,7 @@ def worker_flags(command: F) -> F:
     def option(name: str, kind: type, about: str) -> Callable[[F], F]:
         flag = "--" + name.replace("_", "-")
         if kind is not bool:
-            alias = (
-                ["--kv-cache-free-gpu-mem-fraction"] if name == "free_gpu_memory_fraction" else []
-            )  # trtllm-bench's.
-            return click.option(flag, *alias, name, type=kind, help=about)
+            return click.option(flag, *_ALIASES.get(name, ()), name, type=kind, help=about)
         opposite = "/" + flag.replace("enable", "disable") if name.startswith("enable_") else ""
         return click.option(flag + opposite, name, is_flag=True, default=None, help=about)
 

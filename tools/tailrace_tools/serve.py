@@ -14,10 +14,13 @@ import click
 import grpc
 from cryptography import x509
 
+from tailrace_executor.engine.launcher import Launch, find_launch
 from tailrace_executor.worker.app import Worker
+from tailrace_executor.worker.config import resolve_config
+from tailrace_executor.worker.site import Site
 from tailrace_rpc.keys import KEY_FILE_VARIABLE, SCOPES, load_key
 from tailrace_rpc.server import is_loopback
-from tailrace_rpc.v1.control_pb2 import InitWorkerResponse
+from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
 from tailrace_tools.options import DEFAULT_ADDRESS, config_from_flags, key_file_flag, llm_arguments, worker_flags
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
@@ -63,7 +66,8 @@ def serve(
 ) -> None:
     """Run a worker that outlives its clients.
 
-    SIGTERM or Ctrl-C lets running requests finish; a second one does not wait.
+    SIGTERM or Ctrl-C lets running requests finish; a second one does not wait. Started by torchrun, mpirun or
+    srun, the ranks share one model, and rank 0 serves.
     """
     credentials = _credentials(tls_cert, tls_key)
     if not (credentials or trusted_network or is_loopback(listen.rpartition(":")[0])):
@@ -71,13 +75,16 @@ def serve(
     if model is None and llm_arguments(flags):
         raise click.UsageError("without --model, the model's options belong to `tailrace init`")
     config = None if model is None else config_from_flags(model, flags)
+    launch = None if flags["tensor_parallel_size"] == 1 else find_launch()
+    if launch:
+        _join(launch, config, trusted_network)
     key = load_key(key_file)
     key.derive(SCOPES)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("tailrace").setLevel(log_level.upper())
     sys.path.append(os.getcwd())  # For --engine and --post-processor.
 
-    worker = Worker(key, drain_timeout=drain_timeout, trusted_network=trusted_network)
+    worker = Worker(Site(key, trusted_network, launch), drain_timeout=drain_timeout)
     address = worker.listen(listen, credentials)
     click.echo(f"Listening on {address}")
     if health_listen:
@@ -101,6 +108,21 @@ def serve(
     else:
         click.echo(f"Waiting for `tailrace init`. Try:\n  {grpcurl} tailrace.v1.Control/GetWorkerInfo")
     worker.run()
+
+
+def _join(launch: Launch, config: WorkerConfig | None, trusted_network: bool) -> None:
+    """It returns only on rank 0."""
+    if config is None:
+        raise click.UsageError(f"the launcher started {launch.size} ranks, and each needs --model")
+    if config.HasField("tensor_parallel_size") and config.tensor_parallel_size != launch.size:
+        raise click.UsageError(f"--tp is {config.tensor_parallel_size}, but the launcher started {launch.size} ranks")
+    if launch.local_size < launch.size and not trusted_network:
+        raise click.UsageError("ranks on several hosts talk without encryption or a key, so give --trusted-network")
+    config.tensor_parallel_size = launch.size
+    if launch.rank:
+        from tailrace_executor.engine.follower import follow_launch
+
+        follow_launch(resolve_config(config), launch)
 
 
 def _credentials(cert: Path | None, key: Path | None) -> grpc.ServerCredentials | None:

@@ -4,7 +4,7 @@ from tailrace._batch import BatchError
 from tailrace._info import WorkerInfo
 from tailrace._llm import LLM
 from tailrace._monitor import Monitor
-from tailrace._params import KvCacheConfig, PostprocParams, SamplingParams
+from tailrace._params import DisaggregatedParams, KvCacheConfig, PostprocParams, SamplingParams
 from tailrace._results import CompletionOutput, RequestOutput
 from tailrace_rpc.errors import EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError
 from tailrace_rpc.postproc import PostprocOutput, PostprocState
@@ -14,6 +14,7 @@ __all__ = [
     "LLM",
     "BatchError",
     "CompletionOutput",
+    "DisaggregatedParams",
     "EngineDeadError",
     "KeyFileError",
     "KvCacheConfig",

@@ -22,6 +22,7 @@ class WorkerInfo:
     device: str
     kernels: str
     fused: bool
+    tensor_parallel_size: int
     vocab_size: int
     tokens_per_block: int
     num_blocks: int

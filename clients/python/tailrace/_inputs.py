@@ -4,13 +4,14 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-from tailrace._params import PostprocParams, SamplingParams, write_sampling_params
+from tailrace._params import DisaggregatedParams, PostprocParams, write_disaggregated_params, write_sampling_params
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
 from tailrace_rpc.wire import check_request_size
 
+T = TypeVar("T")
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
 
@@ -32,27 +33,44 @@ def split_inputs(inputs: Any) -> tuple[list[Any], bool]:
     return ([rows], True) if rows and isinstance(rows[0], Number) else (rows, False)
 
 
-def for_each_row(name: str, value: Any, count: int) -> Sequence[Any]:
-    if not isinstance(value, list | tuple):
-        return [value] * count
-    if len(value) != count:
-        raise ValueError(f"{name} has {len(value)} entries for {count} inputs")
+class Options(NamedTuple):
+    """What a call takes beside its inputs. With a list of inputs, each may be a list too."""
+
+    sampling_params: Any = None
+    lora_request: Any = None
+    disaggregated_params: Any = None
+    cache_salt: Any = None
+    postproc_params: Any = None
+
+    def check_rows(self, count: int) -> None:
+        for name, value in self._asdict().items():
+            if isinstance(value, list | tuple) and len(value) != count:
+                raise ValueError(f"{name} has {len(value)} entries for {count} inputs")
+
+    def of_row(self, row: int) -> "Options":
+        return Options(*(value[row] if isinstance(value, list | tuple) else value for value in self))
+
+
+def _checked(value: Any, kind: type[T]) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"it must be a tailrace.{kind.__name__}")
     return value
 
 
-def build_request(
-    prompt: Any, params: SamplingParams | None, cache_salt: str | None, postproc: PostprocParams | None, streaming: bool
-) -> GenerateRequest:
-    request = GenerateRequest()
+def build_request(prompt: Any, options: Options, streaming: bool) -> GenerateRequest:
+    request, (params, lora, split, cache_salt, postproc) = GenerateRequest(), options
     if params is not None:
         write_sampling_params(params, request.sampling_params)
+    if lora is not None:
+        raise RequestError("lora_request is not supported")
     field = "postproc_params"
     try:
         if postproc is not None:
-            if not isinstance(postproc, PostprocParams):
-                raise TypeError("it must be a tailrace.PostprocParams")
-            chosen = request.postproc_params
-            chosen.name, chosen.args_json, chosen.streaming = postproc.name, json.dumps(postproc.args), streaming
+            chosen, name = request.postproc_params, _checked(postproc, PostprocParams).name
+            chosen.name, chosen.args_json, chosen.streaming = name, json.dumps(postproc.args), streaming
+        field = "disaggregated_params"
+        if split is not None:
+            write_disaggregated_params(_checked(split, DisaggregatedParams), request.disaggregated_params)
         field = "cache_salt"
         if cache_salt is not None:
             if not cache_salt:

@@ -11,13 +11,19 @@ from typing import Any, Literal, Self, cast, overload
 
 from tailrace._batch import BatchError, run_rows
 from tailrace._info import WorkerInfo, describe_worker
-from tailrace._inputs import Conversation, Messages, Prompt, build_request, for_each_row, split_inputs
+from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs
 from tailrace._launch import launch, reach
 from tailrace._monitor import LogReader
-from tailrace._params import KvCacheConfig, PostprocParams, SamplingParams, function_reference, write_fields
+from tailrace._params import (
+    DisaggregatedParams,
+    KvCacheConfig,
+    PostprocParams,
+    SamplingParams,
+    function_reference,
+    write_fields,
+)
 from tailrace._proxy import Proxy
 from tailrace._results import RequestOutput
-from tailrace_rpc.errors import RequestError
 from tailrace_rpc.keys import Key, StrPath, load_key
 from tailrace_rpc.ledger import RequestState
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
@@ -26,6 +32,7 @@ from tailrace_rpc.v1.telemetry_pb2 import Cursor
 
 EachParams = SamplingParams | Sequence[SamplingParams | None] | None
 EachPostproc = PostprocParams | Sequence[PostprocParams | None] | None
+EachSplit = DisaggregatedParams | Sequence[DisaggregatedParams | None] | None
 EachSalt = str | Sequence[str | None] | None
 
 
@@ -73,6 +80,11 @@ class LLM(LogReader):
         kv_events_endpoint: str | None = None,
         kv_events_replay_endpoint: str | None = None,
         kv_events_topic: str | None = None,
+        transfer_backend: str = "torch",
+        transfer_host: str | None = None,
+        transfer_timeout: float | None = None,
+        transfer_tls_ca: StrPath | None = None,
+        lease_timeout: float | None = None,
     ) -> None:
         given = dict(locals())
         for name, only in _FIXED_OPTIONS.items():
@@ -142,7 +154,7 @@ class LLM(LogReader):
         sampling_params: EachParams = None,
         use_tqdm: bool = True,
         lora_request: None = None,
-        disaggregated_params: None = None,
+        disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> RequestOutput: ...
@@ -154,7 +166,7 @@ class LLM(LogReader):
         sampling_params: EachParams = None,
         use_tqdm: bool = True,
         lora_request: None = None,
-        disaggregated_params: None = None,
+        disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> list[RequestOutput]: ...
@@ -165,7 +177,7 @@ class LLM(LogReader):
         sampling_params: EachParams = None,
         use_tqdm: bool = True,
         lora_request: None = None,
-        disaggregated_params: None = None,
+        disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> RequestOutput | list[RequestOutput]:
@@ -173,23 +185,23 @@ class LLM(LogReader):
 
         If rows of a list fail, the others finish, and `BatchError` carries their results.
         """
-        _refuse(lora_request=lora_request, disaggregated_params=disaggregated_params)
+        options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
         rows, single = split_inputs(inputs)
-        return self._run(rows, single, sampling_params, cache_salt, postproc_params, use_tqdm)
+        return self._run(rows, single, options, use_tqdm)
 
     def generate_async(
         self,
         inputs: Prompt,
         sampling_params: SamplingParams | None = None,
         lora_request: None = None,
-        disaggregated_params: None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
         cache_salt: str | None = None,
         streaming: bool = False,
         postproc_params: PostprocParams | None = None,
     ) -> RequestOutput:
         """Submits one prompt and returns at once. With `streaming`, iterating yields every step."""
-        _refuse(lora_request=lora_request, disaggregated_params=disaggregated_params)
-        return self._submit(build_request(inputs, sampling_params, cache_salt, postproc_params, streaming), streaming)
+        options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
+        return self._submit(inputs, options, streaming)
 
     @overload
     def chat(
@@ -200,6 +212,8 @@ class LLM(LogReader):
         *,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> RequestOutput: ...
@@ -213,6 +227,8 @@ class LLM(LogReader):
         *,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> list[RequestOutput]: ...
@@ -225,14 +241,17 @@ class LLM(LogReader):
         *,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> RequestOutput | list[RequestOutput]:
         """`generate` for one conversation, or a list of them, through the model's chat template."""
         single = not (isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple))
         conversations = [messages] if single else messages
+        options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
         rows = [Conversation(one, add_generation_prompt, chat_template_kwargs) for one in conversations]
-        return self._run(rows, single, sampling_params, cache_salt, postproc_params, use_tqdm)
+        return self._run(rows, single, options, use_tqdm)
 
     def chat_async(
         self,
@@ -241,15 +260,15 @@ class LLM(LogReader):
         *,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        lora_request: None = None,
+        disaggregated_params: DisaggregatedParams | None = None,
         cache_salt: str | None = None,
         streaming: bool = False,
         postproc_params: PostprocParams | None = None,
     ) -> RequestOutput:
         """`generate_async` for one conversation."""
-        conversation = Conversation(messages, add_generation_prompt, chat_template_kwargs)
-        return self._submit(
-            build_request(conversation, sampling_params, cache_salt, postproc_params, streaming), streaming
-        )
+        options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
+        return self._submit(Conversation(messages, add_generation_prompt, chat_template_kwargs), options, streaming)
 
     def shutdown(self) -> None:
         """Ends the worker, or detaches from one that this `LLM` did not start.
@@ -264,27 +283,20 @@ class LLM(LogReader):
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
-    def _submit(self, request: GenerateRequest, streaming: bool) -> RequestOutput:
+    def _submit(self, prompt: Any, options: Options, streaming: bool) -> RequestOutput:
+        request = build_request(prompt, options, streaming)
         state = RequestState(request, streaming)
         self._proxy.submit([(state, request)])
         return RequestOutput(state, self._proxy.ledger, self._proxy.abort)
 
     def _run(
-        self,
-        rows: list[Any],
-        single: bool,
-        sampling_params: EachParams,
-        cache_salt: EachSalt,
-        postproc_params: EachPostproc,
-        use_tqdm: bool,
+        self, rows: list[Any], single: bool, options: Options, use_tqdm: bool
     ) -> RequestOutput | list[RequestOutput]:
-        params = for_each_row("sampling_params", sampling_params, len(rows))
-        salts = for_each_row("cache_salt", cache_salt, len(rows))
-        postprocs = for_each_row("postproc_params", postproc_params, len(rows))
+        options.check_rows(len(rows))
         self._proxy.ledger.check_alive()
 
         def build(row: int) -> GenerateRequest:
-            return build_request(rows[row], params[row], salts[row], postprocs[row], streaming=False)
+            return build_request(rows[row], options.of_row(row), streaming=False)
 
         results, errors = run_rows(self._proxy, len(rows), build, use_tqdm and not single)
         if errors:
@@ -295,17 +307,10 @@ class LLM(LogReader):
 
 # Options of TensorRT-LLM's LLM that have one possible value here.
 _FIXED_OPTIONS: dict[str, Any] = {
-    "tensor_parallel_size": 1,
     "enable_lora": False,
     "lora_config": None,
     "backend": "pytorch",
 }
-
-
-def _refuse(**arguments: Any) -> None:
-    for name, value in arguments.items():
-        if any(each is not None for each in (value if isinstance(value, list | tuple) else [value])):
-            raise RequestError(f"{name} is not supported")
 
 
 def worker_config(options: Mapping[str, Any]) -> WorkerConfig:

@@ -78,6 +78,31 @@ class PostprocParams:
     args: Any = None
 
 
+@dataclass(slots=True)
+class DisaggregatedParams:
+    """Runs one half of a request: "context_only" on one `LLM`, then "generation_only" on another with the same key.
+
+    Take the second half's from `outputs[0].disaggregated_params` of the first. `opaque_state` is its ticket.
+    """
+
+    request_type: str
+    first_gen_tokens: list[int] | None = None
+    opaque_state: bytes | None = None
+
+
+def write_disaggregated_params(params: DisaggregatedParams, message: inference_pb2.DisaggregatedParams) -> None:
+    if params.request_type == "generation_only":
+        if not params.opaque_state:
+            raise ValueError("it has no ticket; take it from outputs[0].disaggregated_params of a context-only request")
+        message.generation_ticket = params.opaque_state
+    elif params.request_type != "context_only":
+        raise ValueError(f"request_type must be context_only or generation_only, not {params.request_type!r}")
+    elif params.opaque_state:
+        raise ValueError('it has a ticket already; set request_type = "generation_only" to use that')
+    else:
+        message.context_only = True
+
+
 def function_reference(name: str, function: str | Callable[..., Any]) -> str:
     """The "module:function" by which the worker imports a post-processor. No code is sent to it."""
     module, path = getattr(function, "__module__", None), getattr(function, "__qualname__", "")

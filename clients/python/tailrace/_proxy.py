@@ -19,7 +19,14 @@ from tailrace_rpc.ledger import Ledger, RequestState
 from tailrace_rpc.limits import heartbeat_period
 from tailrace_rpc.process import Child
 from tailrace_rpc.silence import Silence
-from tailrace_rpc.v1.control_pb2 import Attached, AttachRequest, AttachResponse, Heartbeat, ShutdownRequest
+from tailrace_rpc.v1.control_pb2 import (
+    AbortRequest,
+    Attached,
+    AttachRequest,
+    AttachResponse,
+    Heartbeat,
+    ShutdownRequest,
+)
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 logger = logging.getLogger("tailrace.client")
@@ -50,6 +57,7 @@ class Proxy:
         self._name = f"the worker (pid {child.pid})" if child else f"the worker at {channel.address}"
         self._beat = Heartbeat()
         self._beats = 0
+        self._calls: set[object] = set()  # Dropping a call's future would cancel the call.
         self._ending = threading.Event()
         self._orderly = False
         with contextlib.ExitStack() as undo:
@@ -66,6 +74,12 @@ class Proxy:
         self.transport.submit(requests)
 
     def abort(self, states: list[RequestState]) -> None:
+        finishes = (state.tracks[0].finish for state in states if state.done)
+        if (tickets := [each.ticket for each in finishes if each and each.ticket]) and not self.ledger.death:
+            self.ledger.check_process()
+            with contextlib.suppress(RequestError):  # If this is lost, the leases run out by themselves.
+                self._calls.add(call := self.channel.start(methods.ABORT, AbortRequest(tickets=tickets), CALL_SECONDS))
+                call.add_done_callback(self._calls.discard)
         if states := [state for state in states if state.id and not state.done and not state.aborted]:
             self.ledger.check_process()
             for state in states:

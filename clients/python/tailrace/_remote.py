@@ -4,16 +4,15 @@ import asyncio
 import concurrent.futures
 import contextlib
 import mmap
-import os
-import threading
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import grpc
 from grpc import StatusCode
 
 from tailrace_rpc import methods
+from tailrace_rpc.aio import shared_loop
 from tailrace_rpc.channel import FROM_WORKER, Channel
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.ledger import Ledger, Matrix, RequestState
@@ -21,14 +20,6 @@ from tailrace_rpc.limits import INDEX_BITS
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest, GenerateResponse, LogitsShape
 
 _VERDICT_SECONDS = 3.0  # For the heartbeat stream to show whether a broken call means a dead worker.
-
-
-@cache
-def _event_loop(pid: int) -> asyncio.AbstractEventLoop:
-    """One for the process: grpc.aio serves a single loop best."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, name="tailrace-grpc", daemon=True).start()
-    return loop
 
 
 class _Buffer:
@@ -54,7 +45,7 @@ class RemoteTransport:
     def __init__(self, channel: Channel, ledger: Ledger) -> None:
         self._channel = channel
         self._ledger = ledger
-        self._loop = _event_loop(os.getpid())
+        self._loop = shared_loop()
         self._calls: dict[int, asyncio.Task[None]] = {}  # The loop's own.
         self._connection = asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
 

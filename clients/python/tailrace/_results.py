@@ -12,6 +12,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tailrace._params import DisaggregatedParams
 from tailrace_rpc.ledger import Ledger, Matrix, RequestState, Track, Waiter
 from tailrace_rpc.v1.inference_pb2 import Finish, Logprobs
 from tailrace_rpc.wire import FINISH_REASONS, Logprob, extend_rows, row_width, stop_reason, unpack_result
@@ -55,6 +56,7 @@ class CompletionOutput:
         self._ledger = ledger
         self._frozen: _Mark | None = None
         self._before = _START
+        self._split: DisaggregatedParams | None = None
         self._logprobs: list[dict[int, Logprob]] = []
         self._prompt_logprobs: list[dict[int, Logprob]] = []
 
@@ -80,7 +82,7 @@ class CompletionOutput:
 
     @property
     def finish_reason(self) -> str | None:
-        """One of "stop", "length" and "cancelled"; None until the output ends, and if its request failed."""
+        """One of "stop", "length", "cancelled" and "not_finished"; None until the end, and after a failure."""
         finish = self._shown.finish
         return FINISH_REASONS[finish.reason] if finish else None
 
@@ -88,6 +90,13 @@ class CompletionOutput:
     def stop_reason(self) -> int | str | None:
         """The entry of `stop` or `stop_token_ids` that ended the output."""
         return stop_reason(self._shown.finish)
+
+    @property
+    def disaggregated_params(self) -> DisaggregatedParams | None:
+        """After a context-only request: what the generation-only one needs."""
+        if self._split is None and (finish := self._shown.finish) and finish.ticket:
+            self._split = DisaggregatedParams("context_only", self.token_ids, finish.ticket)
+        return self._split
 
     @property
     def postprocess_result(self) -> Any:
@@ -208,7 +217,7 @@ class RequestOutput:
         return _tensor(state.context_logits, state.context_logits.max_rows)
 
     def abort(self) -> None:
-        """Returns at once. Outputs that have not ended yet end as "cancelled"."""
+        """Returns at once. Outputs that have not ended yet end as "cancelled", and a ticket's lease ends."""
         self._abort([self._state])
 
     def aborted(self) -> bool:

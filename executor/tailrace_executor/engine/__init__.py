@@ -1,6 +1,7 @@
 """The seam between the worker and whatever computes tokens. Importing it loads no torch."""
 
 from tailrace_executor.engine.api import (
+    BlockMover,
     Engine,
     EngineContext,
     EngineInfo,
@@ -13,6 +14,7 @@ from tailrace_executor.engine.api import (
 )
 
 __all__ = [
+    "BlockMover",
     "Engine",
     "EngineContext",
     "EngineInfo",

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from tailrace_executor.engine.launcher import Launch
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.inference_pb2 import Logprobs
 from tailrace_rpc.v1.telemetry_pb2 import KvCacheEvent
@@ -23,6 +24,10 @@ class EngineContext:
     progress: Callable[[], None] = lambda: None
     # With a timeline on, wraps a function so that its calls show under a name. None when it is off.
     trace: Callable[[str, Callable[..., Any]], Callable[..., Any]] | None = None
+    # Ends the worker, for a cause found outside a step. Any thread may call it.
+    fail: Callable[[str], None] = lambda cause: None
+    # Set where a launcher has started the other ranks already.
+    launch: Launch | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class EngineInfo:
     versions: dict[str, str] = field(default_factory=dict)
     kernels: str = ""
     fused: bool = False
+    other_pids: tuple[int, ...] = ()  # Of the ranks after 0.
+    fingerprint: str = ""  # Of the model. Set only by an engine that is a `BlockMover`.
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,6 +94,9 @@ class SequenceRequest:
     prompt_logprobs: int | None = None
     context_logits: LogitsRows | None = None
     generation_logits: LogitsRows | None = None
+    # These two are for a `BlockMover` alone.
+    keep_blocks: bool = False  # Once it has finished, its blocks stay until it is aborted.
+    first_token: int | None = None  # Another engine has computed the prompt, and chosen this token.
 
 
 class SequenceState(NamedTuple):
@@ -134,12 +144,16 @@ class StepOutput:
     prompt_logprobs: dict[int, Logprobs] = field(default_factory=dict)
     kv_events: list[KvCacheEvent] = field(default_factory=list)  # The worker numbers them.
     stats: StepStats = field(default_factory=StepStats)
+    # Those with a `first_token` that now have room for their prompts: the first position that each lacks.
+    wanted: dict[int, int] = field(default_factory=dict)
+    blocked: bool = False  # No step can do anything until some other call has been made.
 
 
 class Engine(Protocol):
     """Chosen by `LLM(engine="module:Class")`.
 
     An engine with a prefix cache also has `reset_prefix_cache()`, after which its next step has a `created` event.
+    One with processes of its own also has `close()`, which another thread calls as the worker shuts down.
     """
 
     info: EngineInfo
@@ -155,3 +169,16 @@ class Engine(Protocol):
 
     def step(self) -> StepOutput:
         """Runs one batch. It is also called with nothing to run, for stats. Raising ends the worker."""
+
+
+class BlockMover(Protocol):
+    """What an engine adds for split prefill and decode. The bytes' layout is its own."""
+
+    def export_size(self, tokens: int) -> int:
+        """The bytes that stand for so many positions of a prompt."""
+
+    def export_blocks(self, sequence_id: int, start: int, data: memoryview) -> None:
+        """Writes what a finished `keep_blocks` sequence has of its prompt, from position `start` on."""
+
+    def import_blocks(self, sequence_id: int, data: memoryview) -> None:
+        """Hands a sequence what it `wanted`. The next step gives its first token."""

@@ -1,12 +1,12 @@
 """Causal attention over a paged KV cache, for sequences packed end to end, in plain torch: the kernels' reference."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.pages import empty_in_huge_pages
+from tailrace_executor.pages import empty_in_huge_pages
 
 _MAX_QUERIES = 256  # Of one sequence at a time, which bounds the size of the scores.
 _MAX_GATHERED = 8192  # Cached positions that a group of decoding sequences gathers at once.
@@ -60,6 +60,7 @@ class KvCache:
                 return empty_in_huge_pages(shape, dtype)
             return torch.empty(shape, dtype=dtype, device=device)
 
+        self.num_blocks = num_blocks
         self.tokens_per_block = tokens_per_block
         self.device = device
         self.keys = [empty(shape.kv_heads, shape.key_size) for shape in shapes]
@@ -70,6 +71,27 @@ class KvCache:
         for whole, new in ((self.keys[layer], key), (self.values[layer], value)):
             whole[:, slots] = new.transpose(0, 1).to(whole.dtype)
         return self.keys[layer], self.values[layer]
+
+    @property
+    def token_bytes(self) -> int:
+        return sum(part[:, 0].nbytes for part in self.keys + self.values)
+
+    def export(self, span: Span, data: Tensor) -> None:
+        """Copies a span's keys and values into `data`, which is bytes on the CPU."""
+        slots = new_slots(self, [span])
+        for whole, piece in self._pieces(data):
+            piece.copy_(whole.index_select(1, slots))
+
+    def restore(self, span: Span, data: Tensor) -> None:
+        slots = new_slots(self, [span])
+        for whole, piece in self._pieces(data):
+            whole[:, slots] = piece.to(self.device)
+
+    def _pieces(self, data: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        tokens, parts = len(data) // self.token_bytes, self.keys + self.values
+        pieces = data.view(parts[0].dtype).split([tokens * part[:, 0].numel() for part in parts])
+        for whole, piece in zip(parts, pieces, strict=True):
+            yield whole, piece.view(len(whole), tokens, whole.shape[2])
 
 
 # A way to run the model for a step. It reports progress as it goes, and gives float32 logits.

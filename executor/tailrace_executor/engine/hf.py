@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import hashlib
 import io
+import json
 import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -25,6 +27,7 @@ VERSION: str = transformers.__version__
 Attend = Callable[[Tensor, Tensor, Tensor, float, int | None, float | None, Tensor | None], Tensor]
 _LINEARS = (torch.nn.Linear, Conv1D)
 _LLAMA_SHAPE = ("llama", "mistral", "qwen2", "qwen3")
+_INCIDENTAL = ("_name_or_path", "transformers_version")
 
 if "TRANSFORMERS_VERBOSITY" not in os.environ:
     transformers.logging.set_verbosity_error()
@@ -66,6 +69,7 @@ class Checkpoint:
 
     def __init__(self, config: WorkerConfig) -> None:
         self._config = config
+        self.name = config.model
         with _naming("model", config.model):
             if os.path.isdir(config.model) and not os.path.exists(os.path.join(config.model, "config.json")):
                 raise FileNotFoundError("the folder has no config.json")
@@ -79,13 +83,16 @@ class Checkpoint:
         except ValueError as error:
             cause = describe(error).splitlines()[0]
             raise self.refusal(f"transformers cannot build it as a causal language model ({cause})") from error
-        self._outline = outline
+        self.outline = outline
         self.parameters = sum(parameter.numel() for parameter in outline.parameters())
         self.has_attention_hook = bool(outline.is_backend_compatible())
 
         text = self._model_config.get_text_config()
         self.dtype: torch.dtype = getattr(self._model_config, "dtype", None) or torch.float32
         self.num_layers: int = getattr(text, "num_hidden_layers", 0)
+        self.heads: int = getattr(text, "num_attention_heads", 1)
+        self.kv_heads: int = getattr(text, "num_key_value_heads", None) or self.heads
+        self.tp_plan: dict[str, str] = self._model_config.base_model_tp_plan or {}
         self.context_length: int | None = getattr(text, "max_position_embeddings", None)
         self.sliding_window: int | None = getattr(text, "sliding_window", None)
         uniform = "sliding_attention" if self.sliding_window else "full_attention"
@@ -96,8 +103,8 @@ class Checkpoint:
 
     def multiplied_weights(self) -> tuple[int, int]:
         """How many weights the linear layers have: all but the output head, and the head."""
-        sizes = [module.weight.numel() for module in self._outline.modules() if type(module) in _LINEARS]
-        head = self._outline.get_output_embeddings().weight.numel()
+        sizes = [module.weight.numel() for module in self.outline.modules() if type(module) in _LINEARS]
+        head = self.outline.get_output_embeddings().weight.numel()
         return sum(sizes) - head, head
 
     def refusal(self, reason: str) -> LoadError:
@@ -172,6 +179,7 @@ class LlamaParts(NamedTuple):
 
 
 def _weights(linear: Any) -> Weights:
+    linear = getattr(linear, "part", linear)  # This rank's, where the layer is split.
     return Weights(linear.weight.T if type(linear) is Conv1D else linear.weight, linear.bias)
 
 
@@ -194,7 +202,6 @@ class Model:
 
     def __init__(self, module: Any) -> None:
         self.module = module
-        self.device: torch.device = module.device
         self.dtype: torch.dtype = module.dtype
         end = getattr(module.generation_config, "eos_token_id", None)
         self.vocab_size: int = module.config.get_text_config().vocab_size
@@ -203,6 +210,19 @@ class Model:
             each for each in ([end] if isinstance(end, int) else end or ()) if 0 <= each < self.vocab_size
         )
         module.set_attn_implementation("tailrace")
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.module.device
+        return device
+
+    def fingerprint(self) -> str:
+        """Tells models apart by their settings and a sample of each weight, whatever they are called."""
+        settings = {name: value for name, value in self.module.config.to_dict().items() if name not in _INCIDENTAL}
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+        for weight in map(torch.flatten, self.module.parameters()):
+            digest.update(weight[:: len(weight) // 509 or 1].float().cpu().numpy().tobytes())
+        return digest.hexdigest()[:32]
 
     def forward(self, tokens: list[int], positions: list[int], rows: list[int], attend: Attend) -> Tensor:
         """float32 logits for the given rows of a packed step."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from tailrace_executor.engine.attention import Forward, KvCache, LayerShape, Packed, Span
 from tailrace_executor.engine.hf import Checkpoint, Model
-from tailrace_rpc.errors import describe
+from tailrace_rpc.errors import EngineDeadError, describe
 
 _PROBE_LENGTH = 12
 _PROBE_BLOCK = 4
@@ -63,32 +63,34 @@ def _watch_layers(model: Model) -> list[LayerShape]:
 class Probe:
     """The stock model's logits for two sequences, taken before anything in it is replaced."""
 
-    def __init__(self, model: Model, shapes: list[LayerShape]) -> None:
+    def __init__(self, model: Model) -> None:
         pick = random.Random(0)
         self._sequences = [[pick.randrange(model.vocab_size) for _ in range(_PROBE_LENGTH)] for _ in range(2)]
-        self._alone = model.forward_alone(self._sequences).flatten(0, 1).log_softmax(-1)
-        self._cache = KvCache(shapes, 6, _PROBE_BLOCK, model.dtype, model.device)
+        self._alone = model.forward_alone(self._sequences).flatten(0, 1).log_softmax(-1).cpu()
         # 16-bit rounding alone moves logits by a few percent, so there the probe finds only gross faults.
         self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.25
 
-    def problem(self, forward: Forward) -> str:
+    def problem(self, forward: Forward, model: Model, shapes: list[LayerShape]) -> str:
         """What is wrong with a way to run the model, if anything."""
+        cache = KvCache(shapes, 6, _PROBE_BLOCK, model.dtype, model.device)
         try:
-            error = float((self._run(forward).log_softmax(-1) - self._alone).std() / self._alone.std())
+            error = float((self._run(forward, cache).log_softmax(-1).cpu() - self._alone).std() / self._alone.std())
+        except EngineDeadError:
+            raise
         except Exception as failure:
             return f"it cannot run a packed batch ({describe(failure)})"
         if error <= self._tolerance:
             return ""
         return f"its logits in a packed, chunked batch differ from separate runs, by {error:.2g} of their spread"
 
-    def _run(self, forward: Forward) -> Tensor:
+    def _run(self, forward: Forward, cache: KvCache) -> Tensor:
         """The sequences share two steps, each cut at a different place."""
         tables = [[4, 0, 2], [1, 5, 3]]
         pieces: list[list[Tensor]] = [[], []]
         for cuts in ([(0, 5), (0, _PROBE_LENGTH - 1)], [(5, _PROBE_LENGTH), (_PROBE_LENGTH - 1, _PROBE_LENGTH)]):
             spans = [Span(start, stop, table) for (start, stop), table in zip(cuts, tables, strict=True)]
             tokens = [token for cut, ids in zip(cuts, self._sequences, strict=True) for token in ids[slice(*cut)]]
-            logits = forward(self._cache, Packed(tokens, spans, list(range(len(tokens)))), lambda: None)
+            logits = forward(cache, Packed(tokens, spans, list(range(len(tokens)))), lambda: None)
             for own, piece in zip(pieces, logits.split([stop - start for start, stop in cuts]), strict=True):
                 own.append(piece)
         return torch.cat(pieces[0] + pieces[1])

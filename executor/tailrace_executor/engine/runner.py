@@ -9,8 +9,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine import hf, sizing
+from tailrace_executor.engine import hf, sharding, sizing
 from tailrace_executor.engine.attention import Forward, KvCache, LayerShape, Packed, PagedAttention, Span
+from tailrace_executor.engine.group import Group, Place
 from tailrace_executor.engine.kernels import library
 from tailrace_executor.engine.kernels.attention import KernelAttention
 from tailrace_executor.engine.kernels.decoder import FusedDecoder
@@ -26,37 +27,58 @@ logger = logging.getLogger("tailrace.engine")
 @dataclass(frozen=True)
 class Runner:
     forward: Forward
+    cache: KvCache
     kernels: str
-    shapes: list[LayerShape]
     dtype: torch.dtype
     device: torch.device
     max_seq_len: int
     vocab_size: int
     end_token_ids: tuple[int, ...]
+    fingerprint: str
 
     @property
     def fused(self) -> bool:
         return isinstance(self.forward, FusedDecoder)
 
 
-def load_runner(config: WorkerConfig, report: Callable[[str], None]) -> Runner:
-    report("reading the model's configuration")
-    checkpoint = hf.Checkpoint(config)
-    device = sizing.pick_device(config.device)
+def check_checkpoint(config: WorkerConfig, checkpoint: hf.Checkpoint) -> None:
+    """What can be refused before any weight is read, or any rank started."""
+    check_config(checkpoint, sizing.pick_max_seq_len(config, checkpoint))
+    if config.tensor_parallel_size > 1:
+        sharding.check_size(checkpoint, config.tensor_parallel_size)
+
+
+def load_runner(
+    config: WorkerConfig, checkpoint: hf.Checkpoint, group: Group | None, report: Callable[[str], None]
+) -> Runner:
+    """With a group, all ranks call this together, and come to the same choices."""
+    place = group.place if group else Place()
+    from_each = group.gather if group else lambda number: [number]
+    device = sizing.pick_device(config.device, place.local_rank)
     dtype = sizing.pick_dtype(config.dtype, checkpoint, device)
     max_seq_len = sizing.pick_max_seq_len(config, checkpoint)
-    check_config(checkpoint, max_seq_len)
     kernels = _pick_kernels(config.kernels, dtype, device)
-    sizing.check_fits(f"the model in {sizing.dtype_name(dtype)}", checkpoint.parameters * dtype.itemsize, device)
+    kernels = kernels if all(from_each(kernels != "torch")) else "torch"
+    sizing.check_model_fits(checkpoint, dtype, device, place)
+    from_each(0)  # No rank takes memory before all have seen how much is free.
     while True:
-        model = checkpoint.load(dtype, device, report)
+        model = checkpoint.load(dtype, torch.device("cpu") if group else device, report)
         report("checking the model")
         shapes = check_layers(checkpoint, model, max_seq_len)
-        probe = Probe(model, shapes)
-        forward = _route(model, shapes, kernels)
-        if not (problem := probe.problem(forward)):
-            release_free_memory()
-            return Runner(forward, kernels, shapes, dtype, device, max_seq_len, model.vocab_size, model.end_token_ids)
+        probe, fingerprint = Probe(model), model.fingerprint()
+        if len(set(from_each(int(fingerprint[:15], 16)))) > 1:
+            raise LoadError(f"the ranks have different weights or settings for {config.model!r}")
+        if group:
+            sharding.shard(checkpoint, model.module, place.rank, place.size, group.sum)
+            model.module.to(device)
+            shapes = [
+                each._replace(heads=each.heads // place.size, kv_heads=each.kv_heads // place.size) for each in shapes
+            ]
+        forward = _route(model, shapes, kernels, group)
+        problem = probe.problem(forward, model, shapes)
+        if not any(from_each(bool(problem))):
+            break
+        problem = problem or "another rank's logits are wrong"
         if kernels == "torch":
             raise checkpoint.refusal(problem)
         if config.kernels != "auto":
@@ -64,6 +86,12 @@ def load_runner(config: WorkerConfig, report: Callable[[str], None]) -> Runner:
         logger.warning("%r runs on plain torch, since with the %s kernels %s", config.model, kernels, problem)
         kernels = "torch"
         del model, forward  # Packing has used its weights up.
+    release_free_memory()
+    blocks = min(from_each(sizing.pick_num_blocks(config, shapes, dtype, device, max_seq_len, place)))
+    cache = KvCache(shapes, blocks, config.kv_cache_config.tokens_per_block, dtype, device)
+    return Runner(
+        forward, cache, kernels, dtype, device, max_seq_len, model.vocab_size, model.end_token_ids, fingerprint
+    )
 
 
 def _pick_kernels(asked: str, dtype: torch.dtype, device: torch.device) -> str:
@@ -82,7 +110,7 @@ def _pick_kernels(asked: str, dtype: torch.dtype, device: torch.device) -> str:
     return asked
 
 
-def _route(model: hf.Model, shapes: list[LayerShape], kernels: str) -> Forward:
+def _route(model: hf.Model, shapes: list[LayerShape], kernels: str, group: Group | None) -> Forward:
     attention: Callable[[KvCache, Sequence[Span], Callable[[], None]], hf.Attend] = PagedAttention
     if kernels == "triton":
         from tailrace_executor.engine.kernels.triton_attention import TritonAttention
@@ -91,7 +119,7 @@ def _route(model: hf.Model, shapes: list[LayerShape], kernels: str) -> Forward:
     elif kernels != "torch":
         build = library.load(kernels)
         if parts := model.take_apart():
-            return FusedDecoder(build, parts, shapes)
+            return FusedDecoder(build, parts, shapes, group)
         model.replace_linears(lambda weights: PackedLinear(build, *weights))
         attention = functools.partial(KernelAttention, build)
 

@@ -28,6 +28,7 @@ class SamplerState:
         self.counts = Counter(dict.fromkeys(request.prompt, 0) if options.repetition_penalty != 1 else {})
         self._end_token_ids = tuple(request.end_token_ids)
         self._generated = 0
+        self._first_token = request.first_token
         if not self.greedy:
             self.random = np.random.default_rng(None if options.seed is None else [request.index, options.seed])
 
@@ -36,10 +37,14 @@ class SamplerState:
         too_early = self._generated < self.options.min_tokens
         return self.options.bad_token_ids + (self._end_token_ids if too_early else ())
 
-    def note(self, token: int) -> None:
+    def take(self, token: int) -> int:
+        """A first token that another worker chose stands. It is drawn all the same, so that a seed stays in step."""
+        if not self._generated and self._first_token is not None:
+            token = self._first_token
         self._generated += 1
         if self.penalizes:
             self.counts[token] += 1
+        return token
 
 
 def sample(logits: Tensor, states: list[SamplerState]) -> list[int]:
@@ -55,9 +60,7 @@ def sample(logits: Tensor, states: list[SamplerState]) -> list[int]:
         weights = logits[drawing].sub_(best[drawing, None]).div_(temperature).exp_().nan_to_num_(0.0)
         tokens[drawing] = _draw(_truncate(weights, chosen), chosen)
     picked: list[int] = tokens.where(usable, NO_TOKEN).tolist()
-    for state, token in zip(states, picked, strict=True):
-        state.note(token)
-    return picked
+    return [state.take(token) for state, token in zip(states, picked, strict=True)]
 
 
 def score(logits: Tensor, tokens: list[int], top: int) -> tuple[Tensor, Tensor, Tensor]:

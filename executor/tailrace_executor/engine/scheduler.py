@@ -2,6 +2,7 @@
 
 Sequences start in order of arrival and are preempted newest first. Each fits the pool by itself,
 so the oldest always gets on. A preempted sequence gives up its blocks and is computed again later.
+Blocks that are `kept` or `receiving` cannot be preempted, so all else may have to wait for their transfer.
 """
 
 from collections import OrderedDict
@@ -56,6 +57,7 @@ class Batch:
     chunks: list[Chunk] = field(default_factory=list)
     started: list[int] = field(default_factory=list)
     preempted: int = 0
+    wanted: dict[int, int] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -71,6 +73,8 @@ class Scheduler:
         self.pool = pool
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # Oldest first.
+        self.receiving: dict[int, Sequence] = {}  # They have blocks, which another worker is to fill.
+        self.kept: dict[int, Sequence] = {}  # Finished, with blocks that another worker is to pull.
         self._max_batch_size = max_batch_size
         self._max_num_tokens = max_num_tokens
         self._max_prompt_rows = max_prompt_rows
@@ -81,7 +85,16 @@ class Scheduler:
 
     def remove(self, sequence_id: int) -> None:
         if self.waiting.pop(sequence_id, None) is None:
-            self.pool.release(self.running.pop(sequence_id).table)
+            holder = next(each for each in (self.running, self.receiving, self.kept) if sequence_id in each)
+            self.pool.release(holder.pop(sequence_id).table)
+
+    def keep(self, sequence_id: int) -> None:
+        self.kept[sequence_id] = self.running.pop(sequence_id)
+
+    def receive(self, sequence_id: int) -> Chunk:
+        """Its blocks are filled. The chunk stands for their computing."""
+        sequence = self.running[sequence_id] = self.receiving.pop(sequence_id)
+        return Chunk(sequence, sequence.computed, sequence.prompt_length, 1)
 
     def schedule(self) -> Batch:
         batch = Batch(self._max_num_tokens, self._max_prompt_rows)
@@ -103,10 +116,11 @@ class Scheduler:
         """The sequences after `batch` has run, those that it ended included."""
         ran = {chunk.sequence.request.id: chunk.sequence for chunk in batch.chunks}
         states = []
-        for number, sequence in (ran | self.running | dict(islice(self.waiting.items(), _MAX_WAITING_STATES))).items():
+        queued = dict(islice(self.waiting.items(), _MAX_WAITING_STATES))
+        for number, sequence in (ran | self.running | self.receiving | queued).items():
             if number in self.waiting:
                 stage = "QUEUED"
-            elif number in self.running:
+            elif number in self.running or number in self.receiving:
                 stage = "GENERATION_IN_PROGRESS" if sequence.generated else "CONTEXT_IN_PROGRESS"
             else:
                 stage = "GENERATION_COMPLETE"
@@ -130,7 +144,8 @@ class Scheduler:
     def _start_waiting(self, batch: Batch) -> None:
         # A sequence whose next block another is computing lets that one go first, and then hits.
         under_way = {self._next_digest(chunk.sequence) for chunk in batch.chunks if not chunk.is_decode}
-        for sequence in list(islice(self.waiting.values(), self._max_batch_size - len(self.running))):
+        room = self._max_batch_size - len(self.running) - len(self.receiving)
+        for sequence in list(islice(self.waiting.values(), room)):
             if not batch.token_budget:
                 break
             length = len(sequence.tokens)
@@ -143,13 +158,18 @@ class Scheduler:
             if not self.pool.admit(sequence.table, hits, length):
                 break
             sequence.computed = cached
-            if sequence.cached_tokens is None:
+            number = sequence.request.id
+            if is_new := sequence.cached_tokens is None:
                 sequence.cached_tokens = cached
                 sequence.tokens = list(sequence.tokens)
-                batch.started.append(sequence.request.id)
-            self.running[sequence.request.id] = self.waiting.pop(sequence.request.id)
-            self._run(sequence, batch)
-            under_way.add(missed)
+                batch.started.append(number)
+            if is_new and sequence.request.first_token is not None:
+                self.receiving[number] = self.waiting.pop(number)
+                batch.wanted[number] = cached
+            else:
+                self.running[number] = self.waiting.pop(number)
+                self._run(sequence, batch)
+                under_way.add(missed)
 
     def _next_digest(self, sequence: Sequence) -> bytes | None:
         digests, index = sequence.table.digests, sequence.computed // self.pool.tokens_per_block

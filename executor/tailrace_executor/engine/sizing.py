@@ -3,6 +3,7 @@
 import torch
 
 from tailrace_executor.engine.attention import LayerShape
+from tailrace_executor.engine.group import Place
 from tailrace_executor.engine.hf import Checkpoint
 from tailrace_executor.memory import available_memory, format_bytes
 from tailrace_rpc.errors import LoadError
@@ -12,14 +13,14 @@ _CPU_CACHE_SHARE = 0.25  # The rest is for logits, activations and the caller.
 _UNSTATED_CONTEXT = 2048
 
 
-def pick_device(name: str) -> torch.device:
+def pick_device(name: str, local_rank: int) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
+    index = int(name.partition(":")[2] or 0) + local_rank
     if index >= torch.cuda.device_count():
-        raise LoadError(f"device={name!r}, but torch finds {torch.cuda.device_count()} CUDA devices")
+        raise LoadError(f"device={name!r} needs cuda:{index}, but torch finds {torch.cuda.device_count()} CUDA devices")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -48,7 +49,17 @@ def pick_max_num_tokens(config: WorkerConfig, device: torch.device, max_seq_len:
     return config.max_num_tokens or (usual if config.enable_chunked_prefill else max(usual, max_seq_len))
 
 
-def check_fits(what: str, size: int, device: torch.device) -> None:
+def check_model_fits(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, place: Place) -> None:
+    what, size = f"the model in {dtype_name(dtype)}", checkpoint.parameters * dtype.itemsize
+    if device.type == "cuda":
+        _check_fits(what, size // place.size, device)
+    else:  # Each rank loads all of it, and then keeps its share.
+        _check_fits(
+            what + (f", for {place.local_size} ranks," if place.size > 1 else ""), size * place.local_size, device
+        )
+
+
+def _check_fits(what: str, size: int, device: torch.device) -> None:
     if size > (free := _free_memory(device)):
         raise LoadError(
             f"too little memory: {what} takes {format_bytes(size)}, and {device} has {format_bytes(free)} free"
@@ -56,11 +67,16 @@ def check_fits(what: str, size: int, device: torch.device) -> None:
 
 
 def pick_num_blocks(
-    config: WorkerConfig, shapes: list[LayerShape], dtype: torch.dtype, device: torch.device, max_seq_len: int
+    config: WorkerConfig,
+    shapes: list[LayerShape],
+    dtype: torch.dtype,
+    device: torch.device,
+    max_seq_len: int,
+    place: Place,
 ) -> int:
     cache = config.kv_cache_config
     token_bytes = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes) * dtype.itemsize
-    block_bytes = token_bytes * cache.tokens_per_block
+    block_bytes = token_bytes * cache.tokens_per_block * (1 if device.type == "cuda" else place.local_size)
     if cache.max_tokens:
         blocks = -(-cache.max_tokens // cache.tokens_per_block)
     else:
@@ -68,7 +84,7 @@ def pick_num_blocks(
         # Room for a full batch of full contexts, or for as much cached text as a default batch would hold.
         wanted = max(config.max_batch_size, 256) * -(-max_seq_len // cache.tokens_per_block)
         blocks = max(min(wanted, int(share * _free_memory(device)) // block_bytes), 1)
-    check_fits(f"a KV cache of {blocks * cache.tokens_per_block} tokens", blocks * block_bytes, device)
+    _check_fits(f"a KV cache of {blocks * cache.tokens_per_block} tokens", blocks * block_bytes, device)
     return blocks
 
 

@@ -1,5 +1,6 @@
 """The default engine. A step is: schedule, run the model, sample, and note what happened."""
 
+import contextlib
 import logging
 from collections.abc import Callable
 from itertools import accumulate
@@ -8,20 +9,20 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine import hf, sizing
+from tailrace_executor.engine import hf, ranks, sizing
 from tailrace_executor.engine.api import (
     EngineContext,
     EngineInfo,
-    LogitsRows,
     SequenceRequest,
     StepOutput,
     StepStats,
 )
-from tailrace_executor.engine.attention import KvCache, Packed, Span
+from tailrace_executor.engine.attention import Packed, Span
 from tailrace_executor.engine.block_pool import BlockPool
-from tailrace_executor.engine.runner import load_runner
-from tailrace_executor.engine.sampler import NO_TOKEN, SamplerState, as_logprobs, sample, score
+from tailrace_executor.engine.runner import check_checkpoint, load_runner
+from tailrace_executor.engine.sampler import NO_TOKEN, SamplerState, sample
 from tailrace_executor.engine.scheduler import Batch, Chunk, Scheduler
+from tailrace_executor.engine.scores import hand_out_context, hand_out_generation
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
@@ -38,18 +39,28 @@ class TorchEngine:
     def __init__(self, config: WorkerConfig, context: EngineContext) -> None:
         self._config = config
         self._context = context
-        self._runner = runner = load_runner(config, context.report)
-        shapes, dtype, device, max_seq_len = runner.shapes, runner.dtype, runner.device, runner.max_seq_len
-        block_size = config.kv_cache_config.tokens_per_block
-        num_blocks = sizing.pick_num_blocks(config, shapes, dtype, device, max_seq_len)
+        context.report("reading the model's configuration")
+        check_checkpoint(config, checkpoint := hf.Checkpoint(config))
+        with contextlib.ExitStack() as stack:
+            self._group = None
+            if config.tensor_parallel_size > 1:
+                context.report("waiting for the other ranks")
+                self._group = stack.enter_context(ranks.lead(config, context.launch))
+            self._runner = runner = load_runner(config, checkpoint, self._group, context.report)
+        if self._group:
+            self._group.ending.add_done_callback(lambda end: context.fail(cause) if (cause := end.result()) else None)
+        dtype, device, max_seq_len, self._cache = runner.dtype, runner.device, runner.max_seq_len, runner.cache
+        num_blocks, block_size = self._cache.num_blocks, self._cache.tokens_per_block
         max_num_tokens = sizing.pick_max_num_tokens(config, device, max_seq_len)
-        self._cache = KvCache(shapes, num_blocks, block_size, dtype, device)
         self._pool = BlockPool(num_blocks, block_size, config.kv_cache_config.enable_block_reuse)
         prompt_rows = max(_PROMPT_LOGITS_BYTES // (4 * runner.vocab_size), 1)
         self._scheduler = Scheduler(
             self._pool, config.max_batch_size, max_num_tokens, prompt_rows, config.enable_chunked_prefill
         )
         self._samplers: dict[int, SamplerState] = {}
+        # The logits of a prompt's last position travel with its blocks. These are leaving, and have arrived.
+        self._kept_logits: dict[int, Tensor] = {}
+        self._received_logits: dict[int, Tensor] = {}
         self._schedule = self._traced("schedule", self._scheduler.schedule)
         self._logits = self._traced("forward", self._forward)
         self._sample = self._traced("sample", sample)
@@ -65,6 +76,8 @@ class TorchEngine:
             versions={"torch": str(torch.__version__), "transformers": hf.VERSION},
             kernels=runner.kernels,
             fused=runner.fused,
+            other_pids=tuple(self._group.pids[1:]) if self._group else (),
+            fingerprint="" if self._group else runner.fingerprint,
         )
 
     def add(self, request: SequenceRequest) -> None:
@@ -72,22 +85,44 @@ class TorchEngine:
 
     def abort(self, sequence_id: int) -> None:
         self._scheduler.remove(sequence_id)
-        self._samplers.pop(sequence_id, None)
+        for held in (self._samplers, self._kept_logits, self._received_logits):
+            held.pop(sequence_id, None)
 
     def reset_prefix_cache(self) -> None:
         self._pool.reset()
 
+    def close(self) -> None:
+        if self._group:
+            self._group.close()
+
+    def export_size(self, tokens: int) -> int:
+        return 4 * self.info.vocab_size + tokens * self._cache.token_bytes
+
+    @torch.inference_mode()
+    def export_blocks(self, sequence_id: int, start: int, data: memoryview) -> None:
+        sequence, (logits, blocks) = self._scheduler.kept[sequence_id], self._split(data)
+        logits.copy_(self._kept_logits[sequence_id])
+        self._cache.export(Span(start, sequence.prompt_length, sequence.table.blocks), blocks)
+
+    @torch.inference_mode()
+    def import_blocks(self, sequence_id: int, data: memoryview) -> None:
+        sequence, (logits, blocks) = self._scheduler.receiving[sequence_id], self._split(data)
+        self._cache.restore(Span(sequence.computed, sequence.prompt_length, sequence.table.blocks), blocks)
+        self._received_logits[sequence_id] = logits.to(self._runner.device, copy=True)
+
     @torch.inference_mode()
     def step(self) -> StepOutput:
         batch = self._schedule()
-        output = StepOutput(started=batch.started, stats=_count(batch))
+        output = StepOutput(started=batch.started, wanted=batch.wanted, stats=_count(batch))
+        output.blocked = not (batch.chunks or batch.preempted or self._received_logits)
         for number in batch.started:
-            self._samplers[number] = SamplerState(self._scheduler.running[number].request)
+            sequence = self._scheduler.running.get(number) or self._scheduler.receiving[number]
+            self._samplers[number] = SamplerState(sequence.request)
         if batch.chunks:
             try:
-                tokens = self._run(batch.chunks, output)
+                tokens = self._choose(batch.chunks, self._logits(batch.chunks), output)
             except (RuntimeError, MemoryError) as error:
-                if not _is_out_of_memory(error):
+                if self._group or not _is_out_of_memory(error):  # Ranks cannot take half a step back.
                     raise
                 logger.warning("a step ran out of memory: %s", error)
                 for chunk in batch.chunks:
@@ -99,8 +134,16 @@ class TorchEngine:
             else:
                 for chunk in batch.chunks:
                     self._commit(chunk, tokens.get(chunk.sequence.request.id), output)
+        while self._received_logits:
+            number, logits = self._received_logits.popitem()
+            batch.chunks.append(chunk := self._scheduler.receive(number))
+            self._commit(chunk, self._choose([chunk], logits[None], output)[number], output)
         self._describe(batch, output)
         return output
+
+    def _split(self, data: memoryview) -> tuple[Tensor, Tensor]:
+        whole, row = torch.frombuffer(data, dtype=torch.uint8), self.export_size(0)
+        return whole[:row].view(torch.float32), whole[row:]
 
     def _traced(self, name: str, function: Callable[P, T]) -> Callable[P, T]:
         if self._context.trace is None:
@@ -109,9 +152,8 @@ class TorchEngine:
             function = torch.cuda.nvtx.range(name)(function)
         return self._context.trace(name, function)
 
-    def _run(self, chunks: list[Chunk], output: StepOutput) -> dict[int, int]:
-        """Computes the chunks, hands out their logits and logprobs, and returns the sampled tokens."""
-        logits = self._logits(chunks)
+    def _choose(self, chunks: list[Chunk], logits: Tensor, output: StepOutput) -> dict[int, int]:
+        """Hands out the chunks' logits and logprobs, and returns the sampled tokens."""
         ends = list(accumulate(chunk.rows for chunk in chunks))
         sampling = [(chunk.sequence.request, end - 1) for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]
         tokens: dict[int, int] = {}
@@ -120,10 +162,11 @@ class TorchEngine:
             requests = [request for request, _ in sampling]
             picked = self._sample(last, [self._samplers[request.id] for request in requests])
             tokens = {request.id: token for request, token in zip(requests, picked, strict=True)}
-            _hand_out_generation(requests, last, picked, output)
+            hand_out_generation(requests, last, picked, output)
+            self._kept_logits |= {each.id: last[row].clone() for row, each in enumerate(requests) if each.keep_blocks}
         for chunk, end in zip(chunks, ends, strict=True):
             if chunk.rows and not chunk.sequence.generated:
-                _hand_out_context(chunk, logits[end - chunk.rows : end], tokens, output)
+                hand_out_context(chunk, logits[end - chunk.rows : end], tokens, output)
         return tokens
 
     def _forward(self, chunks: list[Chunk]) -> Tensor:
@@ -133,7 +176,10 @@ class TorchEngine:
             tokens += sequence.tokens[start:stop]
             rows += range(len(tokens) - wanted, len(tokens))
         spans = [Span(chunk.start, chunk.stop, chunk.sequence.table.blocks) for chunk in chunks]
-        return self._runner.forward(self._cache, Packed(tokens, spans, rows), self._context.progress)
+        packed = Packed(tokens, spans, rows)
+        if self._group:
+            self._group.send_step(packed)
+        return self._runner.forward(self._cache, packed, self._context.progress)
 
     def _commit(self, chunk: Chunk, token: int | None, output: StepOutput) -> None:
         sequence, request = chunk.sequence, chunk.sequence.request
@@ -151,7 +197,7 @@ class TorchEngine:
         output.tokens.append(token)
         if token in request.end_token_ids or sequence.generated == request.max_tokens:
             output.finished[request.id] = token if token in request.end_token_ids else None
-            self.abort(request.id)
+            (self._scheduler.keep if request.keep_blocks else self.abort)(request.id)
 
     def _fail(self, chunk: Chunk, error: BaseException, output: StepOutput) -> None:
         output.failed[chunk.sequence.request.id] = error
@@ -160,14 +206,14 @@ class TorchEngine:
     def _describe(self, batch: Batch, output: StepOutput) -> None:
         pool, scheduler, stats = self._pool, self._scheduler, output.stats
         output.kv_events = pool.take_events()
-        stats.active, stats.queued = len(scheduler.running), len(scheduler.waiting)
+        stats.active, stats.queued = len(scheduler.running) + len(scheduler.receiving), len(scheduler.waiting)
         stats.used_blocks, stats.new_blocks = pool.used_blocks, pool.new_blocks
         stats.reused_blocks, stats.missed_blocks = pool.reused_blocks, pool.missed_blocks
         if self._runner.device.type == "cuda":
             stats.device_memory = torch.cuda.memory_reserved(self._runner.device)
         if self._config.enable_iter_req_stats:
             stats.sequences = scheduler.states(batch)
-        if not scheduler.running:
+        if not (stats.active or scheduler.kept):
             pool.check_idle()
 
 
@@ -184,30 +230,3 @@ def _count(batch: Batch) -> StepStats:
 def _is_out_of_memory(error: BaseException) -> bool:
     # torch's CPU allocator raises a plain RuntimeError.
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "can't allocate memory" in str(error)
-
-
-def _write(destination: LogitsRows, logits: Tensor) -> None:
-    torch.frombuffer(destination.next_rows(len(logits)), dtype=torch.float32).view_as(logits).copy_(logits)
-
-
-def _hand_out_generation(
-    requests: list[SequenceRequest], logits: Tensor, tokens: list[int], output: StepOutput
-) -> None:
-    for row, request in enumerate(requests):
-        if request.generation_logits is not None:
-            _write(request.generation_logits, logits[row : row + 1])
-    if tops := {row: request.logprobs for row, request in enumerate(requests) if request.logprobs is not None}:
-        scored = score(logits[list(tops)], [max(tokens[row], 0) for row in tops], max(tops.values()))
-        for index, (row, top) in enumerate(tops.items()):
-            output.logprobs[requests[row].id] = as_logprobs(scored, slice(index, index + 1), top)
-
-
-def _hand_out_context(chunk: Chunk, logits: Tensor, sampled: dict[int, int], output: StepOutput) -> None:
-    request = chunk.sequence.request
-    if request.context_logits is not None:
-        _write(request.context_logits, logits)
-    if (top := request.prompt_logprobs) is not None:
-        # A row scores the token after it: for the prompt's last row, the one just sampled.
-        following = request.prompt[chunk.stop - chunk.rows + 1 : chunk.stop + 1]
-        following += [max(sampled[request.id], 0)] if chunk.samples else []
-        output.prompt_logprobs[request.id] = as_logprobs(score(logits, following, top), slice(None), top)

@@ -7,11 +7,12 @@ def main() -> None:
     parent = Parent()  # Before the slow imports, so that the worker is never without an owner.
 
     from tailrace_executor.worker.app import Worker
+    from tailrace_executor.worker.site import Site
     from tailrace_rpc.internal.v1.processes_pb2 import WorkerLaunch, WorkerListening
     from tailrace_rpc.keys import Key
 
     # No keepalive: an owner that is paused in a debugger must find its worker there afterwards.
-    worker = Worker(Key.from_line(WorkerLaunch.FromString(parent.message).key), keepalive=False)
+    worker = Worker(Site(Key.from_line(WorkerLaunch.FromString(parent.message).key)), keepalive=False)
     parent.answer(WorkerListening(address=worker.listen("127.0.0.1:0")).SerializeToString())
     worker.run()
 

@@ -14,6 +14,7 @@ import grpc
 from tailrace_executor.worker.control import ControlService
 from tailrace_executor.worker.inference import InferenceService
 from tailrace_executor.worker.lifecycle import Lifecycle
+from tailrace_executor.worker.site import Site
 from tailrace_executor.worker.telemetry import TelemetryService
 from tailrace_rpc import methods
 from tailrace_rpc.descriptors import raise_descriptor_limit
@@ -27,22 +28,20 @@ T = TypeVar("T")
 _CLOSING_SECONDS = 0.25  # For last replies to leave. Streams that are still open then are cut.
 
 
-async def _made_on_loop(drain_timeout: float, trusted_network: bool) -> Lifecycle:
-    return Lifecycle(drain_timeout, trusted_network)
+async def _made_on_loop(site: Site, drain_timeout: float) -> Lifecycle:
+    return Lifecycle(site, drain_timeout)
 
 
 class Worker:
     """Made on the main thread, which then calls `listen` and `run`."""
 
-    def __init__(
-        self, key: Key, *, keepalive: bool = True, drain_timeout: float = 0, trusted_network: bool = False
-    ) -> None:
+    def __init__(self, site: Site, *, keepalive: bool = True, drain_timeout: float = 0) -> None:
         raise_descriptor_limit()
         self._aio = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._aio.run_forever, name="tailrace-grpc", daemon=True)
         self._thread.start()
-        self._life = self._call(_made_on_loop(drain_timeout, trusted_network))
-        self._server = self._call(self._assemble(key, keepalive))
+        self._life = self._call(_made_on_loop(site, drain_timeout))
+        self._server = self._call(self._assemble(site.key, keepalive))
         self._watch_signals()
 
     def listen(self, address: str, credentials: grpc.ServerCredentials | None = None) -> str:
@@ -89,6 +88,9 @@ class Worker:
             methods.GET_WORKER_INFO: control.get_worker_info,
             methods.FETCH_STATS: telemetry.fetch_stats,
             methods.FETCH_KV_CACHE_EVENTS: telemetry.fetch_kv_cache_events,
+            methods.MEET: lambda request: life.loop.handoff.service.meet(request),
+            methods.MOVE: lambda request: life.loop.handoff.service.move(request),
+            methods.RELEASE: lambda request: life.loop.handoff.service.release(request),
         }
         verifier = Verifier(key, life.instance_id)
         return make_server(handlers, verifier, life.health.service, keepalive=keepalive)
@@ -100,10 +102,11 @@ class Worker:
         return address
 
     async def _listen(self, address: str, credentials: grpc.ServerCredentials | None) -> str:
-        self._life.address = bind(self._server, address, credentials)
+        site = self._life.site
+        site.address, site.tls = bind(self._server, address, credentials), credentials is not None
         await self._server.start()
         self._life.spawn(self._exit_at_end())
-        return self._life.address
+        return site.address
 
     async def _exit_at_end(self) -> None:
         await self._life.ended

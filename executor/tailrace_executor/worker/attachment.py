@@ -61,6 +61,7 @@ class Request:
     running: set[int] = field(default_factory=set)  # Its sequences that the engine has.
     regions: list[tuple[int, LogitsRows]] = field(default_factory=list)  # With their offsets.
     prefilled: bool = False
+    lease: str = ""  # Once a context-only request has finished.
 
 
 class Attachment:

@@ -45,6 +45,8 @@ class ControlService:
     async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
         loop = self._worker.loop
         self._worker.mailbox.post(lambda: loop.abort(request.attachment_id, list(request.request_ids)))
+        for ticket in request.tickets:
+            await loop.handoff.leases.release(loop.handoff.tickets.verify(ticket).lease_id)
         return pb.AbortResponse()
 
     async def attach(self, request: pb.AttachRequest) -> AsyncGenerator[pb.AttachResponse, None]:

@@ -6,12 +6,14 @@ Invariant: a request that arrives gets one ending for each output, or one failur
 import logging
 import time
 from collections import defaultdict
+from functools import partial
 
 from grpc import StatusCode
 
 from tailrace_executor.engine import SequenceRequest, StepOutput
 from tailrace_executor.memory import available_memory, format_bytes
 from tailrace_executor.worker.attachment import CLIENT_SHIFT, OUTPUT_MASK, Attachment, Outbox, Request
+from tailrace_executor.worker.handoff import Handoff
 from tailrace_executor.worker.intake import Intake
 from tailrace_executor.worker.loader import Loaded
 from tailrace_executor.worker.post import Post
@@ -22,6 +24,7 @@ from tailrace_rpc.limits import INDEX_BITS, MAX_N, REQUEST_BITS
 from tailrace_rpc.v1.inference_pb2 import (
     FINISH_REASON_CANCELLED,
     FINISH_REASON_LENGTH,
+    FINISH_REASON_NOT_FINISHED,
     FINISH_REASON_STOP,
     Finish,
     Logprobs,
@@ -38,7 +41,7 @@ _MAX_ABORT_LEAD = 1 << 20  # How far above the last id seen an abort is remember
 
 
 class Dispatcher:
-    def __init__(self, loaded: Loaded, intake: Intake, post: Post, stats: Stats) -> None:
+    def __init__(self, loaded: Loaded, intake: Intake, post: Post, stats: Stats, handoff: Handoff) -> None:
         self.clients: dict[int, Attachment] = {}
         self.running: dict[int, Request] = {}  # By sequence id: all that the engine has.
         self.refusal: RequestError | None = None  # Once set, every new request gets this.
@@ -48,6 +51,7 @@ class Dispatcher:
         self._intake = intake
         self._post = post
         self._stats = stats
+        self._handoff = handoff
         self._last_ids: list[int] = []
         self._shares: dict[Outbox, tuple[list[int], list[int]]] = {}  # Of those ids: output ids, and places.
 
@@ -71,6 +75,7 @@ class Dispatcher:
         for request_id in request_ids:
             if request := client.requests.get(request_id):
                 self._cancel(request)
+                self._handoff.leases.end(request.lease)
             elif 0 < request_id - client.last_request_id <= _MAX_ABORT_LEAD:
                 client.early_aborts.add(request_id)
         self._start_held(client)
@@ -97,6 +102,7 @@ class Dispatcher:
 
     def detach(self, client: Attachment) -> None:
         for request in list(client.requests.values()):
+            self._give_up_ticket(request)
             self._stats.finished["cancelled"] += self._withdraw(request)
             client.forget(request, keep_regions=True)
         del self.clients[client.number]
@@ -112,6 +118,11 @@ class Dispatcher:
         running, post = self.running, self._post
         for sequence_id in step.started:
             self._stats.count_start(began - running[sequence_id].arrived)
+        for sequence_id, start in step.wanted.items():
+            request = running[sequence_id]
+            assert request.plan.ticket
+            lacks = range(start, len(request.plan.prompt))
+            self._handoff.pull(sequence_id, request.plan.ticket, lacks, partial(self.fail, request))
         for sequence_id, cached in step.prefilled.items():
             request = running[sequence_id]
             # Output 0 writes the context logits. The others may hit the cache and be done long before it.
@@ -128,7 +139,11 @@ class Dispatcher:
         self._route_tokens(step.ids, step.tokens)
 
         for sequence_id, end in step.finished.items():
-            if end in running[sequence_id].plan.stop_token_ids:
+            if (request := running[sequence_id]).plan.context_only:
+                token = step.tokens[step.ids.index(sequence_id)]
+                request.lease, ticket = self._handoff.issue(sequence_id, request.plan.prompt, token)
+                self._end(sequence_id, Finish(reason=FINISH_REASON_NOT_FINISHED, ticket=ticket), abort=False)
+            elif end in request.plan.stop_token_ids:
                 self._end(sequence_id, Finish(reason=FINISH_REASON_STOP, stop_token_id=end), abort=False)
             else:
                 self._end(sequence_id, _LENGTH if end is None else _STOP, abort=False)
@@ -222,6 +237,8 @@ class Dispatcher:
                     prompt_logprobs=plan.prompt_logprobs,
                     context_logits=logits[0] if plan.context_rows and not index else None,
                     generation_logits=logits[index - plan.n] if plan.generation_rows else None,
+                    keep_blocks=plan.context_only,
+                    first_token=plan.ticket.first_token if plan.ticket else None,
                 )
                 self._engine.add(sequence)
                 self.running[sequence.id] = request
@@ -230,7 +247,12 @@ class Dispatcher:
             self._stats.finished["error"] += plan.n - len(request.running)
             self.fail(request, error)
 
+    def _give_up_ticket(self, request: Request) -> None:
+        if request.plan.ticket and not request.prefilled and (request.running or request.id in request.client.held):
+            self._handoff.give_up(request.plan.ticket)
+
     def _cancel(self, request: Request) -> None:
+        self._give_up_ticket(request)
         if request.client.held.pop(request.id, None):
             self._post.start_text(request.outbox, request.id, request.plan.text)
             for index in range(request.plan.n):
@@ -258,6 +280,7 @@ class Dispatcher:
             self._engine.abort(sequence_id)
         request = self.running.pop(sequence_id)
         request.running.remove(sequence_id)
+        self._handoff.forget(sequence_id)
         self._stats.completed += 1
         if not request.running:
             self._stats.request_latency.observe(time.monotonic() - request.arrived)

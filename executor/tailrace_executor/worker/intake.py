@@ -11,8 +11,10 @@ from grpc import StatusCode
 from tailrace_executor.engine import Sampling
 from tailrace_executor.memory import format_bytes
 from tailrace_executor.worker.loader import Loaded
+from tailrace_executor.worker.tickets import Tickets
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
+from tailrace_rpc.internal.v1.ticket_pb2 import Ticket
 from tailrace_rpc.limits import MAX_LOGPROBS, MAX_N, MAX_STOP_BYTES, MAX_STOP_STRINGS
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
 from tailrace_rpc.wire import check_request_size
@@ -38,10 +40,13 @@ class Plan:
     generation_rows: int
     logits_bytes: int
     text: TextJob | None
+    context_only: bool
+    ticket: Ticket | None
 
 
 class Intake:
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: Loaded, tickets: Tickets) -> None:
+        self._tickets = tickets
         self._tokenizer = loaded.tokenizer
         self._has_decoder = loaded.decoder is not None
         self._post_processors = list(loaded.info.post_processors)
@@ -87,6 +92,10 @@ class Intake:
         whole_length = len(prompt)
         prompt = prompt[-given.get("truncate_prompt_tokens", whole_length) :]
         self._check_prompt(prompt)
+        half = self._half(request, given)
+        if context_only := half == "context_only":  # The generation worker sees this token too, and stops at it.
+            given = {name: value for name, value in given.items() if name != "stop"} | {"max_tokens": 1}
+        ticket = request.disaggregated_params.generation_ticket
 
         n = given.get("n", 1)
         # A prompt that fills the context still gets one token, which needs no position of its own.
@@ -118,6 +127,8 @@ class Intake:
             generation_rows=generation_rows,
             logits_bytes=logits_bytes,
             text=self._text_job(request, given, end_token_ids, len(prompt)),
+            context_only=context_only,
+            ticket=self._tickets.accept(ticket, prompt) if half == "generation_ticket" else None,
         )
 
     def tokenize(self, request: GenerateRequest, add_special_tokens: bool, *, must_fit: bool = False) -> list[int]:
@@ -138,6 +149,23 @@ class Intake:
             )
         # A chat template writes the special tokens itself.
         return self._tokenizer.encode(text, add_special_tokens and kind != "chat") if text else []
+
+    def _half(self, request: GenerateRequest, given: dict[str, Any]) -> str | None:
+        """Which half of a split request this is, if any."""
+        if not request.HasField("disaggregated_params"):
+            return None
+        half = request.disaggregated_params.WhichOneof("half")
+        if not (half and getattr(request.disaggregated_params, half)):
+            raise RequestError("disaggregated_params needs context_only or a generation_ticket")
+        if not self._model.fingerprint:
+            what = "tensor_parallel_size above 1" if self._model.other_pids else "this worker's engine"
+            raise RequestError(f"disaggregated_params does not combine with {what}", StatusCode.FAILED_PRECONDITION)
+        if given.get("n", 1) > 1:
+            raise RequestError(f"with disaggregated_params n must be 1, not {given['n']}")
+        for name in ("return_context_logits", "prompt_logprobs") if half == "generation_ticket" else ():
+            if name in given:
+                raise RequestError(f"a generation-only request computes no prompt: ask the context worker for {name}")
+        return half
 
     def _render(self, chat: Chat) -> str:
         assert self._tokenizer

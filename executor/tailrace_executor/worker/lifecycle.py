@@ -15,13 +15,16 @@ from typing import Any
 from grpc import StatusCode
 
 from tailrace_executor.engine import EngineContext
+from tailrace_executor.worker.config import resolve_config
+from tailrace_executor.worker.handoff import check_settings
 from tailrace_executor.worker.health import Health, Pulse
-from tailrace_executor.worker.loader import load
+from tailrace_executor.worker.loader import close_engine, load
 from tailrace_executor.worker.loop import Loop
 from tailrace_executor.worker.mailbox import Mailbox
+from tailrace_executor.worker.site import Site
 from tailrace_executor.worker.timeline import Timeline
 from tailrace_executor.worker.vllm_publisher import Publisher
-from tailrace_rpc.errors import RequestError, describe
+from tailrace_rpc.errors import EngineDeadError, RequestError, describe
 from tailrace_rpc.v1 import control_pb2 as pb
 
 logger = logging.getLogger("tailrace.worker")
@@ -31,9 +34,9 @@ _FAREWELL_SECONDS = 1.0  # For clients to hear that their requests have failed.
 
 
 class Lifecycle:
-    def __init__(self, drain_timeout: float, trusted_network: bool) -> None:
+    def __init__(self, site: Site, drain_timeout: float) -> None:
         self.instance_id = secrets.token_hex(16)
-        self.address = ""
+        self.site = site
         self.state = pb.WORKER_STATE_EMPTY
         self.mailbox = Mailbox()
         self._pulse = Pulse()
@@ -42,7 +45,6 @@ class Lifecycle:
         self.ended: asyncio.Future[str] = self._aio.create_future()  # Becomes the reason.
         self.exit_status = 0
         self._drain_timeout = drain_timeout
-        self._trusted_network = trusted_network
         self.open_calls: set[asyncio.Future[None]] = set()  # Of Generate; a drain waits for them.
         self._drain_over = asyncio.Event()
         self._loop: Loop | None = None
@@ -61,7 +63,7 @@ class Lifecycle:
         return self.state == pb.WORKER_STATE_DRAINING
 
     def info(self) -> pb.WorkerInfo:
-        info = pb.WorkerInfo(instance_id=self.instance_id, state=self.state, address=self.address)
+        info = pb.WorkerInfo(instance_id=self.instance_id, state=self.state, address=self.site.address)
         info.versions.update(tailrace=_VERSION, python=platform.python_version())
         if self._loop:
             info.MergeFrom(self._loop.loaded.info)
@@ -86,6 +88,8 @@ class Lifecycle:
             while self._loop is None:
                 self.mailbox.run()
             self._loop.run()
+        except EngineDeadError as error:
+            self.from_any_thread(self.end)(str(error), 1)
         except BaseException as error:
             logger.critical("the engine loop failed", exc_info=True)
             self.from_any_thread(self.end)(f"its engine failed with {describe(error)}", 1)
@@ -112,18 +116,25 @@ class Lifecycle:
 
     def end(self, reason: str, exit_status: int) -> None:
         if not self.ended.done():
+            logger.log(logging.ERROR if exit_status and self._loop else logging.INFO, "the worker ends: %s", reason)
             self.exit_status = exit_status
             self.ended.set_result(reason)
 
-    async def _load(self, config: pb.WorkerConfig) -> pb.InitWorkerResponse:
+    async def _load(self, given: pb.WorkerConfig) -> pb.InitWorkerResponse:
+        def report(stage: str) -> None:
+            self._stage = stage
+
         def build() -> None:
+            config, site = resolve_config(given), self.site
+            check_settings(config, site)
             with contextlib.ExitStack() as undo:
                 # Bound first, so that a port in use is found before a long load.
-                publisher = undo.enter_context(Publisher(config, self._trusted_network))
+                publisher = undo.enter_context(Publisher(config, site.trusted_network))
                 timeline = undo.enter_context(contextlib.closing(Timeline(config.trace)))
                 trace = timeline.tracer.wrap if timeline.tracer.enabled else None
-                context = EngineContext(lambda stage: setattr(self, "_stage", stage), self._pulse.beat, trace)
-                loop = Loop(load(config, context), self.mailbox, self._pulse, timeline)
+                fail = self.from_any_thread(lambda cause: self.end(cause, 1))
+                context = EngineContext(report, self._pulse.beat, trace, fail, site.launch)
+                loop = Loop(load(config, context, undo), site, self.mailbox, self._pulse, timeline)
                 publisher.start(loop.events, loop.loaded.info)
                 undo.pop_all()
             self._loop = loop
@@ -151,6 +162,7 @@ class Lifecycle:
             await self._until_idle(loop, self._drain_over.wait())
             self.mailbox.post(lambda: loop.refuse_requests(refusal, running_too=True))
             await self._until_idle(loop, asyncio.sleep(_FAREWELL_SECONDS))
+            await asyncio.to_thread(close_engine, loop.loaded.engine)
         self.end("it was shut down", 0)
 
     async def _until_idle(self, loop: Loop, deadline: Coroutine[Any, Any, Any]) -> None:
@@ -158,8 +170,8 @@ class Lifecycle:
             settled = asyncio.Event()
             self.mailbox.post(lambda: loop.when_idle(self.from_any_thread(settled.set)))
             await settled.wait()
-            if self.open_calls:
-                await asyncio.wait(self.open_calls)
+            if under_way := self.open_calls | loop.handoff.service.moving:
+                await asyncio.wait(under_way)
 
         await asyncio.wait([self.spawn(idle()), self.spawn(deadline)], return_when=asyncio.FIRST_COMPLETED)
 

@@ -1,13 +1,14 @@
 """From a WorkerConfig to an engine, a tokenizer and the limits in force."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tailrace_executor.engine import Engine, EngineContext
 from tailrace_executor.imports import import_object
 from tailrace_executor.memory import available_memory
-from tailrace_executor.worker.config import resolve_config
 from tailrace_rpc import limits
+from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import Limits, WorkerConfig, WorkerInfo
 
 if TYPE_CHECKING:
@@ -23,10 +24,13 @@ class Loaded:
     info: WorkerInfo  # The fields that describe the model.
 
 
-def load(given: WorkerConfig, context: EngineContext) -> Loaded:
-    config = resolve_config(given)
+def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loaded:
+    """`config` has its defaults filled in. `undo` is unwound if this or any later part of the load fails."""
     context.report("importing the engine")
     engine: Engine = import_object("engine", config.engine)(config, context)
+    undo.callback(close_engine, engine)
+    if len(engine.info.other_pids) + 1 != config.tensor_parallel_size:
+        raise LoadError(f"the engine {config.engine!r} does not support tensor_parallel_size")
     tokenizer = (
         None if config.skip_tokenizer_init else _load_tokenizer(config.tokenizer or config.model, config, context)
     )
@@ -48,6 +52,7 @@ def load(given: WorkerConfig, context: EngineContext) -> Loaded:
         device=model.device,
         kernels=model.kernels,
         fused=model.fused,
+        tensor_parallel_size=config.tensor_parallel_size,
         vocab_size=model.vocab_size,
         tokens_per_block=model.tokens_per_block,
         num_blocks=model.num_blocks,
@@ -69,6 +74,11 @@ def load(given: WorkerConfig, context: EngineContext) -> Loaded:
         ),
     )
     return Loaded(config, engine, tokenizer, decoder, info)
+
+
+def close_engine(engine: Engine) -> None:
+    if close := getattr(engine, "close", None):
+        close()
 
 
 def _load_tokenizer(source: str, config: WorkerConfig, context: EngineContext) -> "Tokenizer":

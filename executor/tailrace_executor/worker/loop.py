@@ -1,6 +1,7 @@
 """The engine loop: take requests, step, send results. It waits for nothing but work."""
 
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -13,17 +14,20 @@ from grpc import StatusCode
 from tailrace_executor.memory import format_bytes
 from tailrace_executor.worker.attachment import Attachment
 from tailrace_executor.worker.dispatcher import Dispatcher
+from tailrace_executor.worker.handoff import Handoff
 from tailrace_executor.worker.health import Pulse
 from tailrace_executor.worker.intake import Intake
 from tailrace_executor.worker.loader import Loaded
 from tailrace_executor.worker.logs import KvEventLog
 from tailrace_executor.worker.mailbox import Mailbox
 from tailrace_executor.worker.post import Post
+from tailrace_executor.worker.site import Site
 from tailrace_executor.worker.stats import Stats
 from tailrace_executor.worker.timeline import Timeline
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.frames_pb2 import RequestFrame
 from tailrace_rpc.internal.v1.processes_pb2 import DeliveryReport
+from tailrace_rpc.limits import MAX_WAIT_SECONDS
 from tailrace_rpc.pipes import new_context
 
 logger = logging.getLogger("tailrace.worker")
@@ -34,11 +38,12 @@ _INTAKE_SECONDS = 0.05  # For one client between two steps, so that a flood of r
 class Loop:
     """Other threads read `loaded`, `intake`, `stats` and `events`, and reach the rest through the mailbox."""
 
-    def __init__(self, loaded: Loaded, mailbox: Mailbox, pulse: Pulse, timeline: Timeline) -> None:
+    def __init__(self, loaded: Loaded, site: Site, mailbox: Mailbox, pulse: Pulse, timeline: Timeline) -> None:
         self.loaded = loaded
         self.context = new_context()
-        self.intake = Intake(loaded)
         self.stats = Stats(loaded.config, loaded.info)
+        self.handoff = Handoff(loaded, site, mailbox, self.stats)
+        self.intake = Intake(loaded, self.handoff.tickets)
         capacity = loaded.config.kv_cache_config.event_buffer_max_size
         self.events = KvEventLog(capacity, loaded.info.num_blocks) if capacity else None
         self._mailbox = mailbox
@@ -46,7 +51,7 @@ class Loop:
         self.timeline = timeline
         self._post = Post(self.context, loaded, mailbox, timeline, pulse.beat, self._on_report, self._on_lane_down)
         self._read = timeline.tracer.wrap("intake", self._read_requests)
-        self._dispatcher = Dispatcher(loaded, self.intake, self._post, self.stats)
+        self._dispatcher = Dispatcher(loaded, self.intake, self._post, self.stats, self.handoff)
         self._max_unread_bytes = loaded.info.limits.max_unread_bytes
         self._poller = zmq.Poller()
         self._poller.register(mailbox.descriptor, zmq.POLLIN)
@@ -54,24 +59,26 @@ class Loop:
         self._by_id: dict[str, Attachment] = {}
         self._on_dropped: dict[int, Callable[[str], object]] = {}
         self._when_idle: list[Callable[[], object]] = []
+        self._blocked = False
 
     @property
     def pids(self) -> list[int]:
-        return [os.getpid(), *self._post.pids]
+        return [os.getpid(), *self.loaded.engine.info.other_pids, *self._post.pids]
 
     def run(self) -> None:
-        dispatcher, post = self._dispatcher, self._post
+        dispatcher, post, leases = self._dispatcher, self._post, self.handoff.leases
         while True:
+            patience = leases.expire()
             # An abort changes the stats, so it is followed by a step even if nothing is left to run.
-            self._receive(block=not (dispatcher.running or self.stats.completed))
+            self._receive(0 if (dispatcher.running and not self._blocked) or self.stats.is_stale else patience)
             if post.urgent and dispatcher.running:
                 post.flush()
-            if dispatcher.running or self.stats.completed:
+            if dispatcher.running or self.stats.is_stale:
                 self._step()
             post.flush()
             if self.timeline.tracer.spans:
                 self.timeline.flush()
-            if self._when_idle and not any(client.requests for client in dispatcher.clients.values()):
+            if self._when_idle and not (leases.held or any(each.requests for each in dispatcher.clients.values())):
                 while self._when_idle:
                     self._when_idle.pop()()
 
@@ -102,14 +109,16 @@ class Loop:
         self._dispatcher.refusal = error
         for client in self._dispatcher.clients.values() if running_too else ():
             self._dispatcher.fail_all(client, error)
+        for lease in list(self.handoff.leases.held) if running_too else ():
+            self.handoff.leases.end(lease, "has ended: the context worker is shutting down")
 
     def when_idle(self, callback: Callable[[], object]) -> None:
-        """Calls back once every client has confirmed the end of every request."""
+        """Calls back once every client has confirmed the end of every request, and every lease has ended."""
         self._when_idle.append(callback)
 
-    def _receive(self, *, block: bool) -> None:
-        self._pulse.idle = block
-        ready = dict(self._poller.poll(None if block else 0))
+    def _receive(self, seconds: float | None) -> None:
+        self._pulse.idle = seconds != 0
+        ready = dict(self._poller.poll(None if seconds is None else math.ceil(1000 * min(seconds, MAX_WAIT_SECONDS))))
         self._pulse.idle = False
         self._pulse.beat()
         if ready.pop(self._mailbox.descriptor, None):
@@ -139,6 +148,7 @@ class Loop:
     def _step(self) -> None:
         began = time.monotonic()
         step = self.loaded.engine.step()
+        self._blocked = step.blocked
         self._dispatcher.route(step, began)
         # The logs come before the results: a caller that has its result finds the step in them.
         if step.kv_events and self.events:

@@ -43,6 +43,7 @@ class Record:
     completed: int
     resident_memory: int
     engine: StepStats
+    transfers: dict[int, pb.DisServingStats]  # By sequence id.
 
     @cached_property
     def message(self) -> pb.IterationStats:
@@ -80,7 +81,12 @@ class Record:
         message.timestamp.FromNanoseconds(self.time_ns)
         for state in engine.sequences:
             own = state._replace(id=(state.id & OUTPUT_MASK) >> INDEX_BITS)
-            message.request_stats.add(**own._asdict(), output_index=state.id % MAX_N, client=state.id >> CLIENT_SHIFT)
+            message.request_stats.add(
+                **own._asdict(),
+                output_index=state.id % MAX_N,
+                client=state.id >> CLIENT_SHIFT,
+                dis_serving_stats=self.transfers.get(state.id),
+            )
         return message
 
 
@@ -91,6 +97,8 @@ class Stats:
         self.log = Log[Record](config.iter_stats_max_iterations) if config.enable_iter_perf_stats else None
         self.steps = 0
         self.completed = 0  # Sequences, since the last record.
+        self.changed = False  # In some other way, since the last record.
+        self.leases = 0
         self.dropped_frames = 0
         self.logits_bytes: dict[int, int] = {}  # By client.
         self.finished = dict.fromkeys([*FINISH_REASONS.values(), "error"], 0)
@@ -101,6 +109,13 @@ class Stats:
         self._prompt_tokens = self._cached_tokens = self._generated_tokens = self._preemptions = 0
         self._time_to_first_token = Histogram()
         self._step_latency = Histogram()
+        self._transfers: dict[int, pb.DisServingStats] = {}
+        self._transfer_bytes = 0
+        self._transfer_latency = Histogram()
+
+    @property
+    def is_stale(self) -> bool:
+        return self.changed or self.completed > 0
 
     def count_start(self, queue_seconds: float) -> None:
         self._started += 1
@@ -111,6 +126,11 @@ class Stats:
         self._cached_tokens += cached_tokens
         self._time_to_first_token.observe(seconds)
 
+    def count_transfer(self, sequence_id: int, seconds: float, size: int) -> None:
+        self._transfers[sequence_id] = pb.DisServingStats(kv_cache_transfer_ms=seconds * 1000, kv_cache_size=size)
+        self._transfer_bytes += size
+        self._transfer_latency.observe(seconds)
+
     def count_ending(self, reason: int) -> None:
         self.finished[FINISH_REASONS.get(reason, "error")] += 1
 
@@ -118,11 +138,13 @@ class Stats:
         self._generated_tokens += len(step.tokens)
         self._preemptions += step.stats.preempted
         self._step_latency.observe(seconds)
+        shown = {each.id: self._transfers[each.id] for each in step.stats.sequences if each.id in self._transfers}
+        self._transfers = dict(shown)
         if self.log:
             counts = (self._started, self._queue_seconds, self.completed, resident_memory())
-            self.log.add(Record(self._info, self.steps, time.time_ns(), seconds, *counts, step.stats))
+            self.log.add(Record(self._info, self.steps, time.time_ns(), seconds, *counts, step.stats, shown))
         self.steps += 1
-        self._started, self._queue_seconds, self.completed = 0, 0.0, 0
+        self._started, self._queue_seconds, self.completed, self.changed = 0, 0.0, 0, False
 
     def totals(self) -> pb.Totals:
         return pb.Totals(
@@ -136,4 +158,7 @@ class Stats:
             time_to_first_token=self._time_to_first_token.message(),
             request_latency=self.request_latency.message(),
             step_latency=self._step_latency.message(),
+            kv_transfer_bytes=self._transfer_bytes,
+            kv_transfer_latency=self._transfer_latency.message(),
+            leases=self.leases,
         )

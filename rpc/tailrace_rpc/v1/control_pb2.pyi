@@ -106,6 +106,12 @@ class WorkerConfig(_message.Message):
     POST_PROCESSORS_FIELD_NUMBER: _builtins.int
     TRACE_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    TRANSFER_BACKEND_FIELD_NUMBER: _builtins.int
+    TRANSFER_HOST_FIELD_NUMBER: _builtins.int
+    TRANSFER_TIMEOUT_FIELD_NUMBER: _builtins.int
+    TRANSFER_TLS_CA_FIELD_NUMBER: _builtins.int
+    LEASE_TIMEOUT_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A Hugging Face model name, or a folder on the worker's host. Required."""
     tokenizer: _builtins.str
@@ -166,6 +172,18 @@ class WorkerConfig(_message.Message):
     """"auto" (default) for the fastest that can run, "torch" for plain torch, "portable", "avx2" or
     "avx512" for float32 on a CPU, or "triton" on CUDA.
     """
+    tensor_parallel_size: _builtins.int
+    """Ranks that share the model's layers. Default: as many as a launcher started, or else 1."""
+    transfer_backend: _builtins.str
+    """What carries KV blocks between workers: "torch" (default) or "ucx"."""
+    transfer_host: _builtins.str
+    """The address of this host at which other workers reach it. Default: "127.0.0.1"."""
+    transfer_timeout: _builtins.float
+    """Seconds that a transfer waits for its peer, or for its next 16 MiB. Default: 30."""
+    transfer_tls_ca: _builtins.str
+    """A file of certificates to trust in context workers that serve TLS. Default: the system's."""
+    lease_timeout: _builtins.float
+    """Seconds for which the blocks of a context-only request wait to be pulled. Default: 120."""
     @_builtins.property
     def kv_cache_config(self) -> Global___KvCacheConfig:
         """The KV cache."""
@@ -206,10 +224,16 @@ class WorkerConfig(_message.Message):
         post_processors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         trace: _builtins.str | None = ...,
         kernels: _builtins.str | None = ...,
+        tensor_parallel_size: _builtins.int | None = ...,
+        transfer_backend: _builtins.str | None = ...,
+        transfer_host: _builtins.str | None = ...,
+        transfer_timeout: _builtins.float | None = ...,
+        transfer_tls_ca: _builtins.str | None = ...,
+        lease_timeout: _builtins.float | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trace", b"trace"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tokenizer", b"tokenizer", "trace", b"trace", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
@@ -231,6 +255,8 @@ class WorkerConfig(_message.Message):
     _WhichOneofArgType__kv_events_replay_endpoint: _TypeAlias = _typing.Literal["_kv_events_replay_endpoint", b"_kv_events_replay_endpoint"]  # noqa: Y015
     _WhichOneofReturnType__kv_events_topic: _TypeAlias = _typing.Literal["kv_events_topic"]  # noqa: Y015
     _WhichOneofArgType__kv_events_topic: _TypeAlias = _typing.Literal["_kv_events_topic", b"_kv_events_topic"]  # noqa: Y015
+    _WhichOneofReturnType__lease_timeout: _TypeAlias = _typing.Literal["lease_timeout"]  # noqa: Y015
+    _WhichOneofArgType__lease_timeout: _TypeAlias = _typing.Literal["_lease_timeout", b"_lease_timeout"]  # noqa: Y015
     _WhichOneofReturnType__max_batch_size: _TypeAlias = _typing.Literal["max_batch_size"]  # noqa: Y015
     _WhichOneofArgType__max_batch_size: _TypeAlias = _typing.Literal["_max_batch_size", b"_max_batch_size"]  # noqa: Y015
     _WhichOneofReturnType__max_input_len: _TypeAlias = _typing.Literal["max_input_len"]  # noqa: Y015
@@ -253,10 +279,20 @@ class WorkerConfig(_message.Message):
     _WhichOneofArgType__revision: _TypeAlias = _typing.Literal["_revision", b"_revision"]  # noqa: Y015
     _WhichOneofReturnType__stall_timeout: _TypeAlias = _typing.Literal["stall_timeout"]  # noqa: Y015
     _WhichOneofArgType__stall_timeout: _TypeAlias = _typing.Literal["_stall_timeout", b"_stall_timeout"]  # noqa: Y015
+    _WhichOneofReturnType__tensor_parallel_size: _TypeAlias = _typing.Literal["tensor_parallel_size"]  # noqa: Y015
+    _WhichOneofArgType__tensor_parallel_size: _TypeAlias = _typing.Literal["_tensor_parallel_size", b"_tensor_parallel_size"]  # noqa: Y015
     _WhichOneofReturnType__tokenizer: _TypeAlias = _typing.Literal["tokenizer"]  # noqa: Y015
     _WhichOneofArgType__tokenizer: _TypeAlias = _typing.Literal["_tokenizer", b"_tokenizer"]  # noqa: Y015
     _WhichOneofReturnType__trace: _TypeAlias = _typing.Literal["trace"]  # noqa: Y015
     _WhichOneofArgType__trace: _TypeAlias = _typing.Literal["_trace", b"_trace"]  # noqa: Y015
+    _WhichOneofReturnType__transfer_backend: _TypeAlias = _typing.Literal["transfer_backend"]  # noqa: Y015
+    _WhichOneofArgType__transfer_backend: _TypeAlias = _typing.Literal["_transfer_backend", b"_transfer_backend"]  # noqa: Y015
+    _WhichOneofReturnType__transfer_host: _TypeAlias = _typing.Literal["transfer_host"]  # noqa: Y015
+    _WhichOneofArgType__transfer_host: _TypeAlias = _typing.Literal["_transfer_host", b"_transfer_host"]  # noqa: Y015
+    _WhichOneofReturnType__transfer_timeout: _TypeAlias = _typing.Literal["transfer_timeout"]  # noqa: Y015
+    _WhichOneofArgType__transfer_timeout: _TypeAlias = _typing.Literal["_transfer_timeout", b"_transfer_timeout"]  # noqa: Y015
+    _WhichOneofReturnType__transfer_tls_ca: _TypeAlias = _typing.Literal["transfer_tls_ca"]  # noqa: Y015
+    _WhichOneofArgType__transfer_tls_ca: _TypeAlias = _typing.Literal["_transfer_tls_ca", b"_transfer_tls_ca"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__device) -> _WhichOneofReturnType__device | None: ...
     @_typing.overload
@@ -277,6 +313,8 @@ class WorkerConfig(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_events_replay_endpoint) -> _WhichOneofReturnType__kv_events_replay_endpoint | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__kv_events_topic) -> _WhichOneofReturnType__kv_events_topic | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__lease_timeout) -> _WhichOneofReturnType__lease_timeout | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_batch_size) -> _WhichOneofReturnType__max_batch_size | None: ...
     @_typing.overload
@@ -300,9 +338,19 @@ class WorkerConfig(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stall_timeout) -> _WhichOneofReturnType__stall_timeout | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__tensor_parallel_size) -> _WhichOneofReturnType__tensor_parallel_size | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__tokenizer) -> _WhichOneofReturnType__tokenizer | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__trace) -> _WhichOneofReturnType__trace | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__transfer_backend) -> _WhichOneofReturnType__transfer_backend | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__transfer_host) -> _WhichOneofReturnType__transfer_host | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__transfer_timeout) -> _WhichOneofReturnType__transfer_timeout | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__transfer_tls_ca) -> _WhichOneofReturnType__transfer_tls_ca | None: ...
 
 Global___WorkerConfig: _TypeAlias = WorkerConfig  # noqa: Y015
 
@@ -411,6 +459,7 @@ class WorkerInfo(_message.Message):
     TRACING_FIELD_NUMBER: _builtins.int
     KERNELS_FIELD_NUMBER: _builtins.int
     FUSED_FIELD_NUMBER: _builtins.int
+    TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Random, and new each time the worker starts."""
     state: Global___WorkerState.ValueType
@@ -447,6 +496,8 @@ class WorkerInfo(_message.Message):
     """The kernels in use, named as in WorkerConfig; empty for an engine that has no such choice."""
     fused: _builtins.bool
     """Whether whole layers run in the kernels, rather than in transformers' modules."""
+    tensor_parallel_size: _builtins.int
+    """How many ranks share the model's layers."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Its processes, rank 0 first."""
@@ -488,10 +539,11 @@ class WorkerInfo(_message.Message):
         tracing: _builtins.bool = ...,
         kernels: _builtins.str = ...,
         fused: _builtins.bool = ...,
+        tensor_parallel_size: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kernels", b"kernels", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "revision", b"revision", "state", b"state", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kernels", b"kernels", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "revision", b"revision", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -851,21 +903,27 @@ class AbortRequest(_message.Message):
 
     ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
     REQUEST_IDS_FIELD_NUMBER: _builtins.int
+    TICKETS_FIELD_NUMBER: _builtins.int
     attachment_id: _builtins.str
     """The attachment that submitted them."""
     @_builtins.property
     def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """Their ids."""
 
+    @_builtins.property
+    def tickets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """Tickets of this worker whose leases are to end. These need no attachment."""
+
     def __init__(
         self,
         *,
         attachment_id: _builtins.str = ...,
         request_ids: _abc.Iterable[_builtins.int] | None = ...,
+        tickets: _abc.Iterable[_builtins.bytes] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "request_ids", b"request_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "request_ids", b"request_ids", "tickets", b"tickets"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -33,6 +33,8 @@ class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishRe
     """max_tokens, or the end of the context."""
     FINISH_REASON_CANCELLED: _FinishReason.ValueType  # 3
     """The request was aborted."""
+    FINISH_REASON_NOT_FINISHED: _FinishReason.ValueType  # 4
+    """A context-only request has its token, and another worker is to go on."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an output ended."""
@@ -45,6 +47,8 @@ FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
 """max_tokens, or the end of the context."""
 FINISH_REASON_CANCELLED: FinishReason.ValueType  # 3
 """The request was aborted."""
+FINISH_REASON_NOT_FINISHED: FinishReason.ValueType  # 4
+"""A context-only request has its token, and another worker is to go on."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -59,6 +63,7 @@ class GenerateRequest(_message.Message):
     SAMPLING_PARAMS_FIELD_NUMBER: _builtins.int
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     POSTPROC_PARAMS_FIELD_NUMBER: _builtins.int
+    DISAGGREGATED_PARAMS_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Text, which the worker tokenizes."""
     cache_salt: _builtins.str
@@ -79,6 +84,10 @@ class GenerateRequest(_message.Message):
     def postproc_params(self) -> Global___PostprocParams:
         """Also make output with one of the worker's post-processors. Unset: none."""
 
+    @_builtins.property
+    def disaggregated_params(self) -> Global___DisaggregatedParams:
+        """Run only one half of the request here. Unset: both."""
+
     def __init__(
         self,
         *,
@@ -88,16 +97,45 @@ class GenerateRequest(_message.Message):
         sampling_params: Global___SamplingParams | None = ...,
         cache_salt: _builtins.str = ...,
         postproc_params: Global___PostprocParams | None = ...,
+        disaggregated_params: Global___DisaggregatedParams | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "input", b"input", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "disaggregated_params", b"disaggregated_params", "input", b"input", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "input", b"input", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "disaggregated_params", b"disaggregated_params", "input", b"input", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["prompt", "prompt_token_ids", "chat"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class DisaggregatedParams(_message.Message):
+    """One half of a request that is split over two workers with the same key."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTEXT_ONLY_FIELD_NUMBER: _builtins.int
+    GENERATION_TICKET_FIELD_NUMBER: _builtins.int
+    context_only: _builtins.bool
+    """True: compute the prompt and one token, and finish with a ticket."""
+    generation_ticket: _builtins.bytes
+    """That ticket: pull the prompt's blocks, and generate from that token on. The prompt must be the same."""
+    def __init__(
+        self,
+        *,
+        context_only: _builtins.bool = ...,
+        generation_ticket: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["context_only", b"context_only", "generation_ticket", b"generation_ticket", "half", b"half"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_only", b"context_only", "generation_ticket", b"generation_ticket", "half", b"half"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_half: _TypeAlias = _typing.Literal["context_only", "generation_ticket"]  # noqa: Y015
+    _WhichOneofArgType_half: _TypeAlias = _typing.Literal["half", b"half"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_half) -> _WhichOneofReturnType_half | None: ...
+
+Global___DisaggregatedParams: _TypeAlias = DisaggregatedParams  # noqa: Y015
 
 @_typing.final
 class PostprocParams(_message.Message):
@@ -463,22 +501,26 @@ class Finish(_message.Message):
     REASON_FIELD_NUMBER: _builtins.int
     STOP_STRING_FIELD_NUMBER: _builtins.int
     STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
+    TICKET_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
     """Why."""
     stop_string: _builtins.str
     """One of `stop`."""
     stop_token_id: _builtins.int
     """One of `stop_token_ids`."""
+    ticket: _builtins.bytes
+    """With NOT_FINISHED: good for one generation-only request, until its lease ends."""
     def __init__(
         self,
         *,
         reason: Global___FinishReason.ValueType = ...,
         stop_string: _builtins.str = ...,
         stop_token_id: _builtins.int = ...,
+        ticket: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["stop", b"stop", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "stop", b"stop", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["reason", b"reason", "stop", b"stop", "stop_string", b"stop_string", "stop_token_id", b"stop_token_id", "ticket", b"ticket"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_stop: _TypeAlias = _typing.Literal["stop_string", "stop_token_id"]  # noqa: Y015
     _WhichOneofArgType_stop: _TypeAlias = _typing.Literal["stop", b"stop"]  # noqa: Y015

@@ -344,6 +344,7 @@ class RequestStats(_message.Message):
     PAUSED_FIELD_NUMBER: _builtins.int
     OUTPUT_INDEX_FIELD_NUMBER: _builtins.int
     CLIENT_FIELD_NUMBER: _builtins.int
+    DIS_SERVING_STATS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
     """The request's id, as its client knows it."""
     stage: _builtins.str
@@ -360,6 +361,10 @@ class RequestStats(_message.Message):
     """Which of the request's outputs it is."""
     client: _builtins.int
     """Tells clients apart: ids are unique only within one."""
+    @_builtins.property
+    def dis_serving_stats(self) -> Global___DisServingStats:
+        """Its prompt's transfer from a context worker. Unset unless that is complete."""
+
     def __init__(
         self,
         *,
@@ -371,14 +376,41 @@ class RequestStats(_message.Message):
         paused: _builtins.bool = ...,
         output_index: _builtins.int = ...,
         client: _builtins.int = ...,
+        dis_serving_stats: Global___DisServingStats | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["dis_serving_stats", b"dis_serving_stats"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "context_prefill_position", b"context_prefill_position", "id", b"id", "num_generated_tokens", b"num_generated_tokens", "output_index", b"output_index", "paused", b"paused", "scheduled", b"scheduled", "stage", b"stage"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["client", b"client", "context_prefill_position", b"context_prefill_position", "dis_serving_stats", b"dis_serving_stats", "id", b"id", "num_generated_tokens", b"num_generated_tokens", "output_index", b"output_index", "paused", b"paused", "scheduled", b"scheduled", "stage", b"stage"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___RequestStats: _TypeAlias = RequestStats  # noqa: Y015
+
+@_typing.final
+class DisServingStats(_message.Message):
+    """One transfer of a prompt's KV blocks."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KV_CACHE_TRANSFER_MS_FIELD_NUMBER: _builtins.int
+    KV_CACHE_SIZE_FIELD_NUMBER: _builtins.int
+    kv_cache_transfer_ms: _builtins.float
+    """From asking for the blocks until they were in the cache, in milliseconds."""
+    kv_cache_size: _builtins.int
+    """Bytes received."""
+    def __init__(
+        self,
+        *,
+        kv_cache_transfer_ms: _builtins.float = ...,
+        kv_cache_size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["kv_cache_size", b"kv_cache_size", "kv_cache_transfer_ms", b"kv_cache_transfer_ms"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___DisServingStats: _TypeAlias = DisServingStats  # noqa: Y015
 
 @_typing.final
 class Totals(_message.Message):
@@ -416,6 +448,9 @@ class Totals(_message.Message):
     REQUEST_LATENCY_FIELD_NUMBER: _builtins.int
     STEP_LATENCY_FIELD_NUMBER: _builtins.int
     LOGITS_BYTES_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_BYTES_FIELD_NUMBER: _builtins.int
+    KV_TRANSFER_LATENCY_FIELD_NUMBER: _builtins.int
+    LEASES_FIELD_NUMBER: _builtins.int
     prompt_tokens: _builtins.int
     """Prompt tokens of the requests that reached their first token."""
     cached_tokens: _builtins.int
@@ -428,9 +463,15 @@ class Totals(_message.Message):
     """Forged, replayed or malformed request frames that were dropped."""
     logits_bytes: _builtins.int
     """Not a count but a level: bytes of shared memory that requests and clients' tensors hold now."""
+    kv_transfer_bytes: _builtins.int
+    """Bytes of KV blocks received from context workers."""
+    leases: _builtins.int
+    """A level: prompts whose blocks wait here for a generation worker."""
     @_builtins.property
     def finished(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Outputs ended, by reason: "stop", "length", "cancelled", "error". A rejected request is one error."""
+        """Outputs ended, by reason: "stop", "length", "cancelled", "not_finished", "error". A rejected
+        request is one error.
+        """
 
     @_builtins.property
     def time_to_first_token(self) -> Global___Histogram:
@@ -443,6 +484,10 @@ class Totals(_message.Message):
     @_builtins.property
     def step_latency(self) -> Global___Histogram:
         """The length of an engine step."""
+
+    @_builtins.property
+    def kv_transfer_latency(self) -> Global___Histogram:
+        """The length of each of those transfers."""
 
     def __init__(
         self,
@@ -457,10 +502,13 @@ class Totals(_message.Message):
         request_latency: Global___Histogram | None = ...,
         step_latency: Global___Histogram | None = ...,
         logits_bytes: _builtins.int = ...,
+        kv_transfer_bytes: _builtins.int = ...,
+        kv_transfer_latency: Global___Histogram | None = ...,
+        leases: _builtins.int = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["request_latency", b"request_latency", "step_latency", b"step_latency", "time_to_first_token", b"time_to_first_token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["kv_transfer_latency", b"kv_transfer_latency", "request_latency", b"request_latency", "step_latency", b"step_latency", "time_to_first_token", b"time_to_first_token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "dropped_frames", b"dropped_frames", "finished", b"finished", "generated_tokens", b"generated_tokens", "logits_bytes", b"logits_bytes", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "request_latency", b"request_latency", "step_latency", b"step_latency", "time_to_first_token", b"time_to_first_token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "dropped_frames", b"dropped_frames", "finished", b"finished", "generated_tokens", b"generated_tokens", "kv_transfer_bytes", b"kv_transfer_bytes", "kv_transfer_latency", b"kv_transfer_latency", "leases", b"leases", "logits_bytes", b"logits_bytes", "preemptions", b"preemptions", "prompt_tokens", b"prompt_tokens", "request_latency", b"request_latency", "step_latency", b"step_latency", "time_to_first_token", b"time_to_first_token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

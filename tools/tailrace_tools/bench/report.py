@@ -32,8 +32,8 @@ def build_report(run: Run, info: WorkerInfo, dataset_path: str | None) -> Report
             "dtype": info.dtype,
         },
         "world_info": {
-            "tp_size": 1,
-            "world_size": 1,
+            "tp_size": info.tensor_parallel_size,
+            "world_size": info.tensor_parallel_size,
             "max_batch_size": limits["max_batch_size"],
             "max_num_tokens": limits["max_num_tokens"],
         },

@@ -61,7 +61,6 @@ def _flags(concurrency: str) -> Callable[[Callable[..., None]], Callable[..., No
         option("--speed", type=_POSITIVE, help="Replay the timestamps this many times faster."),
         option("--seed", type=int, default=0, help="For the arrivals."),
         option("--streaming/--no-streaming", default=True, help="Without it there is no TTFT or TPOT."),
-        option("--tp", type=int, default=1, help="Tensor-parallel ranks; only 1 is supported."),
         option("--backend", type=click.Choice(["pytorch"]), help="Taken for the sake of trtllm-bench scripts."),
         option("--report-json", type=FILE_PATH, help="Write the figures here."),
         option("--output-json", type=FILE_PATH, help="Write each request's output here."),
@@ -141,7 +140,6 @@ def _check(flags: SimpleNamespace) -> None:
             math.isnan(each or 0) for each in (flags.request_rate, flags.speed, flags.scale)
         ),
         "--speed goes with --use-timestamps": flags.speed and not flags.use_timestamps,
-        "--tp can only be 1: tensor parallelism is not supported": flags.tp != 1,
         "--plot takes a .png, .svg or .pdf file": flags.plot
         and flags.plot.suffix.lower() not in (".png", ".svg", ".pdf"),
     }

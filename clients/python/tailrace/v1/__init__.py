@@ -9,6 +9,8 @@ from tailrace_rpc.v1 import (
     inference_pb2_grpc,
     telemetry_pb2,
     telemetry_pb2_grpc,
+    transfer_pb2,
+    transfer_pb2_grpc,
 )
 
 __all__ = [
@@ -18,6 +20,8 @@ __all__ = [
     "inference_pb2_grpc",
     "telemetry_pb2",
     "telemetry_pb2_grpc",
+    "transfer_pb2",
+    "transfer_pb2_grpc",
 ]
 
 # So that `from tailrace.v1.control_pb2 import ...` works too.

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.attention import KvCache, LayerShape, Packed
+from tailrace_executor.engine.group import Group
 from tailrace_executor.engine.hf import LlamaLayer, LlamaParts, Weights
 from tailrace_executor.engine.kernels.attention import KernelAttention
 from tailrace_executor.engine.kernels.library import Attention, Layer, Library, Step, address
@@ -38,7 +39,8 @@ class _FusedLayer:
 
 
 class FusedDecoder:
-    def __init__(self, library: Library, parts: LlamaParts, shapes: Sequence[LayerShape]) -> None:
+    def __init__(self, library: Library, parts: LlamaParts, shapes: Sequence[LayerShape], group: Group | None) -> None:
+        self._group = group
         self._library = library
         self._embed, self._rotation, self._norm = parts.embed, parts.rotation, parts.norm
         self._layers = [_FusedLayer(library, *each) for each in zip(parts.layers, shapes, strict=True)]
@@ -47,19 +49,26 @@ class FusedDecoder:
         self._scratch = torch.empty(3, 0, self._width)
 
     def __call__(self, cache: KvCache, packed: Packed, progress: Callable[[], None]) -> Tensor:
-        library = self._library
+        library, group = self._library, self._group
         hidden = self._embed(torch.tensor(packed.tokens))
         cos, sin = (part[0].contiguous() for part in self._rotation(hidden, torch.tensor([packed.positions()])))
         if len(hidden) > self._scratch.shape[1]:
             self._scratch = torch.empty(3, len(hidden), self._width)
         attention = KernelAttention(library, cache, packed.spans, progress)
-        step = Step(addressof(attention.batch), *map(address, (cos, sin, hidden, *self._scratch)), len(hidden), True)
+        residual = not (group and group.place.rank)  # Counted once in a sum over ranks.
+        step = Step(
+            addressof(attention.batch), *map(address, (cos, sin, hidden, *self._scratch)), len(hidden), residual
+        )
         for layer, keys, values in zip(self._layers, cache.keys, cache.values, strict=True):
             layer.attention.keys, layer.attention.values = keys.data_ptr(), values.data_ptr()
             library.attention_half(layer.struct, layer.attention, step)
             if layer is self._layers[-1] and len(packed.rows) < len(hidden):  # Nothing reads the other rows.
                 hidden = hidden[packed.rows]
                 step.hidden, step.rows = hidden.data_ptr(), len(hidden)
+            if group:
+                group.sum(hidden)
             library.mlp_half(layer.struct, step)
+            if group:
+                group.sum(hidden)
             progress()
         return self._head.forward(self._norm(hidden))

@@ -8,6 +8,7 @@ from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from tailrace_rpc.internal.v1 import frames_pb2 as _frames_pb2
+from tailrace_rpc.v1 import control_pb2 as _control_pb2
 from tailrace_rpc.v1 import inference_pb2 as _inference_pb2
 import builtins as _builtins
 import sys
@@ -63,6 +64,38 @@ class WorkerListening(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___WorkerListening: _TypeAlias = WorkerListening  # noqa: Y015
+
+@_typing.final
+class RankLaunch(_message.Message):
+    """From rank 0 to a rank that it starts, on that one's start-up socket."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONFIG_FIELD_NUMBER: _builtins.int
+    RANK_FIELD_NUMBER: _builtins.int
+    STORE_PATH_FIELD_NUMBER: _builtins.int
+    rank: _builtins.int
+    """Its rank."""
+    store_path: _builtins.str
+    """The file through which the ranks meet."""
+    @_builtins.property
+    def config(self) -> _control_pb2.WorkerConfig:
+        """What to load, with defaults filled in."""
+
+    def __init__(
+        self,
+        *,
+        config: _control_pb2.WorkerConfig | None = ...,
+        rank: _builtins.int = ...,
+        store_path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["config", b"config"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "rank", b"rank", "store_path", b"store_path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RankLaunch: _TypeAlias = RankLaunch  # noqa: Y015
 
 @_typing.final
 class Delivery(_message.Message):

@@ -1,4 +1,4 @@
-"""Tensors in huge pages. Weights and the KV cache are read end to end at each step, which small pages slow down."""
+"""Large tensors in huge pages, which are quicker both to take and to read end to end."""
 
 import contextlib
 import math

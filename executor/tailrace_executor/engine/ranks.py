@@ -1,0 +1,89 @@
+"""Brings the ranks of one model together: those that rank 0 starts, or those that a launcher started."""
+
+import contextlib
+import os
+import socket
+from collections.abc import Iterator
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from tailrace_executor.engine.group import MEET_SECONDS, Group, Place
+from tailrace_executor.engine.launcher import Launch
+from tailrace_executor.network import address_towards
+from tailrace_rpc.errors import LoadError, describe
+from tailrace_rpc.internal.v1.processes_pb2 import RankLaunch
+from tailrace_rpc.process import Child
+from tailrace_rpc.v1.control_pb2 import WorkerConfig
+
+_LOOPBACK = "127.0.0.1"
+
+
+@contextlib.contextmanager
+def lead(config: WorkerConfig, launch: Launch | None) -> Iterator[Group]:
+    """Rank 0's group. If the block raises, the other ranks end; otherwise they last as long as this process."""
+    with contextlib.ExitStack() as undo:
+        group = join_launch(config, launch) if launch else _start_ranks(config, undo)
+        undo.callback(group.close)
+        yield group
+        undo.pop_all()
+
+
+def join_parent(message: RankLaunch) -> Group:
+    size = message.config.tensor_parallel_size
+    place = Place(message.rank, size, message.rank, size)
+    return _join(message.config, dist.FileStore(message.store_path, -1), place, _LOOPBACK)
+
+
+def join_launch(config: WorkerConfig, launch: Launch) -> Group:
+    try:
+        host = _LOOPBACK if launch.local_size == launch.size else address_towards(launch.master_host)
+        place = Place(launch.rank, launch.size, launch.local_rank, launch.local_size)
+        return _join(config, dist.PrefixStore(f"tailrace/{launch.attempt}", _store(launch)), place, host)
+    except (OSError, RuntimeError) as error:
+        where = f"{launch.master_host}:{launch.master_port} ($MASTER_ADDR and $MASTER_PORT)"
+        raise LoadError(f"rank {launch.rank} cannot meet the others at {where}: {describe(error)}") from error
+
+
+def _store(launch: Launch) -> dist.Store:
+    address, timeout = (launch.master_host, launch.master_port), timedelta(seconds=MEET_SECONDS)
+    if launch.rank or launch.attempt is not None:
+        return dist.TCPStore(*address, timeout=timeout)
+    # Left alone, the store listens on every interface.
+    listener = socket.create_server(address, family=socket.getaddrinfo(*address)[0][0])
+    return dist.TCPStore(*address, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
+
+
+def _start_ranks(config: WorkerConfig, undo: contextlib.ExitStack) -> Group:
+    # A file with no name, so that nothing is left behind, and no port for a stranger to join by.
+    descriptor = os.memfd_create("tailrace-ranks")
+    undo.callback(os.close, descriptor)
+    messages = [
+        RankLaunch(config=config, rank=rank, store_path=f"/proc/{os.getpid()}/fd/{descriptor}")
+        for rank in range(config.tensor_parallel_size)
+    ]
+    children: dict[int, Child] = {}
+    for message in messages[1:]:
+        child = children[message.rank] = Child("tailrace_executor.engine")
+        undo.callback(child.stop, 0)
+        child.tell(message.SerializeToString())
+
+    def explain(rank: int) -> str | None:
+        return children[rank].ending.result() if children[rank].wait(0.2) else None
+
+    for rank, child in children.items():
+        if not child.answer(MEET_SECONDS):
+            raise LoadError(f"rank {rank} {explain(rank) or 'closed its start-up socket'}")
+    group = join_parent(messages[0])
+    group.explain = explain
+    return group
+
+
+def _join(config: WorkerConfig, store: dist.Store, place: Place, host: str) -> Group:
+    if "OMP_NUM_THREADS" not in os.environ:  # More threads than cores spin against each other.
+        share = max((os.cpu_count() or 1) // place.local_size, 1)
+        shares_cores = len(os.sched_getaffinity(0)) > share  # A launcher may have given each rank its own.
+        torch.set_num_threads(max(torch.get_num_threads() // (place.local_size if shares_cores else 1), 1))
+    store.set_timeout(timedelta(seconds=MEET_SECONDS))
+    return Group(store, place, host, config.stall_timeout)

@@ -1,0 +1,204 @@
+"""`DataPlane`: tensors by id, here or at a peer."""
+
+import asyncio
+import atexit
+import math
+import secrets
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
+
+import grpc
+import numpy as np
+from grpc import StatusCode
+from grpc_health.v1 import health
+
+from tailrace_executor.memory import available_memory
+from tailrace_executor.transfer.link import Backend
+from tailrace_executor.transfer.peers import Peers
+from tailrace_executor.transfer.pool import Bytes, Pool
+from tailrace_executor.transfer.service import TransferService
+from tailrace_rpc import methods
+from tailrace_rpc.aio import shared_loop
+from tailrace_rpc.errors import RequestError, TailraceError
+from tailrace_rpc.keys import Key, StrPath, load_key
+from tailrace_rpc.server import Handler, bind, join_address, make_server
+from tailrace_rpc.signing import Verifier
+from tailrace_rpc.v1.control_pb2 import GetWorkerInfoResponse, WorkerInfo
+from tailrace_rpc.v1.transfer_pb2 import MoveRequest
+
+if TYPE_CHECKING:
+    import torch
+
+
+class _Stored(NamedTuple):
+    kind: str
+    data: Bytes
+
+
+class _Tensors:
+    """Stored bytes never change, so a reader that has them needs no lock, and outlasts a release."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self.stored: dict[str, _Stored] = {}
+
+    def find(self, request: MoveRequest) -> Bytes:
+        if (stored := self.stored.get(request.id)) is None:
+            raise RequestError(f"there is no tensor {request.id!r}", StatusCode.NOT_FOUND)
+        if stored.kind != _kind(request) or len(stored.data) != request.size:
+            raise RequestError(f"the tensor {request.id!r} is {stored.kind}, not {_kind(request)}")
+        return stored.data
+
+    async def memory_for(self, request: MoveRequest) -> Bytes:
+        return self._pool.take(request.size) if request.put else self.find(request)
+
+    def keep(self, request: MoveRequest, data: Bytes) -> None:
+        self.stored[request.id] = _Stored(_kind(request), data)
+
+    def drop(self, name: str) -> None:
+        self.stored.pop(name, None)
+        self._pool.sweep()
+
+    async def release(self, name: str) -> None:
+        self.drop(name)
+
+
+class DataPlane:
+    """Holds tensors by id, and moves them to and from peers that have the same key. Safe from many threads.
+
+    A `peer` is another plane's `address`; None is this one. The bytes are neither encrypted nor signed, so give
+    a `host` other than loopback only on a network that you trust. `capacity` bounds the bytes held here, by
+    default to a quarter of free memory, and `timeout` each wait for a peer.
+    """
+
+    def __init__(
+        self,
+        backend: str = "torch",
+        *,
+        key_file: StrPath | None = None,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        capacity: int | None = None,
+        timeout: float = 30.0,
+    ) -> None:
+        capacity = available_memory() // 4 if capacity is None else capacity
+        for name, value in (("capacity", capacity), ("timeout", timeout)):
+            if not 0 < value < math.inf:
+                raise ValueError(f"{name} must be above 0 and finite, not {value}")
+        self._pool = Pool(capacity)
+        settings = Backend(backend, host, timeout, self._pool)
+        settings.check()
+        settings.prepare()
+        key = load_key(key_file).derive(["admin"])
+        self._tensors = _Tensors(self._pool)
+        self._service = TransferService(settings, self._tensors)
+        self._peers = Peers(settings, key)
+        self._closed = False
+        self._server, self.address = _on_loop(self._listen(key, join_address(host, port))).result()
+        atexit.register(self.close)
+
+    def put(self, id: str, tensor: "torch.Tensor", peer: str | None = None) -> None:
+        """Stores a copy, in place of any that has this id. It can be read as soon as this returns."""
+        request, data = (
+            self._request(id, tensor),
+            _bytes(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()),
+        )
+        request.put = True
+        if peer is None:
+            np.copyto(copy := self._pool.take(len(data)), data)
+            self._tensors.keep(request, copy)
+        else:
+            self._peers.send(peer, lambda other: other.move(request, data)).result()
+
+    def get(
+        self,
+        id: str,
+        shape: Sequence[int],
+        dtype: "torch.dtype",
+        peer: str | None = None,
+        *,
+        out: "torch.Tensor | None" = None,
+    ) -> "torch.Tensor":
+        """A copy, on the CPU or else in `out`. Reusing `out` saves the cost of fresh pages."""
+        import torch
+
+        from tailrace_executor.pages import empty_in_huge_pages
+
+        if out is not None and (out.shape, out.dtype) != (tuple(shape), dtype):
+            raise ValueError(f"out is {out.dtype} {list(out.shape)}, not {dtype} {list(shape)}")
+        request = self._request(id, torch.empty(tuple(shape), dtype=dtype, device="meta"))
+        stored = self._tensors.find(request) if peer is None else None
+        direct = out is not None and out.is_cpu and out.is_contiguous() and not (out.is_conj() or out.is_neg())
+        tensor = out if direct and out is not None else empty_in_huge_pages(tuple(shape), dtype)
+        data = _bytes(tensor.detach())
+        if stored is not None:
+            np.copyto(data, stored)
+        else:
+            self._peers.send(str(peer), lambda other: other.move(request, data)).result()
+        return tensor if out is None or direct else out.copy_(tensor)
+
+    def release(self, id: str, peer: str | None = None) -> None:
+        """Frees a tensor. An id that is not there is passed over."""
+        if peer is None:
+            self._tensors.drop(id)
+        else:
+            self._peers.send(peer, lambda other: other.release(id)).result()
+
+    def close(self) -> None:
+        """Lets transfers that have begun end, and frees every tensor."""
+        if not self._closed:
+            self._closed = True
+            atexit.unregister(self.close)
+            self._peers.close()
+            _on_loop(self._server.stop(1)).result()
+            self._service.close()
+            self._tensors.stored.clear()
+            self._pool.sweep()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _request(self, id: str, like: "torch.Tensor") -> MoveRequest:
+        if self._closed:
+            raise TailraceError("the data plane is closed")
+        if not isinstance(id, str):
+            raise TypeError(f"an id is a string, not {type(id).__name__}")
+        if like.is_quantized or like.is_nested or str(like.layout) != "torch.strided":
+            raise ValueError("a sparse, nested or quantized tensor is more than its bytes; put its parts")
+        return MoveRequest(id=id, dtype=str(like.dtype).removeprefix("torch."), shape=like.shape, size=like.nbytes)
+
+    async def _listen(self, key: Key, address: str) -> tuple[grpc.aio.Server, str]:
+        info = WorkerInfo(instance_id=secrets.token_hex(16))
+
+        async def get_worker_info(request: object) -> GetWorkerInfoResponse:
+            return GetWorkerInfoResponse(info=info)
+
+        handlers: dict[methods.Method[Any, Any], Handler] = {
+            methods.GET_WORKER_INFO: get_worker_info,
+            methods.MEET: self._service.meet,
+            methods.MOVE: self._service.move,
+            methods.RELEASE: self._service.release,
+        }
+        server = make_server(handlers, Verifier(key, info.instance_id), health.aio.HealthServicer(), keepalive=True)
+        info.address = bind(server, address)
+        await server.start()
+        return server, info.address
+
+
+def _on_loop(coroutine: Any) -> "Future[Any]":
+    return asyncio.run_coroutine_threadsafe(coroutine, shared_loop())
+
+
+def _kind(request: MoveRequest) -> str:
+    return f"{request.dtype} {list(request.shape)}"
+
+
+def _bytes(tensor: "torch.Tensor") -> Bytes:
+    """A view of a contiguous tensor on the CPU."""
+    import torch
+
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()

@@ -1,0 +1,61 @@
+"""A ticket vouches for a lease: where it is, for which prompt, and what a worker must be like to use its blocks."""
+
+import hashlib
+import hmac
+import time
+from array import array
+
+from grpc import StatusCode
+
+from tailrace_executor.worker.loader import Loaded
+from tailrace_rpc.errors import RequestError
+from tailrace_rpc.internal.v1.ticket_pb2 import Ticket
+from tailrace_rpc.keys import Key, hkdf
+from tailrace_rpc.signing import CALL_WINDOW_SECONDS
+
+_MAC_BYTES = 32
+
+
+def _digest(prompt: list[int]) -> bytes:
+    return hashlib.sha256(array("i", prompt)).digest()
+
+
+class Tickets:
+    def __init__(self, key: Key, loaded: Loaded) -> None:
+        self._key = hkdf(key.derive(["admin"]).signing_key(), "tailrace/v1/ticket")
+        self._model = loaded.config.model
+        info = loaded.engine.info
+        # The model is last, since its fingerprint depends on the dtype.
+        self._terms = {
+            "transfer_backend": loaded.config.transfer_backend,
+            "engine": loaded.config.engine,
+            "dtype": info.dtype,
+            "tokens_per_block": str(info.tokens_per_block),
+            "model": info.fingerprint,
+        }
+
+    def sign(self, ticket: Ticket, prompt: list[int]) -> bytes:
+        ticket.MergeFrom(Ticket(prompt_digest=_digest(prompt), terms=self._terms, model=self._model))
+        body = ticket.SerializeToString()
+        return body + hmac.digest(self._key, body, "sha256")
+
+    def verify(self, signed: bytes) -> Ticket:
+        body, mac = signed[:-_MAC_BYTES], signed[-_MAC_BYTES:]
+        if not hmac.compare_digest(mac, hmac.digest(self._key, body, "sha256")):
+            raise RequestError("the ticket is altered, or from a worker with another key: give both the same key_file")
+        return Ticket.FromString(body)
+
+    def accept(self, signed: bytes, prompt: list[int]) -> Ticket:
+        """For a request that is to go on here."""
+        ticket = self.verify(signed)
+        for name, ours in self._terms.items():
+            if (theirs := ticket.terms.get(name)) != ours:
+                if name == "model":
+                    theirs, ours = f"{ticket.model!r} ({theirs})", f"{self._model!r} ({ours})"
+                cause = f"the context worker's {name} is {theirs}, and this worker's is {ours}"
+                raise RequestError(cause, StatusCode.FAILED_PRECONDITION)
+        if ticket.prompt_digest != _digest(prompt):
+            raise RequestError("the ticket is for another prompt")
+        if time.time() > ticket.expiry + CALL_WINDOW_SECONDS:  # Sooner than that, the context worker's clock decides.
+            raise RequestError("the ticket has expired", StatusCode.FAILED_PRECONDITION)
+        return ticket
