@@ -1,9 +1,12 @@
 """How much memory the process has and may still take. A cgroup kills rather than raises, so ask first."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import mmap
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 
@@ -73,3 +76,14 @@ def release_free_memory() -> None:
     """Gives back to the system what glibc's allocator holds on to after many large blocks are freed."""
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
+
+
+@contextlib.contextmanager
+def lasting_objects() -> Iterator[None]:
+    """For a load. The libraries make half a million objects, which the collector would walk again and again."""
+    gc.disable()
+    try:
+        yield
+        gc.freeze()
+    finally:
+        gc.enable()

@@ -69,7 +69,7 @@ class Link:
                     self._flush()
                     size = 0
                 self._ledger.open(state)
-                self._next.submissions.add(request_id=state.id, request=request)
+                self._next.submissions.add(request_id=state.id, request=request, unwatched=state.unwatched)
                 size += request.ByteSize()
             self._flush()
 

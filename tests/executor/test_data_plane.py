@@ -188,6 +188,13 @@ def test_a_restarted_peer_is_met_again_and_closing_leaves_nothing(backend, plane
         plane.get("t", [3], torch.float32, second.address)
 
 
+def test_a_process_that_never_closes_its_plane_exits_cleanly(backend, plane):
+    with peer_process(backend) as (process, address):
+        plane.put("t", torch.ones(3), address)
+        process.stdin.close()
+        assert process.wait(20) == 0
+
+
 def test_bad_settings(monkeypatch):
     for options, cause in [
         ({"backend": "mpi"}, "torch or ucx"),

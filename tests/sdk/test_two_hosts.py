@@ -1,6 +1,7 @@
 """Two hosts: network namespaces that the test makes, joined by a veth pair. The scenarios run inside the first."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -23,12 +24,13 @@ def run(command, prefix=()):
 @contextlib.contextmanager
 def other_host():
     """Yields the prefix of a command that runs there."""
-    holder = ["unshare", "--net", "sh", "-c", "echo; exec cat"]
+    holder = ["unshare", "--net", "--mount", "sh", "-c", "echo; exec cat"]
     with subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
         process.stdout.readline()
-        there = ["nsenter", f"--net=/proc/{process.pid}/ns/net"]
+        there = ["nsenter", f"--target={process.pid}", "--net", "--mount", "--wd"]
         run(f"ip link add near type veth peer name far netns {process.pid}")
         for prefix, device, address in (((), "near", HERE), (there, "far", THERE)):
+            run("mount -t sysfs none /sys", prefix)  # UCX finds its devices there.
             for command in (f"address add {address}/24 dev {device}", f"link set {device} up", "link set lo up"):
                 run(f"ip {command}", prefix)
         yield there
@@ -36,6 +38,7 @@ def other_host():
 
 def split_with_a_cut(model, backend):
     flags = ["--model", model, "--skip-tokenizer-init", "--trusted-network", "--transfer-backend", backend]
+    os.environ["UCX_TLS"] = "tcp"  # Otherwise it sees that the hosts share their memory.
     flags += ["--transfer-timeout", 5, "--transfer-host"]
     with (
         other_host() as there,

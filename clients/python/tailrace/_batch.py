@@ -47,6 +47,7 @@ def run_rows(
                     errors[next_row] = error.with_traceback(None)
                 else:
                     state = in_flight[next_row] = RequestState(request, streaming=False)
+                    state.unwatched = True
                     state.on_done.append(partial(ended.put, next_row))
                     fresh.append((state, request))
                 next_row += 1

@@ -1,14 +1,16 @@
 """A rank that rank 0 has started."""
 
+from tailrace_executor.memory import lasting_objects
 from tailrace_rpc.process import Parent
 
 
 def main() -> None:
     parent = Parent()  # Before the slow imports, so that the rank is never without an owner.
 
-    from tailrace_executor.engine.follower import follow
-    from tailrace_executor.engine.ranks import join_parent
-    from tailrace_rpc.internal.v1.processes_pb2 import RankLaunch
+    with lasting_objects():
+        from tailrace_executor.engine.follower import follow
+        from tailrace_executor.engine.ranks import join_parent
+        from tailrace_rpc.internal.v1.processes_pb2 import RankLaunch
 
     message = RankLaunch.FromString(parent.message)
     parent.answer(b"ready")

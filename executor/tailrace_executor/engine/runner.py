@@ -1,6 +1,7 @@
 """Loads a model, and picks the fastest way to run it that gives the stock model's answers."""
 
 import functools
+import gc
 import importlib.util
 import logging
 from collections.abc import Callable, Sequence
@@ -86,6 +87,7 @@ def load_runner(
         logger.warning("%r runs on plain torch, since with the %s kernels %s", config.model, kernels, problem)
         kernels = "torch"
         del model, forward  # Packing has used its weights up.
+        gc.collect()
     release_free_memory()
     blocks = min(from_each(sizing.pick_num_blocks(config, shapes, dtype, device, max_seq_len, place)))
     cache = KvCache(shapes, blocks, config.kv_cache_config.tokens_per_block, dtype, device)

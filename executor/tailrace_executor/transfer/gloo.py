@@ -55,8 +55,8 @@ class _GlooLink:
 
     def _carry(self, data: Bytes, *, sending: bool) -> None:
         start = self._group.send if sending else self._group.recv
-        for _, piece in pieces(data):
-            start([torch.from_numpy(piece)], self._other, 0).wait(self._timeout)
+        for work in [start([torch.from_numpy(piece)], self._other, 0) for _, piece in pieces(data)]:
+            work.wait(self._timeout)
 
 
 def open_link(backend: Backend, exchange: Exchange, dialing: bool) -> Link:

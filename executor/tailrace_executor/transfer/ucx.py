@@ -4,6 +4,7 @@ Each link has an agent of its own, so one peer's failure cannot touch another's.
 while idle, so there is none: both sides poll, and only while a tensor moves.
 """
 
+import ctypes
 import logging
 import os
 import secrets
@@ -18,17 +19,20 @@ from tailrace_executor.transfer.link import Backend, Exchange, Link, pieces
 from tailrace_executor.transfer.pool import Bytes
 
 _BUSY_SECONDS = 0.1  # A piece that takes longer is waiting for the network, so polling pauses from then on.
-_POLLS_IN_A_ROW = 16
+_POLLS_IN_A_ROW = 8
+_give_way = ctypes.CDLL(None).sched_yield  # Unlike the one in `os`, it lets go of the GIL too.
 
+if "UCX_NET_DEVICES" not in os.environ:
+    # No RDMA device is in use then. NIXL's copy of their libraries crashes at exit if torch has loaded the system's.
+    os.environ.setdefault("UCX_MODULES", "^ib,rdmacm")
 if "NIXL_LOG_LEVEL" not in os.environ:
     logging.getLogger("nixl").setLevel(logging.WARNING)  # It logs each agent, on standard output.
 
 
 def new_agent(host: str) -> Any:
     agent = nixl_agent(secrets.token_hex(8), nixl_agent_config(enable_prog_thread=False, backends=[]))
-    # Left alone, UCX listens on every interface. NIXL also connects to itself, which takes loopback.
-    devices = ",".join({interface_of(host), "lo"})
-    agent.create_backend("UCX", {} if "UCX_NET_DEVICES" in os.environ else {"engine_config": f"NET_DEVICES={devices}"})
+    only = {"engine_config": f"NET_DEVICES={interface_of(host)}"}  # Left alone, UCX listens on every interface.
+    agent.create_backend("UCX", {} if "UCX_NET_DEVICES" in os.environ else only)
     return agent
 
 
@@ -95,6 +99,8 @@ class _UcxLink:
                 raise TimeoutError(f"nothing arrived for {self._timeout:g} s")
             if waited > _BUSY_SECONDS:
                 time.sleep(0.0002)
+            else:
+                _give_way()
 
 
 def open_link(backend: Backend, exchange: Exchange, dialing: bool) -> Link:

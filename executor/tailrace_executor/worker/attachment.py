@@ -61,6 +61,7 @@ class Request:
     running: set[int] = field(default_factory=set)  # Its sequences that the engine has.
     regions: list[tuple[int, LogitsRows]] = field(default_factory=list)  # With their offsets.
     prefilled: bool = False
+    patient: bool = False  # Its tokens can wait in the outbox for a frame that goes anyway.
     lease: str = ""  # Once a context-only request has finished.
 
 

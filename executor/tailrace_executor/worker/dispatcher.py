@@ -37,6 +37,7 @@ _CANCELLED = Finish(reason=FINISH_REASON_CANCELLED)
 _LENGTH = Finish(reason=FINISH_REASON_LENGTH)
 _STOP = Finish(reason=FINISH_REASON_STOP)
 _ROWS_AT_ONCE = 1024
+_MOST_WAITING_TOKENS = 256
 _MAX_ABORT_LEAD = 1 << 20  # How far above the last id seen an abort is remembered.
 
 
@@ -54,6 +55,7 @@ class Dispatcher:
         self._handoff = handoff
         self._last_ids: list[int] = []
         self._shares: dict[Outbox, tuple[list[int], list[int]]] = {}  # Of those ids: output ids, and places.
+        self._patient = False  # Whether all those ids are.
 
     def receive(self, client: Attachment, frame: RequestFrame) -> None:
         self._post.acknowledge(client, frame.acknowledged, probe=frame.probe)
@@ -156,12 +158,15 @@ class Dispatcher:
         assert len(ids) == len(tokens)
         if ids != self._last_ids:  # Most steps run the batch of the one before.
             self._last_ids, self._shares = list(ids), defaultdict(lambda: ([], []))
+            self._patient = all(self.running[sequence_id].patient for sequence_id in ids)
             for place, sequence_id in enumerate(ids):
                 outputs, places = self._shares[self.running[sequence_id].outbox]
                 outputs.append(sequence_id & OUTPUT_MASK)
                 places.append(place)
         for outbox, (outputs, places) in self._shares.items():
-            self._post.frame(outbox)
+            # A frame wakes the client, whose threads then take a core from the model's.
+            if not self._patient or len(outbox.tokens) > _MOST_WAITING_TOKENS:
+                self._post.frame(outbox)
             outbox.outputs += outputs
             outbox.tokens += tokens if len(places) == len(tokens) else map(tokens.__getitem__, places)
 
@@ -184,6 +189,7 @@ class Dispatcher:
             self._post.fail(client.outboxes[0], request_id, error)
             return
         request = Request(request_id, client, self._post.outbox_for(client, plan.text), plan, time.monotonic())
+        request.patient = submission.unwatched and not (plan.text and (plan.text.stop or plan.text.HasField("custom")))
         client.requests[request_id] = request
         if aborted:
             client.held[request_id] = request

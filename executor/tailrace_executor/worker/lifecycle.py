@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import gc
 import importlib.metadata
 import logging
 import os
@@ -15,6 +14,7 @@ from typing import Any
 from grpc import StatusCode
 
 from tailrace_executor.engine import EngineContext
+from tailrace_executor.memory import lasting_objects
 from tailrace_executor.worker.config import resolve_config
 from tailrace_executor.worker.handoff import check_settings
 from tailrace_executor.worker.health import Health, Pulse
@@ -127,7 +127,7 @@ class Lifecycle:
         def build() -> None:
             config, site = resolve_config(given), self.site
             check_settings(config, site)
-            with contextlib.ExitStack() as undo:
+            with lasting_objects(), contextlib.ExitStack() as undo:
                 # Bound first, so that a port in use is found before a long load.
                 publisher = undo.enter_context(Publisher(config, site.trusted_network))
                 timeline = undo.enter_context(contextlib.closing(Timeline(config.trace)))
@@ -138,8 +138,6 @@ class Lifecycle:
                 publisher.start(loop.events, loop.loaded.info)
                 undo.pop_all()
             self._loop = loop
-            # The libraries leave half a million objects, which every full collection would walk again.
-            gc.freeze()
 
         try:
             await asyncio.wrap_future(self.mailbox.ask(build))
