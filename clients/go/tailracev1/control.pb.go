@@ -142,7 +142,22 @@ type WorkerConfig struct {
 	// Functions that requests can pick by name to make their own output, each as "module:function".
 	PostProcessors map[string]string `protobuf:"bytes,27,rep,name=post_processors,json=postProcessors,proto3" json:"post_processors,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Write a Perfetto timeline to this file on the worker's host. Default: none.
-	Trace         *string `protobuf:"bytes,28,opt,name=trace,proto3,oneof" json:"trace,omitempty"`
+	Trace *string `protobuf:"bytes,28,opt,name=trace,proto3,oneof" json:"trace,omitempty"`
+	// "auto" (default) for the fastest that can run, "torch" for plain torch, "portable", "avx2" or
+	// "avx512" for float32 on a CPU, or "triton" on CUDA.
+	Kernels *string `protobuf:"bytes,29,opt,name=kernels,proto3,oneof" json:"kernels,omitempty"`
+	// Ranks that share the model's layers. Default: as many as a launcher started, or else 1.
+	TensorParallelSize *int32 `protobuf:"varint,30,opt,name=tensor_parallel_size,json=tensorParallelSize,proto3,oneof" json:"tensor_parallel_size,omitempty"`
+	// What carries KV blocks between workers: "torch" (default) or "ucx".
+	TransferBackend *string `protobuf:"bytes,31,opt,name=transfer_backend,json=transferBackend,proto3,oneof" json:"transfer_backend,omitempty"`
+	// The address of this host at which other workers reach it. Default: "127.0.0.1".
+	TransferHost *string `protobuf:"bytes,32,opt,name=transfer_host,json=transferHost,proto3,oneof" json:"transfer_host,omitempty"`
+	// Seconds that a transfer waits for its peer, or for its next 16 MiB. Default: 30.
+	TransferTimeout *float64 `protobuf:"fixed64,33,opt,name=transfer_timeout,json=transferTimeout,proto3,oneof" json:"transfer_timeout,omitempty"`
+	// A file of certificates to trust in context workers that serve TLS. Default: the system's.
+	TransferTlsCa *string `protobuf:"bytes,34,opt,name=transfer_tls_ca,json=transferTlsCa,proto3,oneof" json:"transfer_tls_ca,omitempty"`
+	// Seconds for which the blocks of a context-only request wait to be pulled. Default: 120.
+	LeaseTimeout  *float64 `protobuf:"fixed64,35,opt,name=lease_timeout,json=leaseTimeout,proto3,oneof" json:"lease_timeout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -373,6 +388,55 @@ func (x *WorkerConfig) GetTrace() string {
 	return ""
 }
 
+func (x *WorkerConfig) GetKernels() string {
+	if x != nil && x.Kernels != nil {
+		return *x.Kernels
+	}
+	return ""
+}
+
+func (x *WorkerConfig) GetTensorParallelSize() int32 {
+	if x != nil && x.TensorParallelSize != nil {
+		return *x.TensorParallelSize
+	}
+	return 0
+}
+
+func (x *WorkerConfig) GetTransferBackend() string {
+	if x != nil && x.TransferBackend != nil {
+		return *x.TransferBackend
+	}
+	return ""
+}
+
+func (x *WorkerConfig) GetTransferHost() string {
+	if x != nil && x.TransferHost != nil {
+		return *x.TransferHost
+	}
+	return ""
+}
+
+func (x *WorkerConfig) GetTransferTimeout() float64 {
+	if x != nil && x.TransferTimeout != nil {
+		return *x.TransferTimeout
+	}
+	return 0
+}
+
+func (x *WorkerConfig) GetTransferTlsCa() string {
+	if x != nil && x.TransferTlsCa != nil {
+		return *x.TransferTlsCa
+	}
+	return ""
+}
+
+func (x *WorkerConfig) GetLeaseTimeout() float64 {
+	if x != nil && x.LeaseTimeout != nil {
+		return *x.LeaseTimeout
+	}
+	return 0
+}
+
 // The size and behaviour of the paged KV cache.
 type KvCacheConfig struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -478,7 +542,7 @@ type WorkerInfo struct {
 	HasChatTemplate bool `protobuf:"varint,9,opt,name=has_chat_template,json=hasChatTemplate,proto3" json:"has_chat_template,omitempty"`
 	// The engine, as "module:Class".
 	Engine string `protobuf:"bytes,10,opt,name=engine,proto3" json:"engine,omitempty"`
-	// The type of the weights and the KV cache, such as "float32".
+	// The type of the arithmetic and the KV cache, such as "float32".
 	Dtype string `protobuf:"bytes,11,opt,name=dtype,proto3" json:"dtype,omitempty"`
 	// Where the model runs, such as "cpu" or "cuda:0".
 	Device string `protobuf:"bytes,12,opt,name=device,proto3" json:"device,omitempty"`
@@ -497,9 +561,15 @@ type WorkerInfo struct {
 	// The names that `postproc_params` can pick.
 	PostProcessors []string `protobuf:"bytes,19,rep,name=post_processors,json=postProcessors,proto3" json:"post_processors,omitempty"`
 	// Whether it writes a timeline.
-	Tracing       bool `protobuf:"varint,20,opt,name=tracing,proto3" json:"tracing,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Tracing bool `protobuf:"varint,20,opt,name=tracing,proto3" json:"tracing,omitempty"`
+	// The kernels in use, named as in WorkerConfig; empty for an engine that has no such choice.
+	Kernels string `protobuf:"bytes,21,opt,name=kernels,proto3" json:"kernels,omitempty"`
+	// Whether whole layers run in the kernels, rather than in transformers' modules.
+	Fused bool `protobuf:"varint,22,opt,name=fused,proto3" json:"fused,omitempty"`
+	// How many ranks share the model's layers.
+	TensorParallelSize uint32 `protobuf:"varint,23,opt,name=tensor_parallel_size,json=tensorParallelSize,proto3" json:"tensor_parallel_size,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *WorkerInfo) Reset() {
@@ -670,6 +740,27 @@ func (x *WorkerInfo) GetTracing() bool {
 		return x.Tracing
 	}
 	return false
+}
+
+func (x *WorkerInfo) GetKernels() string {
+	if x != nil {
+		return x.Kernels
+	}
+	return ""
+}
+
+func (x *WorkerInfo) GetFused() bool {
+	if x != nil {
+		return x.Fused
+	}
+	return false
+}
+
+func (x *WorkerInfo) GetTensorParallelSize() uint32 {
+	if x != nil {
+		return x.TensorParallelSize
+	}
+	return 0
 }
 
 // The limits that a worker enforces. A request past one fails with an error that names it.
@@ -1452,7 +1543,9 @@ type AbortRequest struct {
 	// The attachment that submitted them.
 	AttachmentId string `protobuf:"bytes,1,opt,name=attachment_id,json=attachmentId,proto3" json:"attachment_id,omitempty"`
 	// Their ids.
-	RequestIds    []uint64 `protobuf:"varint,2,rep,packed,name=request_ids,json=requestIds,proto3" json:"request_ids,omitempty"`
+	RequestIds []uint64 `protobuf:"varint,2,rep,packed,name=request_ids,json=requestIds,proto3" json:"request_ids,omitempty"`
+	// Tickets of this worker whose leases are to end. These need no attachment.
+	Tickets       [][]byte `protobuf:"bytes,3,rep,name=tickets,proto3" json:"tickets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1497,6 +1590,13 @@ func (x *AbortRequest) GetAttachmentId() string {
 func (x *AbortRequest) GetRequestIds() []uint64 {
 	if x != nil {
 		return x.RequestIds
+	}
+	return nil
+}
+
+func (x *AbortRequest) GetTickets() [][]byte {
+	if x != nil {
+		return x.Tickets
 	}
 	return nil
 }
@@ -1791,7 +1891,7 @@ var File_tailrace_v1_control_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\n" +
-	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xb2\x0e\n" +
+	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xf0\x11\n" +
 	"\fWorkerConfig\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12!\n" +
 	"\ttokenizer\x18\x02 \x01(\tH\x00R\ttokenizer\x88\x01\x01\x12.\n" +
@@ -1822,7 +1922,14 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x17num_postprocess_workers\x18\x19 \x01(\x05H\x13R\x15numPostprocessWorkers\x88\x01\x01\x12?\n" +
 	"\x19postprocess_tokenizer_dir\x18\x1a \x01(\tH\x14R\x17postprocessTokenizerDir\x88\x01\x01\x12V\n" +
 	"\x0fpost_processors\x18\x1b \x03(\v2-.tailrace.v1.WorkerConfig.PostProcessorsEntryR\x0epostProcessors\x12\x19\n" +
-	"\x05trace\x18\x1c \x01(\tH\x15R\x05trace\x88\x01\x01\x1aA\n" +
+	"\x05trace\x18\x1c \x01(\tH\x15R\x05trace\x88\x01\x01\x12\x1d\n" +
+	"\akernels\x18\x1d \x01(\tH\x16R\akernels\x88\x01\x01\x125\n" +
+	"\x14tensor_parallel_size\x18\x1e \x01(\x05H\x17R\x12tensorParallelSize\x88\x01\x01\x12.\n" +
+	"\x10transfer_backend\x18\x1f \x01(\tH\x18R\x0ftransferBackend\x88\x01\x01\x12(\n" +
+	"\rtransfer_host\x18  \x01(\tH\x19R\ftransferHost\x88\x01\x01\x12.\n" +
+	"\x10transfer_timeout\x18! \x01(\x01H\x1aR\x0ftransferTimeout\x88\x01\x01\x12+\n" +
+	"\x0ftransfer_tls_ca\x18\" \x01(\tH\x1bR\rtransferTlsCa\x88\x01\x01\x12(\n" +
+	"\rlease_timeout\x18# \x01(\x01H\x1cR\fleaseTimeout\x88\x01\x01\x1aA\n" +
 	"\x13PostProcessorsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\f\n" +
@@ -1848,7 +1955,15 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x10_kv_events_topicB\x1a\n" +
 	"\x18_num_postprocess_workersB\x1c\n" +
 	"\x1a_postprocess_tokenizer_dirB\b\n" +
-	"\x06_trace\"\xfd\x02\n" +
+	"\x06_traceB\n" +
+	"\n" +
+	"\b_kernelsB\x17\n" +
+	"\x15_tensor_parallel_sizeB\x13\n" +
+	"\x11_transfer_backendB\x10\n" +
+	"\x0e_transfer_hostB\x13\n" +
+	"\x11_transfer_timeoutB\x12\n" +
+	"\x10_transfer_tls_caB\x10\n" +
+	"\x0e_lease_timeout\"\xfd\x02\n" +
 	"\rKvCacheConfig\x121\n" +
 	"\x12enable_block_reuse\x18\x01 \x01(\bH\x00R\x10enableBlockReuse\x88\x01\x01\x12\"\n" +
 	"\n" +
@@ -1860,7 +1975,7 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\v_max_tokensB\x1b\n" +
 	"\x19_free_gpu_memory_fractionB\x13\n" +
 	"\x11_tokens_per_blockB\x18\n" +
-	"\x16_event_buffer_max_size\"\x8e\x06\n" +
+	"\x16_event_buffer_max_size\"\xf0\x06\n" +
 	"\n" +
 	"WorkerInfo\x12\x1f\n" +
 	"\vinstance_id\x18\x01 \x01(\tR\n" +
@@ -1886,7 +2001,10 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x12kv_events_endpoint\x18\x11 \x01(\tR\x10kvEventsEndpoint\x129\n" +
 	"\x19kv_events_replay_endpoint\x18\x12 \x01(\tR\x16kvEventsReplayEndpoint\x12'\n" +
 	"\x0fpost_processors\x18\x13 \x03(\tR\x0epostProcessors\x12\x18\n" +
-	"\atracing\x18\x14 \x01(\bR\atracing\x1a;\n" +
+	"\atracing\x18\x14 \x01(\bR\atracing\x12\x18\n" +
+	"\akernels\x18\x15 \x01(\tR\akernels\x12\x14\n" +
+	"\x05fused\x18\x16 \x01(\bR\x05fused\x120\n" +
+	"\x14tensor_parallel_size\x18\x17 \x01(\rR\x12tensorParallelSize\x1a;\n" +
 	"\rVersionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9b\x04\n" +
@@ -1938,11 +2056,12 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\tHeartbeat\x12\x14\n" +
 	"\x05steps\x18\x01 \x01(\x04R\x05steps\x12'\n" +
 	"\x0fstalled_seconds\x18\x02 \x01(\x01R\x0estalledSeconds\x12\x12\n" +
-	"\x04pids\x18\x03 \x03(\rR\x04pids\"T\n" +
+	"\x04pids\x18\x03 \x03(\rR\x04pids\"n\n" +
 	"\fAbortRequest\x12#\n" +
 	"\rattachment_id\x18\x01 \x01(\tR\fattachmentId\x12\x1f\n" +
 	"\vrequest_ids\x18\x02 \x03(\x04R\n" +
-	"requestIds\"\x0f\n" +
+	"requestIds\x12\x18\n" +
+	"\atickets\x18\x03 \x03(\fR\atickets\"\x0f\n" +
 	"\rAbortResponse\"c\n" +
 	"\x0fShutdownRequest\x12\x14\n" +
 	"\x05drain\x18\x01 \x01(\bR\x05drain\x12(\n" +

@@ -33,6 +33,8 @@ const (
 	FinishReason_FINISH_REASON_LENGTH FinishReason = 2
 	// The request was aborted.
 	FinishReason_FINISH_REASON_CANCELLED FinishReason = 3
+	// A context-only request has its token, and another worker is to go on.
+	FinishReason_FINISH_REASON_NOT_FINISHED FinishReason = 4
 )
 
 // Enum value maps for FinishReason.
@@ -42,12 +44,14 @@ var (
 		1: "FINISH_REASON_STOP",
 		2: "FINISH_REASON_LENGTH",
 		3: "FINISH_REASON_CANCELLED",
+		4: "FINISH_REASON_NOT_FINISHED",
 	}
 	FinishReason_value = map[string]int32{
-		"FINISH_REASON_UNSPECIFIED": 0,
-		"FINISH_REASON_STOP":        1,
-		"FINISH_REASON_LENGTH":      2,
-		"FINISH_REASON_CANCELLED":   3,
+		"FINISH_REASON_UNSPECIFIED":  0,
+		"FINISH_REASON_STOP":         1,
+		"FINISH_REASON_LENGTH":       2,
+		"FINISH_REASON_CANCELLED":    3,
+		"FINISH_REASON_NOT_FINISHED": 4,
 	}
 )
 
@@ -95,8 +99,10 @@ type GenerateRequest struct {
 	CacheSalt string `protobuf:"bytes,5,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
 	// Also make output with one of the worker's post-processors. Unset: none.
 	PostprocParams *PostprocParams `protobuf:"bytes,6,opt,name=postproc_params,json=postprocParams,proto3" json:"postproc_params,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	// Run only one half of the request here. Unset: both.
+	DisaggregatedParams *DisaggregatedParams `protobuf:"bytes,7,opt,name=disaggregated_params,json=disaggregatedParams,proto3" json:"disaggregated_params,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
 }
 
 func (x *GenerateRequest) Reset() {
@@ -184,6 +190,13 @@ func (x *GenerateRequest) GetPostprocParams() *PostprocParams {
 	return nil
 }
 
+func (x *GenerateRequest) GetDisaggregatedParams() *DisaggregatedParams {
+	if x != nil {
+		return x.DisaggregatedParams
+	}
+	return nil
+}
+
 type isGenerateRequest_Input interface {
 	isGenerateRequest_Input()
 }
@@ -209,6 +222,93 @@ func (*GenerateRequest_PromptTokenIds) isGenerateRequest_Input() {}
 
 func (*GenerateRequest_Chat) isGenerateRequest_Input() {}
 
+// One half of a request that is split over two workers with the same key.
+type DisaggregatedParams struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required.
+	//
+	// Types that are valid to be assigned to Half:
+	//
+	//	*DisaggregatedParams_ContextOnly
+	//	*DisaggregatedParams_GenerationTicket
+	Half          isDisaggregatedParams_Half `protobuf_oneof:"half"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DisaggregatedParams) Reset() {
+	*x = DisaggregatedParams{}
+	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DisaggregatedParams) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DisaggregatedParams) ProtoMessage() {}
+
+func (x *DisaggregatedParams) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DisaggregatedParams.ProtoReflect.Descriptor instead.
+func (*DisaggregatedParams) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *DisaggregatedParams) GetHalf() isDisaggregatedParams_Half {
+	if x != nil {
+		return x.Half
+	}
+	return nil
+}
+
+func (x *DisaggregatedParams) GetContextOnly() bool {
+	if x != nil {
+		if x, ok := x.Half.(*DisaggregatedParams_ContextOnly); ok {
+			return x.ContextOnly
+		}
+	}
+	return false
+}
+
+func (x *DisaggregatedParams) GetGenerationTicket() []byte {
+	if x != nil {
+		if x, ok := x.Half.(*DisaggregatedParams_GenerationTicket); ok {
+			return x.GenerationTicket
+		}
+	}
+	return nil
+}
+
+type isDisaggregatedParams_Half interface {
+	isDisaggregatedParams_Half()
+}
+
+type DisaggregatedParams_ContextOnly struct {
+	// True: compute the prompt and one token, and finish with a ticket.
+	ContextOnly bool `protobuf:"varint,1,opt,name=context_only,json=contextOnly,proto3,oneof"`
+}
+
+type DisaggregatedParams_GenerationTicket struct {
+	// That ticket: pull the prompt's blocks, and generate from that token on. The prompt must be the same.
+	GenerationTicket []byte `protobuf:"bytes,2,opt,name=generation_ticket,json=generationTicket,proto3,oneof"`
+}
+
+func (*DisaggregatedParams_ContextOnly) isDisaggregatedParams_Half() {}
+
+func (*DisaggregatedParams_GenerationTicket) isDisaggregatedParams_Half() {}
+
 // Picks a post-processor that the worker was given when it loaded.
 type PostprocParams struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -224,7 +324,7 @@ type PostprocParams struct {
 
 func (x *PostprocParams) Reset() {
 	*x = PostprocParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -236,7 +336,7 @@ func (x *PostprocParams) String() string {
 func (*PostprocParams) ProtoMessage() {}
 
 func (x *PostprocParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -249,7 +349,7 @@ func (x *PostprocParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PostprocParams.ProtoReflect.Descriptor instead.
 func (*PostprocParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{1}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *PostprocParams) GetName() string {
@@ -290,7 +390,7 @@ type PostprocResult struct {
 
 func (x *PostprocResult) Reset() {
 	*x = PostprocResult{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -302,7 +402,7 @@ func (x *PostprocResult) String() string {
 func (*PostprocResult) ProtoMessage() {}
 
 func (x *PostprocResult) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -315,7 +415,7 @@ func (x *PostprocResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PostprocResult.ProtoReflect.Descriptor instead.
 func (*PostprocResult) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{2}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *PostprocResult) GetValue() isPostprocResult_Value {
@@ -388,7 +488,7 @@ type TokenIds struct {
 
 func (x *TokenIds) Reset() {
 	*x = TokenIds{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -400,7 +500,7 @@ func (x *TokenIds) String() string {
 func (*TokenIds) ProtoMessage() {}
 
 func (x *TokenIds) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -413,7 +513,7 @@ func (x *TokenIds) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenIds.ProtoReflect.Descriptor instead.
 func (*TokenIds) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{3}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *TokenIds) GetIds() []int32 {
@@ -438,7 +538,7 @@ type Chat struct {
 
 func (x *Chat) Reset() {
 	*x = Chat{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -450,7 +550,7 @@ func (x *Chat) String() string {
 func (*Chat) ProtoMessage() {}
 
 func (x *Chat) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -463,7 +563,7 @@ func (x *Chat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chat.ProtoReflect.Descriptor instead.
 func (*Chat) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{4}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Chat) GetMessages() []*ChatMessage {
@@ -502,7 +602,7 @@ type ChatMessage struct {
 
 func (x *ChatMessage) Reset() {
 	*x = ChatMessage{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -514,7 +614,7 @@ func (x *ChatMessage) String() string {
 func (*ChatMessage) ProtoMessage() {}
 
 func (x *ChatMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -527,7 +627,7 @@ func (x *ChatMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatMessage.ProtoReflect.Descriptor instead.
 func (*ChatMessage) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{5}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ChatMessage) GetRole() string {
@@ -613,7 +713,7 @@ type SamplingParams struct {
 
 func (x *SamplingParams) Reset() {
 	*x = SamplingParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -625,7 +725,7 @@ func (x *SamplingParams) String() string {
 func (*SamplingParams) ProtoMessage() {}
 
 func (x *SamplingParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -638,7 +738,7 @@ func (x *SamplingParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SamplingParams.ProtoReflect.Descriptor instead.
 func (*SamplingParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{6}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *SamplingParams) GetMaxTokens() int32 {
@@ -834,14 +934,16 @@ type Finish struct {
 	//
 	//	*Finish_StopString
 	//	*Finish_StopTokenId
-	Stop          isFinish_Stop `protobuf_oneof:"stop"`
+	Stop isFinish_Stop `protobuf_oneof:"stop"`
+	// With NOT_FINISHED: good for one generation-only request, until its lease ends.
+	Ticket        []byte `protobuf:"bytes,4,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Finish) Reset() {
 	*x = Finish{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -853,7 +955,7 @@ func (x *Finish) String() string {
 func (*Finish) ProtoMessage() {}
 
 func (x *Finish) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -866,7 +968,7 @@ func (x *Finish) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finish.ProtoReflect.Descriptor instead.
 func (*Finish) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{7}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Finish) GetReason() FinishReason {
@@ -899,6 +1001,13 @@ func (x *Finish) GetStopTokenId() int32 {
 		}
 	}
 	return 0
+}
+
+func (x *Finish) GetTicket() []byte {
+	if x != nil {
+		return x.Ticket
+	}
+	return nil
 }
 
 type isFinish_Stop interface {
@@ -935,7 +1044,7 @@ type Logprobs struct {
 
 func (x *Logprobs) Reset() {
 	*x = Logprobs{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -947,7 +1056,7 @@ func (x *Logprobs) String() string {
 func (*Logprobs) ProtoMessage() {}
 
 func (x *Logprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -960,7 +1069,7 @@ func (x *Logprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Logprobs.ProtoReflect.Descriptor instead.
 func (*Logprobs) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{8}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Logprobs) GetTokenIds() []int32 {
@@ -1003,7 +1112,7 @@ type GenerateResponse struct {
 
 func (x *GenerateResponse) Reset() {
 	*x = GenerateResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1015,7 +1124,7 @@ func (x *GenerateResponse) String() string {
 func (*GenerateResponse) ProtoMessage() {}
 
 func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1028,7 +1137,7 @@ func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateResponse.ProtoReflect.Descriptor instead.
 func (*GenerateResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{9}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *GenerateResponse) GetEvent() isGenerateResponse_Event {
@@ -1137,7 +1246,7 @@ type PromptAccepted struct {
 
 func (x *PromptAccepted) Reset() {
 	*x = PromptAccepted{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1149,7 +1258,7 @@ func (x *PromptAccepted) String() string {
 func (*PromptAccepted) ProtoMessage() {}
 
 func (x *PromptAccepted) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1162,7 +1271,7 @@ func (x *PromptAccepted) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptAccepted.ProtoReflect.Descriptor instead.
 func (*PromptAccepted) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{10}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *PromptAccepted) GetPromptTokenIds() []int32 {
@@ -1201,7 +1310,7 @@ type LogitsShape struct {
 
 func (x *LogitsShape) Reset() {
 	*x = LogitsShape{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1213,7 +1322,7 @@ func (x *LogitsShape) String() string {
 func (*LogitsShape) ProtoMessage() {}
 
 func (x *LogitsShape) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1226,7 +1335,7 @@ func (x *LogitsShape) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogitsShape.ProtoReflect.Descriptor instead.
 func (*LogitsShape) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *LogitsShape) GetMaxRows() uint32 {
@@ -1261,7 +1370,7 @@ type PromptComputed struct {
 
 func (x *PromptComputed) Reset() {
 	*x = PromptComputed{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1273,7 +1382,7 @@ func (x *PromptComputed) String() string {
 func (*PromptComputed) ProtoMessage() {}
 
 func (x *PromptComputed) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1286,7 +1395,7 @@ func (x *PromptComputed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptComputed.ProtoReflect.Descriptor instead.
 func (*PromptComputed) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *PromptComputed) GetCachedTokens() uint32 {
@@ -1317,7 +1426,7 @@ type OutputDelta struct {
 
 func (x *OutputDelta) Reset() {
 	*x = OutputDelta{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1329,7 +1438,7 @@ func (x *OutputDelta) String() string {
 func (*OutputDelta) ProtoMessage() {}
 
 func (x *OutputDelta) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1342,7 +1451,7 @@ func (x *OutputDelta) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputDelta.ProtoReflect.Descriptor instead.
 func (*OutputDelta) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *OutputDelta) GetIndex() uint32 {
@@ -1400,7 +1509,7 @@ type LogitsChunk struct {
 
 func (x *LogitsChunk) Reset() {
 	*x = LogitsChunk{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1412,7 +1521,7 @@ func (x *LogitsChunk) String() string {
 func (*LogitsChunk) ProtoMessage() {}
 
 func (x *LogitsChunk) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1425,7 +1534,7 @@ func (x *LogitsChunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogitsChunk.ProtoReflect.Descriptor instead.
 func (*LogitsChunk) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *LogitsChunk) GetIndex() uint32 {
@@ -1455,7 +1564,7 @@ type PromptLogprobs struct {
 
 func (x *PromptLogprobs) Reset() {
 	*x = PromptLogprobs{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1467,7 +1576,7 @@ func (x *PromptLogprobs) String() string {
 func (*PromptLogprobs) ProtoMessage() {}
 
 func (x *PromptLogprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1480,7 +1589,7 @@ func (x *PromptLogprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptLogprobs.ProtoReflect.Descriptor instead.
 func (*PromptLogprobs) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *PromptLogprobs) GetIndex() uint32 {
@@ -1515,7 +1624,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1527,7 +1636,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1540,7 +1649,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *TokenizeRequest) GetInput() isTokenizeRequest_Input {
@@ -1604,7 +1713,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1616,7 +1725,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1629,7 +1738,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -1643,7 +1752,7 @@ var File_tailrace_v1_inference_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1btailrace/v1/inference.proto\x12\vtailrace.v1\"\xcb\x02\n" +
+	"\x1btailrace/v1/inference.proto\x12\vtailrace.v1\"\xa0\x03\n" +
 	"\x0fGenerateRequest\x12\x18\n" +
 	"\x06prompt\x18\x01 \x01(\tH\x00R\x06prompt\x12A\n" +
 	"\x10prompt_token_ids\x18\x02 \x01(\v2\x15.tailrace.v1.TokenIdsH\x00R\x0epromptTokenIds\x12'\n" +
@@ -1651,8 +1760,13 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\x0fsampling_params\x18\x04 \x01(\v2\x1b.tailrace.v1.SamplingParamsR\x0esamplingParams\x12\x1d\n" +
 	"\n" +
 	"cache_salt\x18\x05 \x01(\tR\tcacheSalt\x12D\n" +
-	"\x0fpostproc_params\x18\x06 \x01(\v2\x1b.tailrace.v1.PostprocParamsR\x0epostprocParamsB\a\n" +
-	"\x05input\"_\n" +
+	"\x0fpostproc_params\x18\x06 \x01(\v2\x1b.tailrace.v1.PostprocParamsR\x0epostprocParams\x12S\n" +
+	"\x14disaggregated_params\x18\a \x01(\v2 .tailrace.v1.DisaggregatedParamsR\x13disaggregatedParamsB\a\n" +
+	"\x05input\"q\n" +
+	"\x13DisaggregatedParams\x12#\n" +
+	"\fcontext_only\x18\x01 \x01(\bH\x00R\vcontextOnly\x12-\n" +
+	"\x11generation_ticket\x18\x02 \x01(\fH\x00R\x10generationTicketB\x06\n" +
+	"\x04half\"_\n" +
 	"\x0ePostprocParams\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1b\n" +
 	"\targs_json\x18\x02 \x01(\tR\bargsJson\x12\x1c\n" +
@@ -1727,12 +1841,13 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\x17_truncate_prompt_tokensB\r\n" +
 	"\v_detokenizeB\x15\n" +
 	"\x13_add_special_tokensB\x16\n" +
-	"\x14_skip_special_tokens\"\x8c\x01\n" +
+	"\x14_skip_special_tokens\"\xa4\x01\n" +
 	"\x06Finish\x121\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x19.tailrace.v1.FinishReasonR\x06reason\x12!\n" +
 	"\vstop_string\x18\x02 \x01(\tH\x00R\n" +
 	"stopString\x12$\n" +
-	"\rstop_token_id\x18\x03 \x01(\x05H\x00R\vstopTokenIdB\x06\n" +
+	"\rstop_token_id\x18\x03 \x01(\x05H\x00R\vstopTokenId\x12\x16\n" +
+	"\x06ticket\x18\x04 \x01(\fR\x06ticketB\x06\n" +
 	"\x04stop\"U\n" +
 	"\bLogprobs\x12\x1b\n" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\x12\x16\n" +
@@ -1776,12 +1891,13 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\x05inputB\x15\n" +
 	"\x13_add_special_tokens\"/\n" +
 	"\x10TokenizeResponse\x12\x1b\n" +
-	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds*|\n" +
+	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds*\x9c\x01\n" +
 	"\fFinishReason\x12\x1d\n" +
 	"\x19FINISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12FINISH_REASON_STOP\x10\x01\x12\x18\n" +
 	"\x14FINISH_REASON_LENGTH\x10\x02\x12\x1b\n" +
-	"\x17FINISH_REASON_CANCELLED\x10\x032\x9f\x01\n" +
+	"\x17FINISH_REASON_CANCELLED\x10\x03\x12\x1e\n" +
+	"\x1aFINISH_REASON_NOT_FINISHED\x10\x042\x9f\x01\n" +
 	"\tInference\x12I\n" +
 	"\bGenerate\x12\x1c.tailrace.v1.GenerateRequest\x1a\x1d.tailrace.v1.GenerateResponse0\x01\x12G\n" +
 	"\bTokenize\x12\x1c.tailrace.v1.TokenizeRequest\x1a\x1d.tailrace.v1.TokenizeResponseB\x8f\x01\n" +
@@ -1800,56 +1916,58 @@ func file_tailrace_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_tailrace_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
 var file_tailrace_v1_inference_proto_goTypes = []any{
-	(FinishReason)(0),        // 0: tailrace.v1.FinishReason
-	(*GenerateRequest)(nil),  // 1: tailrace.v1.GenerateRequest
-	(*PostprocParams)(nil),   // 2: tailrace.v1.PostprocParams
-	(*PostprocResult)(nil),   // 3: tailrace.v1.PostprocResult
-	(*TokenIds)(nil),         // 4: tailrace.v1.TokenIds
-	(*Chat)(nil),             // 5: tailrace.v1.Chat
-	(*ChatMessage)(nil),      // 6: tailrace.v1.ChatMessage
-	(*SamplingParams)(nil),   // 7: tailrace.v1.SamplingParams
-	(*Finish)(nil),           // 8: tailrace.v1.Finish
-	(*Logprobs)(nil),         // 9: tailrace.v1.Logprobs
-	(*GenerateResponse)(nil), // 10: tailrace.v1.GenerateResponse
-	(*PromptAccepted)(nil),   // 11: tailrace.v1.PromptAccepted
-	(*LogitsShape)(nil),      // 12: tailrace.v1.LogitsShape
-	(*PromptComputed)(nil),   // 13: tailrace.v1.PromptComputed
-	(*OutputDelta)(nil),      // 14: tailrace.v1.OutputDelta
-	(*LogitsChunk)(nil),      // 15: tailrace.v1.LogitsChunk
-	(*PromptLogprobs)(nil),   // 16: tailrace.v1.PromptLogprobs
-	(*TokenizeRequest)(nil),  // 17: tailrace.v1.TokenizeRequest
-	(*TokenizeResponse)(nil), // 18: tailrace.v1.TokenizeResponse
+	(FinishReason)(0),           // 0: tailrace.v1.FinishReason
+	(*GenerateRequest)(nil),     // 1: tailrace.v1.GenerateRequest
+	(*DisaggregatedParams)(nil), // 2: tailrace.v1.DisaggregatedParams
+	(*PostprocParams)(nil),      // 3: tailrace.v1.PostprocParams
+	(*PostprocResult)(nil),      // 4: tailrace.v1.PostprocResult
+	(*TokenIds)(nil),            // 5: tailrace.v1.TokenIds
+	(*Chat)(nil),                // 6: tailrace.v1.Chat
+	(*ChatMessage)(nil),         // 7: tailrace.v1.ChatMessage
+	(*SamplingParams)(nil),      // 8: tailrace.v1.SamplingParams
+	(*Finish)(nil),              // 9: tailrace.v1.Finish
+	(*Logprobs)(nil),            // 10: tailrace.v1.Logprobs
+	(*GenerateResponse)(nil),    // 11: tailrace.v1.GenerateResponse
+	(*PromptAccepted)(nil),      // 12: tailrace.v1.PromptAccepted
+	(*LogitsShape)(nil),         // 13: tailrace.v1.LogitsShape
+	(*PromptComputed)(nil),      // 14: tailrace.v1.PromptComputed
+	(*OutputDelta)(nil),         // 15: tailrace.v1.OutputDelta
+	(*LogitsChunk)(nil),         // 16: tailrace.v1.LogitsChunk
+	(*PromptLogprobs)(nil),      // 17: tailrace.v1.PromptLogprobs
+	(*TokenizeRequest)(nil),     // 18: tailrace.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),    // 19: tailrace.v1.TokenizeResponse
 }
 var file_tailrace_v1_inference_proto_depIdxs = []int32{
-	4,  // 0: tailrace.v1.GenerateRequest.prompt_token_ids:type_name -> tailrace.v1.TokenIds
-	5,  // 1: tailrace.v1.GenerateRequest.chat:type_name -> tailrace.v1.Chat
-	7,  // 2: tailrace.v1.GenerateRequest.sampling_params:type_name -> tailrace.v1.SamplingParams
-	2,  // 3: tailrace.v1.GenerateRequest.postproc_params:type_name -> tailrace.v1.PostprocParams
-	6,  // 4: tailrace.v1.Chat.messages:type_name -> tailrace.v1.ChatMessage
-	0,  // 5: tailrace.v1.Finish.reason:type_name -> tailrace.v1.FinishReason
-	11, // 6: tailrace.v1.GenerateResponse.accepted:type_name -> tailrace.v1.PromptAccepted
-	13, // 7: tailrace.v1.GenerateResponse.computed:type_name -> tailrace.v1.PromptComputed
-	14, // 8: tailrace.v1.GenerateResponse.delta:type_name -> tailrace.v1.OutputDelta
-	15, // 9: tailrace.v1.GenerateResponse.logits:type_name -> tailrace.v1.LogitsChunk
-	16, // 10: tailrace.v1.GenerateResponse.prompt_logprobs:type_name -> tailrace.v1.PromptLogprobs
-	12, // 11: tailrace.v1.PromptAccepted.context_logits:type_name -> tailrace.v1.LogitsShape
-	12, // 12: tailrace.v1.PromptAccepted.generation_logits:type_name -> tailrace.v1.LogitsShape
-	9,  // 13: tailrace.v1.OutputDelta.logprobs:type_name -> tailrace.v1.Logprobs
-	8,  // 14: tailrace.v1.OutputDelta.finish:type_name -> tailrace.v1.Finish
-	3,  // 15: tailrace.v1.OutputDelta.postprocess_results:type_name -> tailrace.v1.PostprocResult
-	9,  // 16: tailrace.v1.PromptLogprobs.rows:type_name -> tailrace.v1.Logprobs
-	5,  // 17: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
-	1,  // 18: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
-	17, // 19: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
-	10, // 20: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
-	18, // 21: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
-	20, // [20:22] is the sub-list for method output_type
-	18, // [18:20] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	5,  // 0: tailrace.v1.GenerateRequest.prompt_token_ids:type_name -> tailrace.v1.TokenIds
+	6,  // 1: tailrace.v1.GenerateRequest.chat:type_name -> tailrace.v1.Chat
+	8,  // 2: tailrace.v1.GenerateRequest.sampling_params:type_name -> tailrace.v1.SamplingParams
+	3,  // 3: tailrace.v1.GenerateRequest.postproc_params:type_name -> tailrace.v1.PostprocParams
+	2,  // 4: tailrace.v1.GenerateRequest.disaggregated_params:type_name -> tailrace.v1.DisaggregatedParams
+	7,  // 5: tailrace.v1.Chat.messages:type_name -> tailrace.v1.ChatMessage
+	0,  // 6: tailrace.v1.Finish.reason:type_name -> tailrace.v1.FinishReason
+	12, // 7: tailrace.v1.GenerateResponse.accepted:type_name -> tailrace.v1.PromptAccepted
+	14, // 8: tailrace.v1.GenerateResponse.computed:type_name -> tailrace.v1.PromptComputed
+	15, // 9: tailrace.v1.GenerateResponse.delta:type_name -> tailrace.v1.OutputDelta
+	16, // 10: tailrace.v1.GenerateResponse.logits:type_name -> tailrace.v1.LogitsChunk
+	17, // 11: tailrace.v1.GenerateResponse.prompt_logprobs:type_name -> tailrace.v1.PromptLogprobs
+	13, // 12: tailrace.v1.PromptAccepted.context_logits:type_name -> tailrace.v1.LogitsShape
+	13, // 13: tailrace.v1.PromptAccepted.generation_logits:type_name -> tailrace.v1.LogitsShape
+	10, // 14: tailrace.v1.OutputDelta.logprobs:type_name -> tailrace.v1.Logprobs
+	9,  // 15: tailrace.v1.OutputDelta.finish:type_name -> tailrace.v1.Finish
+	4,  // 16: tailrace.v1.OutputDelta.postprocess_results:type_name -> tailrace.v1.PostprocResult
+	10, // 17: tailrace.v1.PromptLogprobs.rows:type_name -> tailrace.v1.Logprobs
+	6,  // 18: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
+	1,  // 19: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
+	18, // 20: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
+	11, // 21: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
+	19, // 22: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
+	21, // [21:23] is the sub-list for method output_type
+	19, // [19:21] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_tailrace_v1_inference_proto_init() }
@@ -1862,26 +1980,30 @@ func file_tailrace_v1_inference_proto_init() {
 		(*GenerateRequest_PromptTokenIds)(nil),
 		(*GenerateRequest_Chat)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[2].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[1].OneofWrappers = []any{
+		(*DisaggregatedParams_ContextOnly)(nil),
+		(*DisaggregatedParams_GenerationTicket)(nil),
+	}
+	file_tailrace_v1_inference_proto_msgTypes[3].OneofWrappers = []any{
 		(*PostprocResult_Data)(nil),
 		(*PostprocResult_Text)(nil),
 		(*PostprocResult_Json)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[4].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[6].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[7].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[5].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[7].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[8].OneofWrappers = []any{
 		(*Finish_StopString)(nil),
 		(*Finish_StopTokenId)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[9].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[10].OneofWrappers = []any{
 		(*GenerateResponse_Accepted)(nil),
 		(*GenerateResponse_Computed)(nil),
 		(*GenerateResponse_Delta)(nil),
 		(*GenerateResponse_Logits)(nil),
 		(*GenerateResponse_PromptLogprobs)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[14].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[16].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[15].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[17].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
@@ -1891,7 +2013,7 @@ func file_tailrace_v1_inference_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tailrace_v1_inference_proto_rawDesc), len(file_tailrace_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   18,
+			NumMessages:   19,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

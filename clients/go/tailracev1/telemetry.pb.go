@@ -676,9 +676,11 @@ type RequestStats struct {
 	// Which of the request's outputs it is.
 	OutputIndex uint32 `protobuf:"varint,7,opt,name=output_index,json=outputIndex,proto3" json:"output_index,omitempty"`
 	// Tells clients apart: ids are unique only within one.
-	Client        uint32 `protobuf:"varint,8,opt,name=client,proto3" json:"client,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Client uint32 `protobuf:"varint,8,opt,name=client,proto3" json:"client,omitempty"`
+	// Its prompt's transfer from a context worker. Unset unless that is complete.
+	DisServingStats *DisServingStats `protobuf:"bytes,9,opt,name=dis_serving_stats,json=disServingStats,proto3" json:"dis_serving_stats,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *RequestStats) Reset() {
@@ -767,6 +769,68 @@ func (x *RequestStats) GetClient() uint32 {
 	return 0
 }
 
+func (x *RequestStats) GetDisServingStats() *DisServingStats {
+	if x != nil {
+		return x.DisServingStats
+	}
+	return nil
+}
+
+// One transfer of a prompt's KV blocks.
+type DisServingStats struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// From asking for the blocks until they were in the cache, in milliseconds.
+	KvCacheTransferMs float64 `protobuf:"fixed64,1,opt,name=kv_cache_transfer_ms,json=kvCacheTransferMS,proto3" json:"kv_cache_transfer_ms,omitempty"`
+	// Bytes received.
+	KvCacheSize   uint64 `protobuf:"varint,2,opt,name=kv_cache_size,json=kvCacheSize,proto3" json:"kv_cache_size,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DisServingStats) Reset() {
+	*x = DisServingStats{}
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DisServingStats) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DisServingStats) ProtoMessage() {}
+
+func (x *DisServingStats) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DisServingStats.ProtoReflect.Descriptor instead.
+func (*DisServingStats) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *DisServingStats) GetKvCacheTransferMs() float64 {
+	if x != nil {
+		return x.KvCacheTransferMs
+	}
+	return 0
+}
+
+func (x *DisServingStats) GetKvCacheSize() uint64 {
+	if x != nil {
+		return x.KvCacheSize
+	}
+	return 0
+}
+
 // Counts since the worker started.
 type Totals struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -776,7 +840,8 @@ type Totals struct {
 	CachedTokens uint64 `protobuf:"varint,2,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
 	// Tokens generated.
 	GeneratedTokens uint64 `protobuf:"varint,3,opt,name=generated_tokens,json=generatedTokens,proto3" json:"generated_tokens,omitempty"`
-	// Outputs ended, by reason: "stop", "length", "cancelled", "error". A rejected request is one error.
+	// Outputs ended, by reason: "stop", "length", "cancelled", "not_finished", "error". A rejected
+	// request is one error.
 	Finished map[string]uint64 `protobuf:"bytes,4,rep,name=finished,proto3" json:"finished,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// Times that a sequence was preempted.
 	Preemptions uint64 `protobuf:"varint,5,opt,name=preemptions,proto3" json:"preemptions,omitempty"`
@@ -789,14 +854,20 @@ type Totals struct {
 	// The length of an engine step.
 	StepLatency *Histogram `protobuf:"bytes,9,opt,name=step_latency,json=stepLatency,proto3" json:"step_latency,omitempty"`
 	// Not a count but a level: bytes of shared memory that requests and clients' tensors hold now.
-	LogitsBytes   uint64 `protobuf:"varint,10,opt,name=logits_bytes,json=logitsBytes,proto3" json:"logits_bytes,omitempty"`
+	LogitsBytes uint64 `protobuf:"varint,10,opt,name=logits_bytes,json=logitsBytes,proto3" json:"logits_bytes,omitempty"`
+	// Bytes of KV blocks received from context workers.
+	KvTransferBytes uint64 `protobuf:"varint,11,opt,name=kv_transfer_bytes,json=kvTransferBytes,proto3" json:"kv_transfer_bytes,omitempty"`
+	// The length of each of those transfers.
+	KvTransferLatency *Histogram `protobuf:"bytes,12,opt,name=kv_transfer_latency,json=kvTransferLatency,proto3" json:"kv_transfer_latency,omitempty"`
+	// A level: prompts whose blocks wait here for a generation worker.
+	Leases        uint32 `protobuf:"varint,13,opt,name=leases,proto3" json:"leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Totals) Reset() {
 	*x = Totals{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[7]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -808,7 +879,7 @@ func (x *Totals) String() string {
 func (*Totals) ProtoMessage() {}
 
 func (x *Totals) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[7]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -821,7 +892,7 @@ func (x *Totals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Totals.ProtoReflect.Descriptor instead.
 func (*Totals) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{7}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Totals) GetPromptTokens() uint64 {
@@ -894,6 +965,27 @@ func (x *Totals) GetLogitsBytes() uint64 {
 	return 0
 }
 
+func (x *Totals) GetKvTransferBytes() uint64 {
+	if x != nil {
+		return x.KvTransferBytes
+	}
+	return 0
+}
+
+func (x *Totals) GetKvTransferLatency() *Histogram {
+	if x != nil {
+		return x.KvTransferLatency
+	}
+	return nil
+}
+
+func (x *Totals) GetLeases() uint32 {
+	if x != nil {
+		return x.Leases
+	}
+	return 0
+}
+
 // Durations, in seconds.
 type Histogram struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -909,7 +1001,7 @@ type Histogram struct {
 
 func (x *Histogram) Reset() {
 	*x = Histogram{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[8]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -921,7 +1013,7 @@ func (x *Histogram) String() string {
 func (*Histogram) ProtoMessage() {}
 
 func (x *Histogram) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[8]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -934,7 +1026,7 @@ func (x *Histogram) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Histogram.ProtoReflect.Descriptor instead.
 func (*Histogram) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{8}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Histogram) GetBounds() []float64 {
@@ -971,7 +1063,7 @@ type FetchKvCacheEventsRequest struct {
 
 func (x *FetchKvCacheEventsRequest) Reset() {
 	*x = FetchKvCacheEventsRequest{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[9]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -983,7 +1075,7 @@ func (x *FetchKvCacheEventsRequest) String() string {
 func (*FetchKvCacheEventsRequest) ProtoMessage() {}
 
 func (x *FetchKvCacheEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[9]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -996,7 +1088,7 @@ func (x *FetchKvCacheEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchKvCacheEventsRequest.ProtoReflect.Descriptor instead.
 func (*FetchKvCacheEventsRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{9}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *FetchKvCacheEventsRequest) GetCursor() *Cursor {
@@ -1028,7 +1120,7 @@ type FetchKvCacheEventsResponse struct {
 
 func (x *FetchKvCacheEventsResponse) Reset() {
 	*x = FetchKvCacheEventsResponse{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[10]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1040,7 +1132,7 @@ func (x *FetchKvCacheEventsResponse) String() string {
 func (*FetchKvCacheEventsResponse) ProtoMessage() {}
 
 func (x *FetchKvCacheEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[10]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1053,7 +1145,7 @@ func (x *FetchKvCacheEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FetchKvCacheEventsResponse.ProtoReflect.Descriptor instead.
 func (*FetchKvCacheEventsResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{10}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *FetchKvCacheEventsResponse) GetEvents() []*KvCacheEvent {
@@ -1098,7 +1190,7 @@ type KvCacheEvent struct {
 
 func (x *KvCacheEvent) Reset() {
 	*x = KvCacheEvent{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[11]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1110,7 +1202,7 @@ func (x *KvCacheEvent) String() string {
 func (*KvCacheEvent) ProtoMessage() {}
 
 func (x *KvCacheEvent) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[11]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1123,7 +1215,7 @@ func (x *KvCacheEvent) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KvCacheEvent.ProtoReflect.Descriptor instead.
 func (*KvCacheEvent) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{11}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *KvCacheEvent) GetEventId() uint64 {
@@ -1210,7 +1302,7 @@ type CacheCreated struct {
 
 func (x *CacheCreated) Reset() {
 	*x = CacheCreated{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[12]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1222,7 +1314,7 @@ func (x *CacheCreated) String() string {
 func (*CacheCreated) ProtoMessage() {}
 
 func (x *CacheCreated) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[12]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1235,7 +1327,7 @@ func (x *CacheCreated) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CacheCreated.ProtoReflect.Descriptor instead.
 func (*CacheCreated) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{12}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *CacheCreated) GetNumBlocksPerCacheLevel() []uint32 {
@@ -1262,7 +1354,7 @@ type BlocksStored struct {
 
 func (x *BlocksStored) Reset() {
 	*x = BlocksStored{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[13]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1274,7 +1366,7 @@ func (x *BlocksStored) String() string {
 func (*BlocksStored) ProtoMessage() {}
 
 func (x *BlocksStored) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[13]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1287,7 +1379,7 @@ func (x *BlocksStored) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BlocksStored.ProtoReflect.Descriptor instead.
 func (*BlocksStored) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{13}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *BlocksStored) GetParentHash() uint64 {
@@ -1333,7 +1425,7 @@ type StoredBlock struct {
 
 func (x *StoredBlock) Reset() {
 	*x = StoredBlock{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[14]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1345,7 +1437,7 @@ func (x *StoredBlock) String() string {
 func (*StoredBlock) ProtoMessage() {}
 
 func (x *StoredBlock) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[14]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1358,7 +1450,7 @@ func (x *StoredBlock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StoredBlock.ProtoReflect.Descriptor instead.
 func (*StoredBlock) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{14}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *StoredBlock) GetBlockHash() uint64 {
@@ -1393,7 +1485,7 @@ type BlocksRemoved struct {
 
 func (x *BlocksRemoved) Reset() {
 	*x = BlocksRemoved{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[15]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1405,7 +1497,7 @@ func (x *BlocksRemoved) String() string {
 func (*BlocksRemoved) ProtoMessage() {}
 
 func (x *BlocksRemoved) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[15]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1418,7 +1510,7 @@ func (x *BlocksRemoved) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use BlocksRemoved.ProtoReflect.Descriptor instead.
 func (*BlocksRemoved) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{15}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *BlocksRemoved) GetBlockHashes() []uint64 {
@@ -1443,7 +1535,7 @@ type WatchStatsRequest struct {
 
 func (x *WatchStatsRequest) Reset() {
 	*x = WatchStatsRequest{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[16]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1455,7 +1547,7 @@ func (x *WatchStatsRequest) String() string {
 func (*WatchStatsRequest) ProtoMessage() {}
 
 func (x *WatchStatsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[16]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1468,7 +1560,7 @@ func (x *WatchStatsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchStatsRequest.ProtoReflect.Descriptor instead.
 func (*WatchStatsRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{16}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *WatchStatsRequest) GetCursor() *Cursor {
@@ -1514,7 +1606,7 @@ type WatchStatsResponse struct {
 
 func (x *WatchStatsResponse) Reset() {
 	*x = WatchStatsResponse{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[17]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1526,7 +1618,7 @@ func (x *WatchStatsResponse) String() string {
 func (*WatchStatsResponse) ProtoMessage() {}
 
 func (x *WatchStatsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[17]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1539,7 +1631,7 @@ func (x *WatchStatsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchStatsResponse.ProtoReflect.Descriptor instead.
 func (*WatchStatsResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{17}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *WatchStatsResponse) GetStats() []*IterationStats {
@@ -1597,7 +1689,7 @@ type WatchKvCacheEventsRequest struct {
 
 func (x *WatchKvCacheEventsRequest) Reset() {
 	*x = WatchKvCacheEventsRequest{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[18]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1609,7 +1701,7 @@ func (x *WatchKvCacheEventsRequest) String() string {
 func (*WatchKvCacheEventsRequest) ProtoMessage() {}
 
 func (x *WatchKvCacheEventsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[18]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1622,7 +1714,7 @@ func (x *WatchKvCacheEventsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchKvCacheEventsRequest.ProtoReflect.Descriptor instead.
 func (*WatchKvCacheEventsRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{18}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *WatchKvCacheEventsRequest) GetCursor() *Cursor {
@@ -1654,7 +1746,7 @@ type WatchKvCacheEventsResponse struct {
 
 func (x *WatchKvCacheEventsResponse) Reset() {
 	*x = WatchKvCacheEventsResponse{}
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[19]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1666,7 +1758,7 @@ func (x *WatchKvCacheEventsResponse) String() string {
 func (*WatchKvCacheEventsResponse) ProtoMessage() {}
 
 func (x *WatchKvCacheEventsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_telemetry_proto_msgTypes[19]
+	mi := &file_tailrace_v1_telemetry_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1679,7 +1771,7 @@ func (x *WatchKvCacheEventsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WatchKvCacheEventsResponse.ProtoReflect.Descriptor instead.
 func (*WatchKvCacheEventsResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{19}
+	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *WatchKvCacheEventsResponse) GetEvents() []*KvCacheEvent {
@@ -1755,7 +1847,7 @@ const file_tailrace_v1_telemetry_proto_rawDesc = "" +
 	"\x14num_context_requests\x18\x02 \x01(\rR\x12numContextRequests\x12(\n" +
 	"\x10num_gen_requests\x18\x03 \x01(\rR\x0enumGenRequests\x12.\n" +
 	"\x13num_paused_requests\x18\x04 \x01(\rR\x11numPausedRequests\x12$\n" +
-	"\x0enum_ctx_tokens\x18\x05 \x01(\rR\fnumCtxTokens\"\x91\x02\n" +
+	"\x0enum_ctx_tokens\x18\x05 \x01(\rR\fnumCtxTokens\"\xdb\x02\n" +
 	"\fRequestStats\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05stage\x18\x02 \x01(\tR\x05stage\x128\n" +
@@ -1764,7 +1856,11 @@ const file_tailrace_v1_telemetry_proto_rawDesc = "" +
 	"\tscheduled\x18\x05 \x01(\bR\tscheduled\x12\x16\n" +
 	"\x06paused\x18\x06 \x01(\bR\x06paused\x12!\n" +
 	"\foutput_index\x18\a \x01(\rR\voutputIndex\x12\x16\n" +
-	"\x06client\x18\b \x01(\rR\x06client\"\xa8\x04\n" +
+	"\x06client\x18\b \x01(\rR\x06client\x12H\n" +
+	"\x11dis_serving_stats\x18\t \x01(\v2\x1c.tailrace.v1.DisServingStatsR\x0fdisServingStats\"f\n" +
+	"\x0fDisServingStats\x12/\n" +
+	"\x14kv_cache_transfer_ms\x18\x01 \x01(\x01R\x11kvCacheTransferMS\x12\"\n" +
+	"\rkv_cache_size\x18\x02 \x01(\x04R\vkvCacheSize\"\xb4\x05\n" +
 	"\x06Totals\x12#\n" +
 	"\rprompt_tokens\x18\x01 \x01(\x04R\fpromptTokens\x12#\n" +
 	"\rcached_tokens\x18\x02 \x01(\x04R\fcachedTokens\x12)\n" +
@@ -1776,7 +1872,10 @@ const file_tailrace_v1_telemetry_proto_rawDesc = "" +
 	"\x0frequest_latency\x18\b \x01(\v2\x16.tailrace.v1.HistogramR\x0erequestLatency\x129\n" +
 	"\fstep_latency\x18\t \x01(\v2\x16.tailrace.v1.HistogramR\vstepLatency\x12!\n" +
 	"\flogits_bytes\x18\n" +
-	" \x01(\x04R\vlogitsBytes\x1a;\n" +
+	" \x01(\x04R\vlogitsBytes\x12*\n" +
+	"\x11kv_transfer_bytes\x18\v \x01(\x04R\x0fkvTransferBytes\x12F\n" +
+	"\x13kv_transfer_latency\x18\f \x01(\v2\x16.tailrace.v1.HistogramR\x11kvTransferLatency\x12\x16\n" +
+	"\x06leases\x18\r \x01(\rR\x06leases\x1a;\n" +
 	"\rFinishedEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"M\n" +
@@ -1862,7 +1961,7 @@ func file_tailrace_v1_telemetry_proto_rawDescGZIP() []byte {
 }
 
 var file_tailrace_v1_telemetry_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tailrace_v1_telemetry_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
+var file_tailrace_v1_telemetry_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_tailrace_v1_telemetry_proto_goTypes = []any{
 	(SnapshotPart)(0),                  // 0: tailrace.v1.SnapshotPart
 	(*Cursor)(nil),                     // 1: tailrace.v1.Cursor
@@ -1872,63 +1971,66 @@ var file_tailrace_v1_telemetry_proto_goTypes = []any{
 	(*KvCacheStats)(nil),               // 5: tailrace.v1.KvCacheStats
 	(*InflightBatchingStats)(nil),      // 6: tailrace.v1.InflightBatchingStats
 	(*RequestStats)(nil),               // 7: tailrace.v1.RequestStats
-	(*Totals)(nil),                     // 8: tailrace.v1.Totals
-	(*Histogram)(nil),                  // 9: tailrace.v1.Histogram
-	(*FetchKvCacheEventsRequest)(nil),  // 10: tailrace.v1.FetchKvCacheEventsRequest
-	(*FetchKvCacheEventsResponse)(nil), // 11: tailrace.v1.FetchKvCacheEventsResponse
-	(*KvCacheEvent)(nil),               // 12: tailrace.v1.KvCacheEvent
-	(*CacheCreated)(nil),               // 13: tailrace.v1.CacheCreated
-	(*BlocksStored)(nil),               // 14: tailrace.v1.BlocksStored
-	(*StoredBlock)(nil),                // 15: tailrace.v1.StoredBlock
-	(*BlocksRemoved)(nil),              // 16: tailrace.v1.BlocksRemoved
-	(*WatchStatsRequest)(nil),          // 17: tailrace.v1.WatchStatsRequest
-	(*WatchStatsResponse)(nil),         // 18: tailrace.v1.WatchStatsResponse
-	(*WatchKvCacheEventsRequest)(nil),  // 19: tailrace.v1.WatchKvCacheEventsRequest
-	(*WatchKvCacheEventsResponse)(nil), // 20: tailrace.v1.WatchKvCacheEventsResponse
-	nil,                                // 21: tailrace.v1.Totals.FinishedEntry
-	(*timestamppb.Timestamp)(nil),      // 22: google.protobuf.Timestamp
+	(*DisServingStats)(nil),            // 8: tailrace.v1.DisServingStats
+	(*Totals)(nil),                     // 9: tailrace.v1.Totals
+	(*Histogram)(nil),                  // 10: tailrace.v1.Histogram
+	(*FetchKvCacheEventsRequest)(nil),  // 11: tailrace.v1.FetchKvCacheEventsRequest
+	(*FetchKvCacheEventsResponse)(nil), // 12: tailrace.v1.FetchKvCacheEventsResponse
+	(*KvCacheEvent)(nil),               // 13: tailrace.v1.KvCacheEvent
+	(*CacheCreated)(nil),               // 14: tailrace.v1.CacheCreated
+	(*BlocksStored)(nil),               // 15: tailrace.v1.BlocksStored
+	(*StoredBlock)(nil),                // 16: tailrace.v1.StoredBlock
+	(*BlocksRemoved)(nil),              // 17: tailrace.v1.BlocksRemoved
+	(*WatchStatsRequest)(nil),          // 18: tailrace.v1.WatchStatsRequest
+	(*WatchStatsResponse)(nil),         // 19: tailrace.v1.WatchStatsResponse
+	(*WatchKvCacheEventsRequest)(nil),  // 20: tailrace.v1.WatchKvCacheEventsRequest
+	(*WatchKvCacheEventsResponse)(nil), // 21: tailrace.v1.WatchKvCacheEventsResponse
+	nil,                                // 22: tailrace.v1.Totals.FinishedEntry
+	(*timestamppb.Timestamp)(nil),      // 23: google.protobuf.Timestamp
 }
 var file_tailrace_v1_telemetry_proto_depIdxs = []int32{
 	1,  // 0: tailrace.v1.FetchStatsRequest.cursor:type_name -> tailrace.v1.Cursor
 	4,  // 1: tailrace.v1.FetchStatsResponse.stats:type_name -> tailrace.v1.IterationStats
 	1,  // 2: tailrace.v1.FetchStatsResponse.cursor:type_name -> tailrace.v1.Cursor
-	8,  // 3: tailrace.v1.FetchStatsResponse.totals:type_name -> tailrace.v1.Totals
-	22, // 4: tailrace.v1.IterationStats.timestamp:type_name -> google.protobuf.Timestamp
+	9,  // 3: tailrace.v1.FetchStatsResponse.totals:type_name -> tailrace.v1.Totals
+	23, // 4: tailrace.v1.IterationStats.timestamp:type_name -> google.protobuf.Timestamp
 	5,  // 5: tailrace.v1.IterationStats.kv_cache_stats:type_name -> tailrace.v1.KvCacheStats
 	6,  // 6: tailrace.v1.IterationStats.inflight_batching_stats:type_name -> tailrace.v1.InflightBatchingStats
 	7,  // 7: tailrace.v1.IterationStats.request_stats:type_name -> tailrace.v1.RequestStats
-	21, // 8: tailrace.v1.Totals.finished:type_name -> tailrace.v1.Totals.FinishedEntry
-	9,  // 9: tailrace.v1.Totals.time_to_first_token:type_name -> tailrace.v1.Histogram
-	9,  // 10: tailrace.v1.Totals.request_latency:type_name -> tailrace.v1.Histogram
-	9,  // 11: tailrace.v1.Totals.step_latency:type_name -> tailrace.v1.Histogram
-	1,  // 12: tailrace.v1.FetchKvCacheEventsRequest.cursor:type_name -> tailrace.v1.Cursor
-	12, // 13: tailrace.v1.FetchKvCacheEventsResponse.events:type_name -> tailrace.v1.KvCacheEvent
-	1,  // 14: tailrace.v1.FetchKvCacheEventsResponse.cursor:type_name -> tailrace.v1.Cursor
-	13, // 15: tailrace.v1.KvCacheEvent.created:type_name -> tailrace.v1.CacheCreated
-	14, // 16: tailrace.v1.KvCacheEvent.stored:type_name -> tailrace.v1.BlocksStored
-	16, // 17: tailrace.v1.KvCacheEvent.removed:type_name -> tailrace.v1.BlocksRemoved
-	0,  // 18: tailrace.v1.KvCacheEvent.snapshot:type_name -> tailrace.v1.SnapshotPart
-	15, // 19: tailrace.v1.BlocksStored.blocks:type_name -> tailrace.v1.StoredBlock
-	1,  // 20: tailrace.v1.WatchStatsRequest.cursor:type_name -> tailrace.v1.Cursor
-	4,  // 21: tailrace.v1.WatchStatsResponse.stats:type_name -> tailrace.v1.IterationStats
-	1,  // 22: tailrace.v1.WatchStatsResponse.cursor:type_name -> tailrace.v1.Cursor
-	8,  // 23: tailrace.v1.WatchStatsResponse.totals:type_name -> tailrace.v1.Totals
-	1,  // 24: tailrace.v1.WatchKvCacheEventsRequest.cursor:type_name -> tailrace.v1.Cursor
-	12, // 25: tailrace.v1.WatchKvCacheEventsResponse.events:type_name -> tailrace.v1.KvCacheEvent
-	1,  // 26: tailrace.v1.WatchKvCacheEventsResponse.cursor:type_name -> tailrace.v1.Cursor
-	2,  // 27: tailrace.v1.Telemetry.FetchStats:input_type -> tailrace.v1.FetchStatsRequest
-	10, // 28: tailrace.v1.Telemetry.FetchKvCacheEvents:input_type -> tailrace.v1.FetchKvCacheEventsRequest
-	17, // 29: tailrace.v1.Telemetry.WatchStats:input_type -> tailrace.v1.WatchStatsRequest
-	19, // 30: tailrace.v1.Telemetry.WatchKvCacheEvents:input_type -> tailrace.v1.WatchKvCacheEventsRequest
-	3,  // 31: tailrace.v1.Telemetry.FetchStats:output_type -> tailrace.v1.FetchStatsResponse
-	11, // 32: tailrace.v1.Telemetry.FetchKvCacheEvents:output_type -> tailrace.v1.FetchKvCacheEventsResponse
-	18, // 33: tailrace.v1.Telemetry.WatchStats:output_type -> tailrace.v1.WatchStatsResponse
-	20, // 34: tailrace.v1.Telemetry.WatchKvCacheEvents:output_type -> tailrace.v1.WatchKvCacheEventsResponse
-	31, // [31:35] is the sub-list for method output_type
-	27, // [27:31] is the sub-list for method input_type
-	27, // [27:27] is the sub-list for extension type_name
-	27, // [27:27] is the sub-list for extension extendee
-	0,  // [0:27] is the sub-list for field type_name
+	8,  // 8: tailrace.v1.RequestStats.dis_serving_stats:type_name -> tailrace.v1.DisServingStats
+	22, // 9: tailrace.v1.Totals.finished:type_name -> tailrace.v1.Totals.FinishedEntry
+	10, // 10: tailrace.v1.Totals.time_to_first_token:type_name -> tailrace.v1.Histogram
+	10, // 11: tailrace.v1.Totals.request_latency:type_name -> tailrace.v1.Histogram
+	10, // 12: tailrace.v1.Totals.step_latency:type_name -> tailrace.v1.Histogram
+	10, // 13: tailrace.v1.Totals.kv_transfer_latency:type_name -> tailrace.v1.Histogram
+	1,  // 14: tailrace.v1.FetchKvCacheEventsRequest.cursor:type_name -> tailrace.v1.Cursor
+	13, // 15: tailrace.v1.FetchKvCacheEventsResponse.events:type_name -> tailrace.v1.KvCacheEvent
+	1,  // 16: tailrace.v1.FetchKvCacheEventsResponse.cursor:type_name -> tailrace.v1.Cursor
+	14, // 17: tailrace.v1.KvCacheEvent.created:type_name -> tailrace.v1.CacheCreated
+	15, // 18: tailrace.v1.KvCacheEvent.stored:type_name -> tailrace.v1.BlocksStored
+	17, // 19: tailrace.v1.KvCacheEvent.removed:type_name -> tailrace.v1.BlocksRemoved
+	0,  // 20: tailrace.v1.KvCacheEvent.snapshot:type_name -> tailrace.v1.SnapshotPart
+	16, // 21: tailrace.v1.BlocksStored.blocks:type_name -> tailrace.v1.StoredBlock
+	1,  // 22: tailrace.v1.WatchStatsRequest.cursor:type_name -> tailrace.v1.Cursor
+	4,  // 23: tailrace.v1.WatchStatsResponse.stats:type_name -> tailrace.v1.IterationStats
+	1,  // 24: tailrace.v1.WatchStatsResponse.cursor:type_name -> tailrace.v1.Cursor
+	9,  // 25: tailrace.v1.WatchStatsResponse.totals:type_name -> tailrace.v1.Totals
+	1,  // 26: tailrace.v1.WatchKvCacheEventsRequest.cursor:type_name -> tailrace.v1.Cursor
+	13, // 27: tailrace.v1.WatchKvCacheEventsResponse.events:type_name -> tailrace.v1.KvCacheEvent
+	1,  // 28: tailrace.v1.WatchKvCacheEventsResponse.cursor:type_name -> tailrace.v1.Cursor
+	2,  // 29: tailrace.v1.Telemetry.FetchStats:input_type -> tailrace.v1.FetchStatsRequest
+	11, // 30: tailrace.v1.Telemetry.FetchKvCacheEvents:input_type -> tailrace.v1.FetchKvCacheEventsRequest
+	18, // 31: tailrace.v1.Telemetry.WatchStats:input_type -> tailrace.v1.WatchStatsRequest
+	20, // 32: tailrace.v1.Telemetry.WatchKvCacheEvents:input_type -> tailrace.v1.WatchKvCacheEventsRequest
+	3,  // 33: tailrace.v1.Telemetry.FetchStats:output_type -> tailrace.v1.FetchStatsResponse
+	12, // 34: tailrace.v1.Telemetry.FetchKvCacheEvents:output_type -> tailrace.v1.FetchKvCacheEventsResponse
+	19, // 35: tailrace.v1.Telemetry.WatchStats:output_type -> tailrace.v1.WatchStatsResponse
+	21, // 36: tailrace.v1.Telemetry.WatchKvCacheEvents:output_type -> tailrace.v1.WatchKvCacheEventsResponse
+	33, // [33:37] is the sub-list for method output_type
+	29, // [29:33] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_tailrace_v1_telemetry_proto_init() }
@@ -1936,21 +2038,21 @@ func file_tailrace_v1_telemetry_proto_init() {
 	if File_tailrace_v1_telemetry_proto != nil {
 		return
 	}
-	file_tailrace_v1_telemetry_proto_msgTypes[11].OneofWrappers = []any{
+	file_tailrace_v1_telemetry_proto_msgTypes[12].OneofWrappers = []any{
 		(*KvCacheEvent_Created)(nil),
 		(*KvCacheEvent_Stored)(nil),
 		(*KvCacheEvent_Removed)(nil),
 	}
-	file_tailrace_v1_telemetry_proto_msgTypes[13].OneofWrappers = []any{}
-	file_tailrace_v1_telemetry_proto_msgTypes[16].OneofWrappers = []any{}
-	file_tailrace_v1_telemetry_proto_msgTypes[18].OneofWrappers = []any{}
+	file_tailrace_v1_telemetry_proto_msgTypes[14].OneofWrappers = []any{}
+	file_tailrace_v1_telemetry_proto_msgTypes[17].OneofWrappers = []any{}
+	file_tailrace_v1_telemetry_proto_msgTypes[19].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tailrace_v1_telemetry_proto_rawDesc), len(file_tailrace_v1_telemetry_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   21,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

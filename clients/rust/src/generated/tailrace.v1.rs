@@ -95,6 +95,28 @@ pub struct WorkerConfig {
     /// Write a Perfetto timeline to this file on the worker's host. Default: none.
     #[prost(string, optional, tag = "28")]
     pub trace: ::core::option::Option<::prost::alloc::string::String>,
+    /// "auto" (default) for the fastest that can run, "torch" for plain torch, "portable", "avx2" or
+    /// "avx512" for float32 on a CPU, or "triton" on CUDA.
+    #[prost(string, optional, tag = "29")]
+    pub kernels: ::core::option::Option<::prost::alloc::string::String>,
+    /// Ranks that share the model's layers. Default: as many as a launcher started, or else 1.
+    #[prost(int32, optional, tag = "30")]
+    pub tensor_parallel_size: ::core::option::Option<i32>,
+    /// What carries KV blocks between workers: "torch" (default) or "ucx".
+    #[prost(string, optional, tag = "31")]
+    pub transfer_backend: ::core::option::Option<::prost::alloc::string::String>,
+    /// The address of this host at which other workers reach it. Default: "127.0.0.1".
+    #[prost(string, optional, tag = "32")]
+    pub transfer_host: ::core::option::Option<::prost::alloc::string::String>,
+    /// Seconds that a transfer waits for its peer, or for its next 16 MiB. Default: 30.
+    #[prost(double, optional, tag = "33")]
+    pub transfer_timeout: ::core::option::Option<f64>,
+    /// A file of certificates to trust in context workers that serve TLS. Default: the system's.
+    #[prost(string, optional, tag = "34")]
+    pub transfer_tls_ca: ::core::option::Option<::prost::alloc::string::String>,
+    /// Seconds for which the blocks of a context-only request wait to be pulled. Default: 120.
+    #[prost(double, optional, tag = "35")]
+    pub lease_timeout: ::core::option::Option<f64>,
 }
 /// The size and behaviour of the paged KV cache.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
@@ -151,7 +173,7 @@ pub struct WorkerInfo {
     /// The engine, as "module:Class".
     #[prost(string, tag = "10")]
     pub engine: ::prost::alloc::string::String,
-    /// The type of the weights and the KV cache, such as "float32".
+    /// The type of the arithmetic and the KV cache, such as "float32".
     #[prost(string, tag = "11")]
     pub dtype: ::prost::alloc::string::String,
     /// Where the model runs, such as "cpu" or "cuda:0".
@@ -181,6 +203,15 @@ pub struct WorkerInfo {
     /// Whether it writes a timeline.
     #[prost(bool, tag = "20")]
     pub tracing: bool,
+    /// The kernels in use, named as in WorkerConfig; empty for an engine that has no such choice.
+    #[prost(string, tag = "21")]
+    pub kernels: ::prost::alloc::string::String,
+    /// Whether whole layers run in the kernels, rather than in transformers' modules.
+    #[prost(bool, tag = "22")]
+    pub fused: bool,
+    /// How many ranks share the model's layers.
+    #[prost(uint32, tag = "23")]
+    pub tensor_parallel_size: u32,
 }
 /// The limits that a worker enforces. A request past one fails with an error that names it.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
@@ -359,6 +390,9 @@ pub struct AbortRequest {
     /// Their ids.
     #[prost(uint64, repeated, tag = "2")]
     pub request_ids: ::prost::alloc::vec::Vec<u64>,
+    /// Tickets of this worker whose leases are to end. These need no attachment.
+    #[prost(bytes = "vec", repeated, tag = "3")]
+    pub tickets: ::prost::alloc::vec::Vec<::prost::alloc::vec::Vec<u8>>,
 }
 /// The abort is on its way to the engine. Each request's final message confirms it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1130,6 +1164,9 @@ pub struct GenerateRequest {
     /// Also make output with one of the worker's post-processors. Unset: none.
     #[prost(message, optional, tag = "6")]
     pub postproc_params: ::core::option::Option<PostprocParams>,
+    /// Run only one half of the request here. Unset: both.
+    #[prost(message, optional, tag = "7")]
+    pub disaggregated_params: ::core::option::Option<DisaggregatedParams>,
     /// The prompt. Required.
     #[prost(oneof = "generate_request::Input", tags = "1, 2, 3")]
     pub input: ::core::option::Option<generate_request::Input>,
@@ -1148,6 +1185,26 @@ pub mod generate_request {
         /// A conversation, which the worker renders with the model's chat template.
         #[prost(message, tag = "3")]
         Chat(super::Chat),
+    }
+}
+/// One half of a request that is split over two workers with the same key.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct DisaggregatedParams {
+    /// Required.
+    #[prost(oneof = "disaggregated_params::Half", tags = "1, 2")]
+    pub half: ::core::option::Option<disaggregated_params::Half>,
+}
+/// Nested message and enum types in `DisaggregatedParams`.
+pub mod disaggregated_params {
+    /// Required.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    pub enum Half {
+        /// True: compute the prompt and one token, and finish with a ticket.
+        #[prost(bool, tag = "1")]
+        ContextOnly(bool),
+        /// That ticket: pull the prompt's blocks, and generate from that token on. The prompt must be the same.
+        #[prost(bytes, tag = "2")]
+        GenerationTicket(::prost::alloc::vec::Vec<u8>),
     }
 }
 /// Picks a post-processor that the worker was given when it loaded.
@@ -1308,6 +1365,9 @@ pub struct Finish {
     /// Why.
     #[prost(enumeration = "FinishReason", tag = "1")]
     pub reason: i32,
+    /// With NOT_FINISHED: good for one generation-only request, until its lease ends.
+    #[prost(bytes = "vec", tag = "4")]
+    pub ticket: ::prost::alloc::vec::Vec<u8>,
     /// Which of the request's own stops it was. Unset for the model's end token.
     #[prost(oneof = "finish::Stop", tags = "2, 3")]
     pub stop: ::core::option::Option<finish::Stop>,
@@ -1485,6 +1545,8 @@ pub enum FinishReason {
     Length = 2,
     /// The request was aborted.
     Cancelled = 3,
+    /// A context-only request has its token, and another worker is to go on.
+    NotFinished = 4,
 }
 impl FinishReason {
     /// String value of the enum field names used in the ProtoBuf definition.
@@ -1497,6 +1559,7 @@ impl FinishReason {
             Self::Stop => "FINISH_REASON_STOP",
             Self::Length => "FINISH_REASON_LENGTH",
             Self::Cancelled => "FINISH_REASON_CANCELLED",
+            Self::NotFinished => "FINISH_REASON_NOT_FINISHED",
         }
     }
     /// Creates an enum from field names used in the ProtoBuf definition.
@@ -1506,6 +1569,7 @@ impl FinishReason {
             "FINISH_REASON_STOP" => Some(Self::Stop),
             "FINISH_REASON_LENGTH" => Some(Self::Length),
             "FINISH_REASON_CANCELLED" => Some(Self::Cancelled),
+            "FINISH_REASON_NOT_FINISHED" => Some(Self::NotFinished),
             _ => None,
         }
     }
@@ -2034,7 +2098,7 @@ pub struct InflightBatchingStats {
     pub num_ctx_tokens: u32,
 }
 /// One sequence after a step.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct RequestStats {
     /// The request's id, as its client knows it.
     #[prost(uint64, tag = "1")]
@@ -2060,6 +2124,19 @@ pub struct RequestStats {
     /// Tells clients apart: ids are unique only within one.
     #[prost(uint32, tag = "8")]
     pub client: u32,
+    /// Its prompt's transfer from a context worker. Unset unless that is complete.
+    #[prost(message, optional, tag = "9")]
+    pub dis_serving_stats: ::core::option::Option<DisServingStats>,
+}
+/// One transfer of a prompt's KV blocks.
+#[derive(Clone, Copy, PartialEq, ::prost::Message)]
+pub struct DisServingStats {
+    /// From asking for the blocks until they were in the cache, in milliseconds.
+    #[prost(double, tag = "1")]
+    pub kv_cache_transfer_ms: f64,
+    /// Bytes received.
+    #[prost(uint64, tag = "2")]
+    pub kv_cache_size: u64,
 }
 /// Counts since the worker started.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -2073,7 +2150,8 @@ pub struct Totals {
     /// Tokens generated.
     #[prost(uint64, tag = "3")]
     pub generated_tokens: u64,
-    /// Outputs ended, by reason: "stop", "length", "cancelled", "error". A rejected request is one error.
+    /// Outputs ended, by reason: "stop", "length", "cancelled", "not_finished", "error". A rejected
+    /// request is one error.
     #[prost(btree_map = "string, uint64", tag = "4")]
     pub finished: ::prost::alloc::collections::BTreeMap<
         ::prost::alloc::string::String,
@@ -2097,6 +2175,15 @@ pub struct Totals {
     /// Not a count but a level: bytes of shared memory that requests and clients' tensors hold now.
     #[prost(uint64, tag = "10")]
     pub logits_bytes: u64,
+    /// Bytes of KV blocks received from context workers.
+    #[prost(uint64, tag = "11")]
+    pub kv_transfer_bytes: u64,
+    /// The length of each of those transfers.
+    #[prost(message, optional, tag = "12")]
+    pub kv_transfer_latency: ::core::option::Option<Histogram>,
+    /// A level: prompts whose blocks wait here for a generation worker.
+    #[prost(uint32, tag = "13")]
+    pub leases: u32,
 }
 /// Durations, in seconds.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -2844,6 +2931,503 @@ pub mod telemetry_server {
     /// Generated gRPC service name
     pub const SERVICE_NAME: &str = "tailrace.v1.Telemetry";
     impl<T> tonic::server::NamedService for TelemetryServer<T> {
+        const NAME: &'static str = SERVICE_NAME;
+    }
+}
+/// The dialer's half of a link.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct MeetRequest {
+    /// "torch" or "ucx". It must be the other side's too.
+    #[prost(string, tag = "1")]
+    pub backend: ::prost::alloc::string::String,
+    /// What the back end needs to connect: its addresses, in its own format.
+    #[prost(btree_map = "string, bytes", tag = "2")]
+    pub greeting: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::vec::Vec<u8>,
+    >,
+}
+/// The other half.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct MeetResponse {
+    /// Names the link in Move.
+    #[prost(string, tag = "1")]
+    pub link_id: ::prost::alloc::string::String,
+    /// As in the request.
+    #[prost(btree_map = "string, bytes", tag = "2")]
+    pub greeting: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::vec::Vec<u8>,
+    >,
+}
+/// Names a tensor, and says which way it goes.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct MoveRequest {
+    /// The link that carries it.
+    #[prost(string, tag = "1")]
+    pub link_id: ::prost::alloc::string::String,
+    /// The tensor's id, or a lease's.
+    #[prost(string, tag = "2")]
+    pub id: ::prost::alloc::string::String,
+    /// The elements' type, by torch's name.
+    #[prost(string, tag = "3")]
+    pub dtype: ::prost::alloc::string::String,
+    /// The size of each dimension; empty for a scalar.
+    #[prost(uint64, repeated, tag = "4")]
+    pub shape: ::prost::alloc::vec::Vec<u64>,
+    /// The tensor's size in bytes.
+    #[prost(uint64, tag = "5")]
+    pub size: u64,
+    /// The dialer sends it. Otherwise the dialer receives it.
+    #[prost(bool, tag = "6")]
+    pub put: bool,
+    /// For a lease: the first position of the prompt that the dialer lacks.
+    #[prost(uint32, tag = "7")]
+    pub start: u32,
+}
+/// The bytes can move.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct MoveResponse {
+    /// Where they are, or go, in this side's registered memory.
+    #[prost(uint64, tag = "1")]
+    pub address: u64,
+}
+/// Names what to let go of.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ReleaseRequest {
+    /// A tensor's id, or a lease's.
+    #[prost(string, tag = "1")]
+    pub id: ::prost::alloc::string::String,
+}
+/// It is gone.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ReleaseResponse {}
+/// Generated client implementations.
+pub mod transfer_client {
+    #![allow(
+        unused_variables,
+        dead_code,
+        missing_docs,
+        clippy::wildcard_imports,
+        clippy::let_unit_value,
+        clippy::double_must_use,
+    )]
+    use tonic::codegen::*;
+    use tonic::codegen::http::Uri;
+    /// How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
+    /// on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+    #[derive(Debug, Clone)]
+    pub struct TransferClient<T> {
+        inner: tonic::client::Grpc<T>,
+    }
+    impl<T> TransferClient<T>
+    where
+        T: tonic::client::GrpcService<tonic::body::Body>,
+        T::Error: Into<StdError>,
+        T::ResponseBody: Body<Data = Bytes> + std::marker::Send + 'static,
+        <T::ResponseBody as Body>::Error: Into<StdError> + std::marker::Send,
+    {
+        pub fn new(inner: T) -> Self {
+            let inner = tonic::client::Grpc::new(inner);
+            Self { inner }
+        }
+        pub fn with_origin(inner: T, origin: Uri) -> Self {
+            let inner = tonic::client::Grpc::with_origin(inner, origin);
+            Self { inner }
+        }
+        pub fn with_interceptor<F>(
+            inner: T,
+            interceptor: F,
+        ) -> TransferClient<InterceptedService<T, F>>
+        where
+            F: tonic::service::Interceptor,
+            T::ResponseBody: Default,
+            T: tonic::codegen::Service<
+                http::Request<tonic::body::Body>,
+                Response = http::Response<
+                    <T as tonic::client::GrpcService<tonic::body::Body>>::ResponseBody,
+                >,
+            >,
+            <T as tonic::codegen::Service<
+                http::Request<tonic::body::Body>,
+            >>::Error: Into<StdError> + std::marker::Send + std::marker::Sync,
+        {
+            TransferClient::new(InterceptedService::new(inner, interceptor))
+        }
+        /// Compress requests with the given encoding.
+        ///
+        /// This requires the server to support it otherwise it might respond with an
+        /// error.
+        #[must_use]
+        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.inner = self.inner.send_compressed(encoding);
+            self
+        }
+        /// Enable decompressing responses.
+        #[must_use]
+        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.inner = self.inner.accept_compressed(encoding);
+            self
+        }
+        /// Limits the maximum size of a decoded message.
+        ///
+        /// Default: `4MB`
+        #[must_use]
+        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
+            self.inner = self.inner.max_decoding_message_size(limit);
+            self
+        }
+        /// Limits the maximum size of an encoded message.
+        ///
+        /// Default: `usize::MAX`
+        #[must_use]
+        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
+            self.inner = self.inner.max_encoding_message_size(limit);
+            self
+        }
+        /// Opens a link. One that fails, or is unused for a minute, is closed. Scope: admin.
+        pub async fn meet(
+            &mut self,
+            request: impl tonic::IntoRequest<super::MeetRequest>,
+        ) -> std::result::Result<tonic::Response<super::MeetResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/tailrace.v1.Transfer/Meet",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut().insert(GrpcMethod::new("tailrace.v1.Transfer", "Meet"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Answers once this side is ready to move one tensor on a link. ABORTED: the link is closed. Scope: admin.
+        pub async fn r#move(
+            &mut self,
+            request: impl tonic::IntoRequest<super::MoveRequest>,
+        ) -> std::result::Result<tonic::Response<super::MoveResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/tailrace.v1.Transfer/Move",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut().insert(GrpcMethod::new("tailrace.v1.Transfer", "Move"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Drops a tensor, or ends a lease. One that is gone already is passed over. Scope: admin.
+        pub async fn release(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ReleaseRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ReleaseResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/tailrace.v1.Transfer/Release",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("tailrace.v1.Transfer", "Release"));
+            self.inner.unary(req, path, codec).await
+        }
+    }
+}
+/// Generated server implementations.
+pub mod transfer_server {
+    #![allow(
+        unused_variables,
+        dead_code,
+        missing_docs,
+        clippy::wildcard_imports,
+        clippy::let_unit_value,
+        clippy::double_must_use,
+    )]
+    use tonic::codegen::*;
+    /// Generated trait containing gRPC methods that should be implemented for use with TransferServer.
+    #[async_trait]
+    pub trait Transfer: std::marker::Send + std::marker::Sync + 'static {
+        /// Opens a link. One that fails, or is unused for a minute, is closed. Scope: admin.
+        async fn meet(
+            &self,
+            request: tonic::Request<super::MeetRequest>,
+        ) -> std::result::Result<tonic::Response<super::MeetResponse>, tonic::Status>;
+        /// Answers once this side is ready to move one tensor on a link. ABORTED: the link is closed. Scope: admin.
+        async fn r#move(
+            &self,
+            request: tonic::Request<super::MoveRequest>,
+        ) -> std::result::Result<tonic::Response<super::MoveResponse>, tonic::Status>;
+        /// Drops a tensor, or ends a lease. One that is gone already is passed over. Scope: admin.
+        async fn release(
+            &self,
+            request: tonic::Request<super::ReleaseRequest>,
+        ) -> std::result::Result<tonic::Response<super::ReleaseResponse>, tonic::Status>;
+    }
+    /// How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
+    /// on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+    #[derive(Debug)]
+    pub struct TransferServer<T> {
+        inner: Arc<T>,
+        accept_compression_encodings: EnabledCompressionEncodings,
+        send_compression_encodings: EnabledCompressionEncodings,
+        max_decoding_message_size: Option<usize>,
+        max_encoding_message_size: Option<usize>,
+    }
+    impl<T> TransferServer<T> {
+        pub fn new(inner: T) -> Self {
+            Self::from_arc(Arc::new(inner))
+        }
+        pub fn from_arc(inner: Arc<T>) -> Self {
+            Self {
+                inner,
+                accept_compression_encodings: Default::default(),
+                send_compression_encodings: Default::default(),
+                max_decoding_message_size: None,
+                max_encoding_message_size: None,
+            }
+        }
+        pub fn with_interceptor<F>(
+            inner: T,
+            interceptor: F,
+        ) -> InterceptedService<Self, F>
+        where
+            F: tonic::service::Interceptor,
+        {
+            InterceptedService::new(Self::new(inner), interceptor)
+        }
+        /// Enable decompressing requests with the given encoding.
+        #[must_use]
+        pub fn accept_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.accept_compression_encodings.enable(encoding);
+            self
+        }
+        /// Compress responses with the given encoding, if the client supports it.
+        #[must_use]
+        pub fn send_compressed(mut self, encoding: CompressionEncoding) -> Self {
+            self.send_compression_encodings.enable(encoding);
+            self
+        }
+        /// Limits the maximum size of a decoded message.
+        ///
+        /// Default: `4MB`
+        #[must_use]
+        pub fn max_decoding_message_size(mut self, limit: usize) -> Self {
+            self.max_decoding_message_size = Some(limit);
+            self
+        }
+        /// Limits the maximum size of an encoded message.
+        ///
+        /// Default: `usize::MAX`
+        #[must_use]
+        pub fn max_encoding_message_size(mut self, limit: usize) -> Self {
+            self.max_encoding_message_size = Some(limit);
+            self
+        }
+    }
+    impl<T, B> tonic::codegen::Service<http::Request<B>> for TransferServer<T>
+    where
+        T: Transfer,
+        B: Body + std::marker::Send + 'static,
+        B::Error: Into<StdError> + std::marker::Send + 'static,
+    {
+        type Response = http::Response<tonic::body::Body>;
+        type Error = std::convert::Infallible;
+        type Future = BoxFuture<Self::Response, Self::Error>;
+        fn poll_ready(
+            &mut self,
+            _cx: &mut Context<'_>,
+        ) -> Poll<std::result::Result<(), Self::Error>> {
+            Poll::Ready(Ok(()))
+        }
+        fn call(&mut self, req: http::Request<B>) -> Self::Future {
+            match req.uri().path() {
+                "/tailrace.v1.Transfer/Meet" => {
+                    #[allow(non_camel_case_types)]
+                    struct MeetSvc<T: Transfer>(pub Arc<T>);
+                    impl<T: Transfer> tonic::server::UnaryService<super::MeetRequest>
+                    for MeetSvc<T> {
+                        type Response = super::MeetResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::MeetRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Transfer>::meet(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = MeetSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/tailrace.v1.Transfer/Move" => {
+                    #[allow(non_camel_case_types)]
+                    struct MoveSvc<T: Transfer>(pub Arc<T>);
+                    impl<T: Transfer> tonic::server::UnaryService<super::MoveRequest>
+                    for MoveSvc<T> {
+                        type Response = super::MoveResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::MoveRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Transfer>::r#move(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = MoveSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/tailrace.v1.Transfer/Release" => {
+                    #[allow(non_camel_case_types)]
+                    struct ReleaseSvc<T: Transfer>(pub Arc<T>);
+                    impl<T: Transfer> tonic::server::UnaryService<super::ReleaseRequest>
+                    for ReleaseSvc<T> {
+                        type Response = super::ReleaseResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ReleaseRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Transfer>::release(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ReleaseSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                _ => {
+                    Box::pin(async move {
+                        let mut response = http::Response::new(
+                            tonic::body::Body::default(),
+                        );
+                        let headers = response.headers_mut();
+                        headers
+                            .insert(
+                                tonic::Status::GRPC_STATUS,
+                                (tonic::Code::Unimplemented as i32).into(),
+                            );
+                        headers
+                            .insert(
+                                http::header::CONTENT_TYPE,
+                                tonic::metadata::GRPC_CONTENT_TYPE,
+                            );
+                        Ok(response)
+                    })
+                }
+            }
+        }
+    }
+    impl<T> Clone for TransferServer<T> {
+        fn clone(&self) -> Self {
+            let inner = self.inner.clone();
+            Self {
+                inner,
+                accept_compression_encodings: self.accept_compression_encodings,
+                send_compression_encodings: self.send_compression_encodings,
+                max_decoding_message_size: self.max_decoding_message_size,
+                max_encoding_message_size: self.max_encoding_message_size,
+            }
+        }
+    }
+    /// Generated gRPC service name
+    pub const SERVICE_NAME: &str = "tailrace.v1.Transfer";
+    impl<T> tonic::server::NamedService for TransferServer<T> {
         const NAME: &'static str = SERVICE_NAME;
     }
 }
