@@ -1,5 +1,6 @@
 // A decoder layer of the Llama shape, as two halves that each add to the hidden state.
 #include <math.h>
+#include <string.h>
 
 #include "kernels.h"
 
@@ -10,13 +11,24 @@ typedef struct {
     double epsilon;
 } Layer;
 
+enum { QUERY, KEY, VALUE, OUT, GATE, UP, DOWN, LINEARS };
+
+// A few rows of the step that run with one adapter.
+typedef struct {
+    const Update (*updates)[LINEARS];  // For each layer.
+    int64_t row, rows;
+} Adapted;
+
 typedef struct {
     const Batch *batch;
     const float *cos, *sin;  // [row][key_size]
     float *hidden;
     float *normed, *wide, *attended;  // Scratch. `wide` holds a row of qkv, or of the MLP.
+    float *gains;  // Scratch for what adapters add to the gates and values.
+    const Adapted *adapted;
     int64_t rows;
     int64_t residual;  // If 0, a half leaves only its own output in `hidden`, to be summed over ranks.
+    int64_t adapted_count, layer;
 } Step;
 
 static void normalize(const float *x, const float *weight, int64_t size, double epsilon, float *y) {
@@ -51,22 +63,43 @@ static void team_rotate(const Layer *layer, const Attention *attention, const St
     }
 }
 
+// Adds the adapters' updates of the linears `first` to `last`, which share x and write to different columns of y.
+static void team_adapt(const Step *step, int first, int last, const float *x, float *y, int64_t width) {
+    if (!step->adapted_count) return;
+    int linears = last - first + 1;
+#pragma omp for schedule(dynamic)
+    for (int64_t task = 0; task < step->adapted_count * linears; task++) {
+        const Adapted *rows = step->adapted + task / linears;
+        const Update *update = &rows->updates[step->layer][first + task % linears];
+        if (update->down) add_update(update, x + rows->row * update->down->inputs, rows->rows, y + rows->row * width, width);
+    }
+}
+
 EXPORT void attention_half(const Layer *layer, const Attention *attention, const Step *step) {
 #pragma omp parallel
     {
         team_normalize(step, layer->attention_norm, layer->qkv->inputs, layer->epsilon);
         team_linear(layer->qkv, step->normed, step->rows, NULL, step->wide);
+        team_adapt(step, QUERY, VALUE, step->normed, step->wide, layer->qkv->outputs);
         team_rotate(layer, attention, step);
         team_attention(attention, step->batch, step->wide, step->attended);
         team_linear(layer->out, step->attended, step->rows, step->residual ? step->hidden : NULL, step->hidden);
+        team_adapt(step, OUT, OUT, step->attended, step->hidden, layer->out->outputs);
     }
 }
 
 EXPORT void mlp_half(const Layer *layer, const Step *step) {
 #pragma omp parallel
     {
+        int64_t both = 2 * layer->gate_up->outputs;
+        if (step->adapted_count) {
+#pragma omp for schedule(static) nowait
+            for (int64_t row = 0; row < step->rows; row++) memset(step->gains + row * both, 0, both * sizeof(float));
+        }
         team_normalize(step, layer->mlp_norm, layer->gate_up->inputs, layer->epsilon);
-        team_linear(layer->gate_up, step->normed, step->rows, NULL, step->wide);
+        team_adapt(step, GATE, UP, step->normed, step->gains, both);
+        team_linear(layer->gate_up, step->normed, step->rows, step->adapted_count ? step->gains : NULL, step->wide);
         team_linear(layer->down, step->wide, step->rows, step->residual ? step->hidden : NULL, step->hidden);
+        team_adapt(step, DOWN, DOWN, step->wide, step->hidden, layer->down->outputs);
     }
 }

@@ -20,6 +20,15 @@ typedef struct {
 // y = x W^T + bias + add. `add` may be y, or NULL; where gated, a row of it is the gates, then the values.
 void team_linear(const Linear *linear, const float *x, int64_t rows, const float *add, float *y);
 
+// A low-rank update of some of a layer's outputs, from `column` on. `down` is NULL for none.
+typedef struct {
+    const Linear *down, *up;
+    int64_t column;
+} Update;
+
+// Adds x down^T up^T to rows of y that are `width` apart. One thread calls it, for at most a few dozen rows.
+void add_update(const Update *update, const float *x, int64_t rows, float *y, int64_t width);
+
 // A run of one sequence's tokens in the step.
 typedef struct {
     int64_t row, start, stop;  // Its first row in the step, and its positions.

@@ -68,9 +68,10 @@ INLINE void finish(const Linear *linear, int64_t panel, vec sums[2], const float
 }
 
 // All rows against one panel. Each tile fetches its share of the next panel, so memory and arithmetic overlap.
-static void run_panel(const Linear *linear, int64_t panel, const float *x, int64_t rows, const float *add, float *y) {
+static void run_panel(const Linear *linear, int64_t panel, const float *x, int64_t rows, const float *add, float *y,
+                      int64_t width) {
     int64_t inputs = linear->inputs, line = line_bytes(linear->format), tiles = pieces(rows, TILE_ROWS);
-    int64_t add_width = linear->outputs * (linear->gated ? 2 : 1);
+    int64_t add_width = width * (linear->gated ? 2 : 1);
     const char *weights = (const char *)linear->weights + panel * inputs * line;
     Tile tile = {x, weights, weights + inputs * line, inputs, pieces(line, tiles)};
     for (int64_t row = 0; tiles; tiles--) {
@@ -78,7 +79,7 @@ static void run_panel(const Linear *linear, int64_t panel, const float *x, int64
         int count = pieces(rows - row, tiles);
         multiply_any(tile, count, linear->format, sums);
         for (int index = 0; index < count; index++, row++)
-            finish(linear, panel, sums[index], add ? add + row * add_width : NULL, y + row * linear->outputs);
+            finish(linear, panel, sums[index], add ? add + row * add_width : NULL, y + row * width);
         tile.x += count * inputs, tile.ahead += inputs * tile.stride;
     }
 }
@@ -95,8 +96,18 @@ void team_linear(const Linear *linear, const float *x, int64_t rows, const float
     for (int64_t task = 0; task < blocks * panels; task++) {
         int64_t row = task / panels * block_rows;
         run_panel(linear, task % panels, x + row * linear->inputs, least(block_rows, rows - row),
-                  add ? add + row * add_width : NULL, y + row * linear->outputs);
+                  add ? add + row * add_width : NULL, y + row * linear->outputs, linear->outputs);
     }
+}
+
+void add_update(const Update *update, const float *x, int64_t rows, float *y, int64_t width) {
+    int64_t rank = update->down->outputs;
+    float narrow[rows * rank];
+    for (int64_t panel = 0; panel < pieces(rank, 2 * LANES); panel++)
+        run_panel(update->down, panel, x, rows, NULL, narrow, rank);
+    y += update->column;
+    for (int64_t panel = 0; panel < pieces(update->up->outputs, 2 * LANES); panel++)
+        run_panel(update->up, panel, narrow, rows, y, y, width);
 }
 
 EXPORT void linear(const Linear *linear, const float *x, int64_t rows, float *y) {

@@ -14,13 +14,15 @@ class TailraceError(RuntimeError):
 class RequestError(TailraceError):
     """One request or call failed; the worker lives on. `code` says whether a retry can help."""
 
+    row: int | None = None  # Its place among the inputs of `generate` or `generate_iter`.
+
     def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
         super().__init__(message)
         self.code = code
 
     def __reduce__(self) -> tuple[Any, ...]:
         # StatusCode values hold C objects, which a multiprocessing pool could not send back.
-        return _request_error, (str(self), self.code.name)
+        return _request_error, (str(self), self.code.name), {"row": self.row}
 
 
 def _request_error(message: str, code: str) -> RequestError:

@@ -16,15 +16,14 @@ from functools import partial
 from typing import Any, Protocol
 
 from tailrace_rpc.errors import EngineDeadError, TailraceError
-from tailrace_rpc.limits import INDEX_BITS, MAX_N
-from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_CANCELLED, Finish, GenerateRequest, Logprobs, PostprocResult
+from tailrace_rpc.limits import INDEX_BITS, ITEM_BYTES, MAX_LOGPROBS, MAX_N
+from tailrace_rpc.logprobs import LogprobTable
+from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_CANCELLED, Finish, GenerateRequest, PostprocResult
 
 # A future for a coroutine, or a function that must not block. Each is woken once.
 Waiter = asyncio.Future[None] | Callable[[], object]
 # Each waiter raises an exception of its own: a shared one would collect every caller's frames.
 ErrorFactory = Callable[[], TailraceError]
-
-_ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
 class Memory(Protocol):
@@ -36,10 +35,10 @@ class Matrix:
     """Room for up to `max_rows` rows of logits."""
 
     def __init__(self, allocate: Callable[[int], Memory], max_rows: int, columns: int, dtype: str) -> None:
-        if dtype not in _ITEM_BYTES:
+        if dtype not in ITEM_BYTES:
             raise ValueError(f"logits cannot have the type {dtype!r}")
         self.max_rows, self.columns, self.dtype = max_rows, columns, dtype
-        self.row_bytes = columns * _ITEM_BYTES[dtype]
+        self.row_bytes = columns * ITEM_BYTES[dtype]
         self.memory = allocate(max_rows * self.row_bytes)
         self.tensor: Any = None  # The latest that the SDK has made of it.
 
@@ -50,32 +49,32 @@ class Track:
     __slots__ = (
         "finish",
         "logits",
+        "logits_dtype",
         "logprobs",
         "on_news",
         "prompt_logprobs",
         "results",
         "texts",
         "tokens",
-        "wants_logits",
     )
 
-    def __init__(self, on_news: list[Waiter], wants_logits: bool) -> None:
-        self.wants_logits = wants_logits
+    def __init__(self, on_news: list[Waiter], logits_dtype: str) -> None:
+        self.logits_dtype = logits_dtype  # Empty unless they were asked for.
         self.on_news = on_news  # Its request's list.
         self.tokens: list[int] = []
         self.texts: list[str] = []
         self.results: list[PostprocResult] = []
-        self.logprobs: Logprobs | None = None
-        self.prompt_logprobs: Logprobs | None = None
+        self.logprobs: LogprobTable | None = None
+        self.prompt_logprobs: LogprobTable | None = None
         self.logits: Matrix | None = None
         self.finish: Finish | None = None
 
     def add_result(self, result: PostprocResult) -> None:
         self.results.append(copy.deepcopy(result))  # The original would keep its whole frame alive.
 
-    def add_scores(self, rows: Logprobs, *, prompt: bool) -> None:
+    def add_scores(self, rows: bytes, *, prompt: bool) -> None:
         if (own := self.prompt_logprobs if prompt else self.logprobs) is not None:
-            own.MergeFrom(rows)
+            own.add(rows)
 
 
 class RequestState:
@@ -88,14 +87,15 @@ class RequestState:
         self.prompt_token_ids = list(request.prompt_token_ids.ids)
         self.on_news: list[Waiter] = []
         self.on_done: list[Waiter] = []
-        # An `n` out of range is the worker's to refuse.
+        # Options out of range are the worker's to refuse.
+        dtype = params.logits_dtype if params.logits_dtype in ITEM_BYTES else "float32"
         self.tracks = [
-            Track(self.on_news, params.return_generation_logits)
+            Track(self.on_news, dtype if params.return_generation_logits else "")
             for _ in range(params.n if 0 < params.n <= MAX_N else 1)
         ]
         for name in ("logprobs", "prompt_logprobs"):
             for track in self.tracks if params.HasField(name) else ():
-                setattr(track, name, Logprobs())
+                setattr(track, name, LogprobTable(min(max(getattr(params, name), 0), MAX_LOGPROBS)))
         self.unfinished = len(self.tracks)
         self.sender: int | None = None  # Known once the worker has accepted it.
         self.cached_tokens: int | None = None  # Known once the prompt has been computed.

@@ -13,6 +13,10 @@ INDEX_BITS = 8
 MAX_N = 1 << INDEX_BITS
 REQUEST_BITS = 40
 
+ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}  # The types that logits can have.
+
+HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
+
 MAX_WAIT_SECONDS = 3600
 
 

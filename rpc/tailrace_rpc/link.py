@@ -188,6 +188,10 @@ class Link:
             state.context_logits = self._matrix(accepted.context_logits)
         for track, region in zip(state.tracks, accepted.generation_logits, strict=False):
             track.logits = self._matrix(region)
+        for track, region in zip(state.tracks, accepted.prompt_logprobs, strict=False):
+            assert track.prompt_logprobs is not None
+            size = region.rows * track.prompt_logprobs.type.itemsize
+            track.prompt_logprobs.point_at(self._arena.lease(region.offset, size).view(size))
 
     def _matrix(self, region: Region) -> Matrix:
         return Matrix(partial(self._arena.lease, region.offset), region.rows, region.columns, region.dtype)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tailrace_rpc.wire import Logprob
+from tailrace_rpc.logprobs import Logprob
 
 
 @dataclass(slots=True)

@@ -7,6 +7,7 @@ import ipaddress
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from contextvars import ContextVar
 from typing import Any
 
 import grpc
@@ -20,13 +21,15 @@ from tailrace_rpc.channel import FROM_WORKER, KEEPALIVE
 from tailrace_rpc.errors import EngineDeadError, RequestError, TailraceError, describe
 from tailrace_rpc.limits import MAX_PROMPT_BYTES
 from tailrace_rpc.methods import SERVICES, Method
-from tailrace_rpc.signing import Verifier
+from tailrace_rpc.signing import Grant, Verifier
 
 logger = logging.getLogger("tailrace.server")
 
 Context = grpc.aio.ServicerContext[Any, Any]
 # A coroutine function for a unary method, an async generator function for a streaming one.
 Handler = Callable[[Any], Awaitable[Message] | AsyncGenerator[Message, None]]
+
+caller: ContextVar[Grant] = ContextVar("caller")  # Within a handler: what its call's credential allows.
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Otherwise two servers bind one port with no error.
@@ -119,6 +122,7 @@ def _guard(
         header = next((value for name, value in context.invocation_metadata() or () if name == "authorization"), None)
         grant = verifier.verify(header if isinstance(header, str) else None, method.path, body, time.time())
         grant.require(method.scope)
+        caller.set(grant)
         try:
             request: Message = method.request.FromString(body)
         except DecodeError:

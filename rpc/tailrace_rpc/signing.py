@@ -45,6 +45,10 @@ class Grant:
     scopes: tuple[str, ...]
     signed_call: bool
 
+    @property
+    def is_admin(self) -> bool:
+        return "admin" in self.scopes and self.signed_call
+
     def require(self, scope: str | None) -> None:
         """None stands for any scope."""
         if scope is not None and scope not in self.scopes:

@@ -1,7 +1,6 @@
 """Values on the wire, as Python sees them."""
 
 import json
-from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.message import Message
@@ -14,7 +13,6 @@ from tailrace_rpc.v1.inference_pb2 import (
     FINISH_REASON_NOT_FINISHED,
     FINISH_REASON_STOP,
     Finish,
-    Logprobs,
     PostprocResult,
 )
 
@@ -46,32 +44,3 @@ def unpack_result(result: PostprocResult) -> Any:
     if result.HasField("json"):
         return json.loads(result.json)
     return result.text if result.HasField("text") else result.data
-
-
-@dataclass(frozen=True, slots=True)
-class Logprob:
-    """A token's log-probability under the model, and its rank; 1 is the likeliest."""
-
-    logprob: float
-    rank: int
-
-
-def row_width(scores: Logprobs) -> int:
-    return len(scores.values) // max(len(scores.ranks), 1)
-
-
-def extend_rows(rows: list[dict[int, Logprob]], scores: Logprobs, count: int) -> None:
-    """Builds the first `count` rows, as far as `rows` lacks them."""
-    width = row_width(scores)
-    for row in range(len(rows), count):
-        actual, *top = scores.token_ids[row * width : (row + 1) * width]
-        value, *values = scores.values[row * width : (row + 1) * width]
-        entry = {token: Logprob(values[place], place + 1) for place, token in enumerate(top)}
-        entry.setdefault(actual, Logprob(value, scores.ranks[row]))
-        rows.append(entry)
-
-
-def slice_rows(scores: Logprobs, start: int, stop: int) -> Logprobs:
-    width = row_width(scores)
-    entries = slice(start * width, stop * width)
-    return Logprobs(token_ids=scores.token_ids[entries], values=scores.values[entries], ranks=scores.ranks[start:stop])

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tailrace import LLM, DisaggregatedParams, EngineDeadError, LoadError, RequestError, SamplingParams
+from tailrace import LLM, DisaggregatedParams, EngineDeadError, LoadError, LoRARequest, RequestError, SamplingParams
 from tailrace_executor.engine.launcher import Launch, find_launch
 from tests.helpers import GPT2, PYTHIA, SMOL, free_port, is_gone, scripted_llm, wait_until
 from tests.serving import need_tool, serving, tailrace, tiny_flags
@@ -40,6 +40,8 @@ def test_two_ranks_of_a_llama_with_grouped_heads(tmp_path):
         assert llm.get_totals()["preemptions"]
         with pytest.raises(RequestError, match="does not combine with tensor_parallel_size"):
             llm.generate([5], disaggregated_params=DisaggregatedParams("context_only"))
+        with pytest.raises(RequestError, match="lora_request does not combine with tensor_parallel_size"):
+            llm.generate([5], lora_request=LoRARequest("x", 1, model))
 
         ranks = [psutil.Process(pid) for pid in llm.info.pids]
         hosts = {each.laddr.ip for rank in ranks for each in rank.net_connections()}

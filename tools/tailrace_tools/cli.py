@@ -6,9 +6,12 @@ import click
 
 from tailrace import TailraceError
 from tailrace_tools import admin
+from tailrace_tools.bench.adapters import adapters
 from tailrace_tools.bench.compare import compare
+from tailrace_tools.bench.distill import distill
 from tailrace_tools.bench.postprocess import postprocess
 from tailrace_tools.bench.routing import routing
+from tailrace_tools.bench.scoring import scoring
 from tailrace_tools.bench.throughput import latency, throughput
 from tailrace_tools.bench.transfer import transfer
 from tailrace_tools.bench.transport import transport
@@ -57,5 +60,7 @@ def bench(context: click.Context, model: str | None) -> None:
 
 for command in (generate, serve, top, admin.key, admin.token, admin.init, admin.reset_cache, admin.shutdown):
     main.add_command(command)
-for command in (throughput, latency, dataset, compare, transport, transfer, postprocess, watchers, routing):
+for command in (throughput, latency, dataset, compare, distill, scoring, adapters):
+    bench.add_command(command)
+for command in (transport, transfer, postprocess, watchers, routing):
     bench.add_command(command)

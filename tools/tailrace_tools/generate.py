@@ -9,7 +9,7 @@ from typing import IO, Any
 
 import click
 
-from tailrace import LLM, EngineDeadError, RequestError, RequestOutput, SamplingParams
+from tailrace import LLM, EngineDeadError, LoRARequest, RequestError, RequestOutput, SamplingParams
 from tailrace_tools.datasets.rows import Row, read_rows
 from tailrace_tools.driver import Tally, check_outputs, conclude, drive
 from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH, start_llm, worker_flags
@@ -51,15 +51,17 @@ def generate(prompt: str | None, model: str, raw: bool, source: Path | None, out
     conclude(tally.problems, tally.interrupted)
 
 
-def _submit(llm: LLM, prompt: Any, params: SamplingParams, *, chat: bool, streaming: bool) -> RequestOutput:
+def _submit(
+    llm: LLM, prompt: Any, params: SamplingParams, adapter: LoRARequest | None, *, chat: bool, streaming: bool
+) -> RequestOutput:
     if chat and isinstance(prompt, str):
-        return llm.chat_async([{"role": "user", "content": prompt}], params, streaming=streaming)
-    return llm.generate_async(prompt, params, streaming=streaming)
+        return llm.chat_async([{"role": "user", "content": prompt}], params, lora_request=adapter, streaming=streaming)
+    return llm.generate_async(prompt, params, lora_request=adapter, streaming=streaming)
 
 
 def _stream(llm: LLM, prompt: str | None, params: SamplingParams, *, chat: bool) -> None:
     began, arrivals = time.perf_counter(), []
-    for step in _submit(llm, prompt, params, chat=chat, streaming=True):
+    for step in _submit(llm, prompt, params, None, chat=chat, streaming=True):
         arrivals.append((time.perf_counter() - began, step.outputs[0].length))
         click.echo(step.outputs[0].text_diff, nl=False)
     click.echo()
@@ -79,7 +81,9 @@ def _run_file(llm: LLM, rows: list[Row], params: SamplingParams, file: IO[str], 
     async def one(row: Row, start: float) -> None:
         own = replace(params, max_tokens=row.output_tokens)
         try:
-            (output,) = (await _submit(llm, row.prompt(info.vocab_size), own, chat=chat, streaming=False)).outputs
+            (output,) = (
+                await _submit(llm, row.prompt(info.vocab_size), own, row.lora_request, chat=chat, streaming=False)
+            ).outputs
         except (RequestError, EngineDeadError) as error:
             write(row, error=str(error))
             raise

@@ -11,9 +11,10 @@ import click
 
 from tailrace import LLM
 from tailrace._llm import worker_config
+from tailrace._params import adapters_by_name
 from tailrace_rpc.channel import Channel
 from tailrace_rpc.keys import KEY_FILE_VARIABLE, load_key
-from tailrace_rpc.v1.control_pb2 import KvCacheConfig, WorkerConfig
+from tailrace_rpc.v1.control_pb2 import KvCacheConfig, LoraConfig, WorkerConfig
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,7 +22,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 FILE_PATH = click.Path(dir_okay=False, path_type=Path)
 
-# One flag for each option of LLM and of KvCacheConfig. A flag that is not given leaves the worker's default.
+# One flag for each option of LLM and its configs. A flag that is not given leaves the worker's default.
 _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("tokenizer", str, "A tokenizer other than the model's."),
     ("skip_tokenizer_init", bool, "Load no tokenizer: token ids in, token ids out."),
@@ -55,6 +56,10 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("kv_events_endpoint", str, "Publish KV events in vLLM's format here, such as tcp://127.0.0.1:5557."),
     ("kv_events_replay_endpoint", str, "That publisher's replay socket."),
     ("kv_events_topic", str, "That publisher's topic."),
+    ("enable_lora", bool, "Take requests that name a LoRA adapter (the default)."),
+    ("max_lora_rank", int, "The highest rank of an adapter."),
+    ("max_loras", int, "Adapters in use at once."),
+    ("max_cpu_loras", int, "Adapters kept loaded."),
     ("transfer_backend", str, "What carries KV blocks between workers: torch or ucx."),
     ("transfer_host", str, "This host's address for other workers. KV blocks travel unencrypted."),
     ("transfer_timeout", float, "Seconds that a transfer waits for its peer."),
@@ -82,7 +87,9 @@ def worker_flags(command: F) -> F:
     custom = click.option(
         "--post-processor", "post_processors", multiple=True, metavar="NAME=MODULE:FUNCTION", help=about
     )
-    return apply(command, *(option(*entry) for entry in _WORKER_FLAGS), custom)
+    about = "An adapter that any client can pick by NAME. Repeat the flag for more."
+    adapters = click.option("--lora-dir", multiple=True, metavar="[NAME=]PATH", help=about)
+    return apply(command, *(option(*entry) for entry in _WORKER_FLAGS), custom, adapters)
 
 
 def llm_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -95,8 +102,15 @@ def llm_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
         given.setdefault("post_processors", {})[name] = reference
     if "kv_cache_max_tokens" in given:
         given["max_tokens"] = given.pop("kv_cache_max_tokens")
-    cache = {name: given.pop(name) for name in KvCacheConfig.DESCRIPTOR.fields_by_name if name in given}
-    return given | ({"kv_cache_config": cache} if cache else {})
+    for entry in flags["lora_dir"]:
+        name, equals, path = entry.partition("=")
+        for named in ({name: path} if equals and "/" not in name else adapters_by_name([entry])).items():
+            if given.setdefault("lora_dir", {}).setdefault(*named) != named[1]:
+                raise click.UsageError(f"--lora-dir gives two adapters the name {named[0]!r}; use NAME=PATH")
+    for option, message in (("kv_cache_config", KvCacheConfig), ("lora_config", LoraConfig)):
+        if fields := {name: given.pop(name) for name in message.DESCRIPTOR.fields_by_name if name in given}:
+            given[option] = fields
+    return given
 
 
 def config_from_flags(model: str, flags: Mapping[str, Any]) -> WorkerConfig:

@@ -4,11 +4,11 @@ from tailrace._batch import BatchError
 from tailrace._info import WorkerInfo
 from tailrace._llm import LLM
 from tailrace._monitor import Monitor
-from tailrace._params import DisaggregatedParams, KvCacheConfig, PostprocParams, SamplingParams
-from tailrace._results import CompletionOutput, RequestOutput
+from tailrace._params import DisaggregatedParams, KvCacheConfig, LoraConfig, LoRARequest, PostprocParams, SamplingParams
+from tailrace._results import CompletionOutput, LogprobTensors, RequestOutput
 from tailrace_rpc.errors import EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError
+from tailrace_rpc.logprobs import Logprob
 from tailrace_rpc.postproc import PostprocOutput, PostprocState
-from tailrace_rpc.wire import Logprob
 
 __all__ = [
     "LLM",
@@ -18,8 +18,11 @@ __all__ = [
     "EngineDeadError",
     "KeyFileError",
     "KvCacheConfig",
+    "LoRARequest",
     "LoadError",
     "Logprob",
+    "LogprobTensors",
+    "LoraConfig",
     "Monitor",
     "PostprocOutput",
     "PostprocParams",

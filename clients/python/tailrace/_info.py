@@ -29,6 +29,7 @@ class WorkerInfo:
     kv_events_endpoint: str
     kv_events_replay_endpoint: str
     post_processors: list[str]
+    adapters: list[str]
     versions: dict[str, str]
     limits: dict[str, float]
 
@@ -37,5 +38,5 @@ def describe_worker(info: control_pb2.WorkerInfo, transport: str, pids: list[int
     values = {field.name: getattr(info, field.name, None) for field in fields(WorkerInfo)}
     limits = {name: getattr(info.limits, name) for name in info.limits.DESCRIPTOR.fields_by_name}
     values.update(transport=transport, pids=list(pids), versions=dict(info.versions), limits=limits)
-    values.update(post_processors=list(info.post_processors))
+    values.update(post_processors=list(info.post_processors), adapters=list(info.adapters))
     return WorkerInfo(**values)  # type: ignore[arg-type]

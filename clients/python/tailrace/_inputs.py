@@ -1,16 +1,24 @@
 """From what a caller passes as a prompt to a GenerateRequest."""
 
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
 from typing import Any, NamedTuple, TypeVar
 
-from tailrace._params import DisaggregatedParams, PostprocParams, write_disaggregated_params, write_sampling_params
+from tailrace._params import (
+    DisaggregatedParams,
+    LoRARequest,
+    PostprocParams,
+    adapter_path,
+    write_disaggregated_params,
+    write_sampling_params,
+)
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
 from tailrace_rpc.wire import check_request_size
 
+_NONE_LEFT = object()
 T = TypeVar("T")
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -47,8 +55,17 @@ class Options(NamedTuple):
             if isinstance(value, list | tuple) and len(value) != count:
                 raise ValueError(f"{name} has {len(value)} entries for {count} inputs")
 
-    def of_row(self, row: int) -> "Options":
-        return Options(*(value[row] if isinstance(value, list | tuple) else value for value in self))
+    def with_rows(self, prompts: Iterable[Any]) -> Iterator[tuple[Any, "Options"]]:
+        each = {name: iter(value) for name, value in self._asdict().items() if _is_many(value)}
+        for row, prompt in enumerate(prompts):
+            own = {name: next(values, _NONE_LEFT) for name, values in each.items()}
+            for name in (name for name, value in own.items() if value is _NONE_LEFT):
+                raise ValueError(f"{name} has only {row} entries, and there are more inputs")
+            yield prompt, self._replace(**own) if own else self
+
+
+def _is_many(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
 def _checked(value: Any, kind: type[T]) -> T:
@@ -61,13 +78,19 @@ def build_request(prompt: Any, options: Options, streaming: bool) -> GenerateReq
     request, (params, lora, split, cache_salt, postproc) = GenerateRequest(), options
     if params is not None:
         write_sampling_params(params, request.sampling_params)
-    if lora is not None:
-        raise RequestError("lora_request is not supported")
     field = "postproc_params"
     try:
         if postproc is not None:
             chosen, name = request.postproc_params, _checked(postproc, PostprocParams).name
             chosen.name, chosen.args_json, chosen.streaming = name, json.dumps(postproc.args), streaming
+        field = "lora_request"
+        if lora is not None:
+            adapter, name = request.lora_request, _checked(lora, LoRARequest).lora_name
+            adapter.lora_name, adapter.lora_int_id, adapter.lora_path = (
+                name,
+                lora.lora_int_id,
+                adapter_path(lora.lora_path),
+            )
         field = "disaggregated_params"
         if split is not None:
             write_disaggregated_params(_checked(split, DisaggregatedParams), request.disaggregated_params)

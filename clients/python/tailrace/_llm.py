@@ -4,12 +4,12 @@ import contextlib
 import os
 import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Literal, Self, cast, overload
 
-from tailrace._batch import BatchError, run_rows
+from tailrace._batch import BatchError, run_rows, stream_rows
 from tailrace._info import WorkerInfo, describe_worker
 from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs
 from tailrace._launch import launch, reach
@@ -17,21 +17,25 @@ from tailrace._monitor import LogReader
 from tailrace._params import (
     DisaggregatedParams,
     KvCacheConfig,
+    LoraConfig,
+    LoRARequest,
     PostprocParams,
     SamplingParams,
+    adapters_by_name,
     function_reference,
     write_fields,
 )
 from tailrace._proxy import Proxy
 from tailrace._results import RequestOutput
+from tailrace_rpc.errors import RequestError
 from tailrace_rpc.keys import Key, StrPath, load_key
 from tailrace_rpc.ledger import RequestState
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
-from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 from tailrace_rpc.v1.telemetry_pb2 import Cursor
 
 EachParams = SamplingParams | Sequence[SamplingParams | None] | None
 EachPostproc = PostprocParams | Sequence[PostprocParams | None] | None
+EachLora = LoRARequest | Sequence[LoRARequest | None] | None
 EachSplit = DisaggregatedParams | Sequence[DisaggregatedParams | None] | None
 EachSalt = str | Sequence[str | None] | None
 
@@ -64,8 +68,8 @@ class LLM(LogReader):
         iter_stats_max_iterations: int | None = None,
         num_postprocess_workers: int = 0,
         postprocess_tokenizer_dir: StrPath | None = None,
-        enable_lora: bool = False,
-        lora_config: None = None,
+        enable_lora: bool = True,
+        lora_config: LoraConfig | Mapping[str, Any] | None = None,
         backend: str = "pytorch",
         device: Any = "auto",
         kernels: str = "auto",
@@ -87,9 +91,8 @@ class LLM(LogReader):
         lease_timeout: float | None = None,
     ) -> None:
         given = dict(locals())
-        for name, only in _FIXED_OPTIONS.items():
-            if given[name] != only:
-                raise ValueError(f"{name}={given[name]!r} is not supported; it can only be {only!r}")
+        if backend != "pytorch":
+            raise ValueError(f"backend={backend!r} is not supported; it can only be 'pytorch'")
         key = Key.generate() if key_file is None else load_key(key_file)
         with contextlib.ExitStack() as stack:
             if hasattr(tokenizer, "save_pretrained"):  # An object cannot travel, but its files can.
@@ -153,7 +156,7 @@ class LLM(LogReader):
         inputs: Prompt,
         sampling_params: EachParams = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: EachLora = None,
         disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
@@ -165,7 +168,7 @@ class LLM(LogReader):
         inputs: Sequence[Prompt],
         sampling_params: EachParams = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: EachLora = None,
         disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
@@ -176,7 +179,7 @@ class LLM(LogReader):
         inputs: Prompt | Sequence[Prompt],
         sampling_params: EachParams = None,
         use_tqdm: bool = True,
-        lora_request: None = None,
+        lora_request: EachLora = None,
         disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
@@ -189,11 +192,43 @@ class LLM(LogReader):
         rows, single = split_inputs(inputs)
         return self._run(rows, single, options, use_tqdm)
 
+    def generate_iter(
+        self,
+        inputs: Iterable[Prompt],
+        sampling_params: SamplingParams | Iterable[SamplingParams | None] | None = None,
+        *,
+        ordered: bool = True,
+        max_in_flight: int | None = None,
+        lora_request: LoRARequest | Iterable[LoRARequest | None] | None = None,
+        disaggregated_params: DisaggregatedParams | Iterable[DisaggregatedParams | None] | None = None,
+        cache_salt: str | Iterable[str | None] | None = None,
+        postproc_params: PostprocParams | Iterable[PostprocParams | None] | None = None,
+    ) -> Generator[RequestOutput | RequestError, None, None]:
+        """Yields each input's result or error, in order or as they finish. Both have the input's number as `row`.
+
+        The inputs may be endless: at most `max_in_flight` are read ahead, by default twice `max_batch_size`, and
+        fewer where their logits could pass `max_logits_bytes`. Closing the generator aborts those in flight.
+        """
+        if isinstance(inputs, str | bytes | Mapping):
+            raise TypeError("generate_iter takes an iterable of prompts, not one prompt")
+        if max_in_flight is not None and max_in_flight < 1:
+            raise ValueError(f"max_in_flight must be at least 1, not {max_in_flight}")
+        self._proxy.ledger.check_alive()
+        options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
+        if isinstance(inputs, Sequence):
+            options.check_rows(len(inputs))
+        rows, most = options.with_rows(iter(inputs)), max_in_flight or 2 * self._proxy.info.limits.max_batch_size
+
+        def outcomes(llm: LLM) -> Generator[RequestOutput | RequestError, None, None]:  # It keeps the LLM alive.
+            yield from stream_rows(llm._proxy, rows, ordered=ordered, most_rows=most, lazy=True)
+
+        return outcomes(self)
+
     def generate_async(
         self,
         inputs: Prompt,
         sampling_params: SamplingParams | None = None,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         disaggregated_params: DisaggregatedParams | None = None,
         cache_salt: str | None = None,
         streaming: bool = False,
@@ -212,7 +247,7 @@ class LLM(LogReader):
         *,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        lora_request: None = None,
+        lora_request: EachLora = None,
         disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
@@ -227,7 +262,7 @@ class LLM(LogReader):
         *,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        lora_request: None = None,
+        lora_request: EachLora = None,
         disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
@@ -241,7 +276,7 @@ class LLM(LogReader):
         *,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        lora_request: None = None,
+        lora_request: EachLora = None,
         disaggregated_params: EachSplit = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
@@ -260,7 +295,7 @@ class LLM(LogReader):
         *,
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-        lora_request: None = None,
+        lora_request: LoRARequest | None = None,
         disaggregated_params: DisaggregatedParams | None = None,
         cache_salt: str | None = None,
         streaming: bool = False,
@@ -294,23 +329,17 @@ class LLM(LogReader):
     ) -> RequestOutput | list[RequestOutput]:
         options.check_rows(len(rows))
         self._proxy.ledger.check_alive()
-
-        def build(row: int) -> GenerateRequest:
-            return build_request(rows[row], options.of_row(row), streaming=False)
-
-        results, errors = run_rows(self._proxy, len(rows), build, use_tqdm and not single)
+        results, errors = run_rows(self._proxy, len(rows), options.with_rows(rows), use_tqdm and not single)
         if errors:
             raise errors.pop(0) if single else BatchError(results, errors)
         outputs = cast(list[RequestOutput], results)
         return outputs[0] if single else outputs
 
 
-# Options of TensorRT-LLM's LLM that have one possible value here.
-_FIXED_OPTIONS: dict[str, Any] = {
-    "enable_lora": False,
-    "lora_config": None,
-    "backend": "pytorch",
-}
+def _as_fields(name: str, value: Any, kind: Any) -> dict[str, Any]:
+    if not isinstance(value := value or {}, kind | Mapping):
+        raise TypeError(f"{name} must be a tailrace.{kind.__name__} or a dict, not {type(value).__name__}")
+    return asdict(value if isinstance(value, kind) else kind(**value))
 
 
 def worker_config(options: Mapping[str, Any]) -> WorkerConfig:
@@ -319,11 +348,12 @@ def worker_config(options: Mapping[str, Any]) -> WorkerConfig:
     values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
     for name in ("dtype", "device"):  # These may be torch's own objects.
         values[name] = values[name] and str(values[name]).removeprefix("torch.")
-    cache = values.pop("kv_cache_config") or {}
-    if not isinstance(cache, KvCacheConfig | Mapping):
-        raise TypeError(f"kv_cache_config must be a tailrace.KvCacheConfig or a dict, not {type(cache).__name__}")
+    cache = _as_fields("kv_cache_config", values.pop("kv_cache_config"), KvCacheConfig)
+    lora = _as_fields("lora_config", values.pop("lora_config"), LoraConfig)
     functions = values.pop("post_processors") or {}
     config = WorkerConfig(post_processors={name: function_reference(name, each) for name, each in functions.items()})
     write_fields(config, values)
-    write_fields(config.kv_cache_config, asdict(cache if isinstance(cache, KvCacheConfig) else KvCacheConfig(**cache)))
+    write_fields(config.kv_cache_config, cache)
+    config.lora_config.lora_dir.update(adapters_by_name(lora.pop("lora_dir")))
+    write_fields(config.lora_config, lora)
     return config

@@ -1,14 +1,16 @@
 """The caller's options, and their messages. Ranges are the worker's to check, for every language alike."""
 
 import functools
+import os
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from google.protobuf.message import Message
 
 from tailrace_rpc.errors import RequestError
+from tailrace_rpc.keys import StrPath
 from tailrace_rpc.v1 import inference_pb2
 
 _NO_LIMIT = 2**31 - 1
@@ -41,6 +43,8 @@ class SamplingParams:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     truncate_prompt_tokens: int | None = None
+    prompt_logits_start: int | None = None
+    logits_dtype: Any = None
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     return_context_logits: bool = False
@@ -76,6 +80,44 @@ class PostprocParams:
 
     name: str
     args: Any = None
+
+
+@dataclass(frozen=True)
+class LoRARequest:
+    """Picks an adapter: by name among the worker's `lora_dir`, or with the admin scope by folder or Hugging Face name.
+
+    The worker tells adapters apart by their files, so `lora_int_id` is for the caller's own use.
+    """
+
+    lora_name: str
+    lora_int_id: int = 0
+    lora_path: StrPath = ""
+
+
+@dataclass(kw_only=True, slots=True)
+class LoraConfig:
+    """`lora_dir` has the adapters that any client may pick. In a list, each is named after its path's last part."""
+
+    lora_dir: Mapping[str, StrPath] | Sequence[StrPath] = ()
+    max_lora_rank: int | None = None
+    max_loras: int | None = None
+    max_cpu_loras: int | None = None
+
+
+def adapter_path(path: StrPath | None) -> str:
+    """The worker's current folder need not be the caller's."""
+    path = os.path.expanduser(path or "")
+    return os.path.abspath(path) if os.path.isdir(path) else path
+
+
+def adapters_by_name(lora_dir: Mapping[str, StrPath] | Sequence[StrPath] | None) -> dict[str, str]:
+    if isinstance(lora_dir, Mapping):
+        return {name: adapter_path(path) for name, path in lora_dir.items()}
+    paths = list(map(adapter_path, [lora_dir] if isinstance(lora_dir, str | os.PathLike) else lora_dir or ()))
+    named = {os.path.basename(path): path for path in paths}
+    if len(named) < len(set(paths)):
+        raise ValueError("two paths in lora_dir end alike; give it as a dict of names and paths")
+    return named
 
 
 @dataclass(slots=True)
@@ -142,6 +184,8 @@ def write_sampling_params(params: SamplingParams, message: inference_pb2.Samplin
     values = {name: value for name, default in _ON_THE_WIRE if (value := getattr(params, name)) is not default}
     if isinstance(params.stop, str):
         values["stop"] = [params.stop]
+    if params.logits_dtype is not None:  # It may be torch's own object.
+        values["logits_dtype"] = str(params.logits_dtype).removeprefix("torch.")
     if params.max_tokens is None:
         values["max_tokens"] = _NO_LIMIT
     for name in ("logprobs", "prompt_logprobs"):  # Older scripts pass True and False.

@@ -17,6 +17,7 @@ from tailrace_rpc.channel import FROM_WORKER, Channel
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.ledger import Ledger, Matrix, RequestState
 from tailrace_rpc.limits import INDEX_BITS
+from tailrace_rpc.logprobs import message_bytes
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest, GenerateResponse, LogitsShape
 
 _VERDICT_SECONDS = 3.0  # For the heartbeat stream to show whether a broken call means a dead worker.
@@ -132,11 +133,12 @@ class RemoteTransport:
             elif kind == "computed":
                 state.cached_tokens = response.computed.cached_tokens
             elif kind == "prompt_logprobs":
-                state.tracks[response.prompt_logprobs.index].add_scores(response.prompt_logprobs.rows, prompt=True)
+                rows = message_bytes(response.prompt_logprobs.rows)
+                state.tracks[response.prompt_logprobs.index].add_scores(rows, prompt=True)
             elif kind == "delta":
                 delta = response.delta
                 track = state.tracks[delta.index]
-                track.add_scores(delta.logprobs, prompt=False)
+                track.add_scores(message_bytes(delta.logprobs), prompt=False)
                 track.tokens += delta.token_ids
                 if delta.text:
                     track.texts.append(delta.text)

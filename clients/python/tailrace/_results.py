@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tailrace._params import DisaggregatedParams
 from tailrace_rpc.ledger import Ledger, Matrix, RequestState, Track, Waiter
-from tailrace_rpc.v1.inference_pb2 import Finish, Logprobs
-from tailrace_rpc.wire import FINISH_REASONS, Logprob, extend_rows, row_width, stop_reason, unpack_result
+from tailrace_rpc.logprobs import Logprob, LogprobRows
+from tailrace_rpc.v1.inference_pb2 import Finish
+from tailrace_rpc.wire import FINISH_REASONS, stop_reason, unpack_result
 
 if TYPE_CHECKING:
     import torch
@@ -47,6 +48,24 @@ def _tensor(matrix: Matrix, rows: int) -> "torch.Tensor":
     return tensor
 
 
+class LogprobTensors(NamedTuple):
+    """One row for each position. Ids and ranks are int32, logprobs float32; each tensor has memory of its own."""
+
+    token_ids: "torch.Tensor"  # [rows]: the actual tokens.
+    logprobs: "torch.Tensor"
+    ranks: "torch.Tensor"
+    top_token_ids: "torch.Tensor"  # [rows, k]: the likeliest, in falling order.
+    top_logprobs: "torch.Tensor"
+
+
+def _logprob_tensors(rows: LogprobRows) -> LogprobTensors:
+    import torch
+
+    ids, values = rows["token_ids"], rows["values"]
+    parts = (ids[:, 0], values[:, 0], rows["rank"], ids[:, 1:], values[:, 1:])
+    return LogprobTensors(*(torch.from_numpy(part.copy()) for part in parts))
+
+
 class CompletionOutput:
     """One of a request's `n` outputs. A `_diff` holds what the latest step of an iteration added."""
 
@@ -57,8 +76,6 @@ class CompletionOutput:
         self._frozen: _Mark | None = None
         self._before = _START
         self._split: DisaggregatedParams | None = None
-        self._logprobs: list[dict[int, Logprob]] = []
-        self._prompt_logprobs: list[dict[int, Logprob]] = []
 
     @property
     def text(self) -> str:
@@ -108,37 +125,49 @@ class CompletionOutput:
     @property
     def logprobs(self) -> list[dict[int, Logprob]] | None:
         """For each token, it and the likeliest ones. None unless asked for."""
-        return self._rows(self._logprobs, self._track.logprobs, 0, self.length)
+        table = self._track.logprobs
+        return None if table is None else table.dicts(0, self.length)
 
     @property
     def logprobs_diff(self) -> list[dict[int, Logprob]] | None:
-        return self._rows(self._logprobs, self._track.logprobs, self._before.tokens, self.length)
+        table = self._track.logprobs
+        return None if table is None else table.dicts(self._before.tokens, self.length)
+
+    @property
+    def logprob_tensors(self) -> LogprobTensors | None:
+        """`logprobs` without the dicts."""
+        table = self._track.logprobs
+        return None if table is None else _logprob_tensors(table.rows(0, self.length))
 
     @property
     def prompt_logprobs(self) -> list[dict[int, Logprob]] | None:
-        """Entry i scores prompt token i + 1, and the last entry the first generated token."""
-        scores = self._track.prompt_logprobs
-        return self._rows(self._prompt_logprobs, scores, 0, len(scores.ranks) if scores and self.length else 0)
+        """Entry i scores prompt token `prompt_logits_start` + i + 1, and the last entry the first generated token."""
+        table = self._track.prompt_logprobs
+        return None if table is None else table.dicts(0, len(table) if self.length else 0)
+
+    @property
+    def prompt_logprob_tensors(self) -> LogprobTensors | None:
+        """`prompt_logprobs` without the dicts."""
+        table = self._track.prompt_logprobs
+        return None if table is None else _logprob_tensors(table.rows(0, len(table) if self.length else 0))
 
     @property
     def cumulative_logprob(self) -> float | None:
         """The sum over the generated tokens. None unless `logprobs` was asked for."""
-        if (scores := self._track.logprobs) is None:
-            return None
-        with self._guard():
-            width = row_width(scores)
-            return math.fsum(scores.values[row * width] for row in range(self.length))
+        table = self._track.logprobs
+        return None if table is None else math.fsum(table.rows(0, self.length)["values"][:, 0].tolist())
 
     @property
     def generation_logits(self) -> "torch.Tensor | None":
         """[tokens, vocabulary], the caller's to keep and to change. None unless asked for."""
         if self._track.logits:
             return _tensor(self._track.logits, self.length)
-        if not self._track.wants_logits:
+        if not self._track.logits_dtype:
             return None
         import torch
 
-        return torch.empty(0, self._ledger.vocab_size)  # The worker has yet to take the request, or never did.
+        # The worker has yet to take the request, or never did.
+        return torch.empty(0, self._ledger.vocab_size, dtype=getattr(torch, self._track.logits_dtype))
 
     def __repr__(self) -> str:
         shown = f"text={self.text!r}, token_ids={self.token_ids}, finish_reason={self.finish_reason!r}"
@@ -153,18 +182,6 @@ class CompletionOutput:
         track = self._track
         return _Mark(len(track.tokens), len(track.texts), len(track.results), track.finish)
 
-    def _guard(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._ledger.inherited else self._ledger.lock
-
-    def _rows(
-        self, built: list[dict[int, Logprob]], scores: Logprobs | None, start: int, stop: int
-    ) -> list[dict[int, Logprob]] | None:
-        if scores is None:
-            return None
-        with self._guard():
-            extend_rows(built, scores, stop)
-        return built[start:stop]
-
 
 class RequestOutput:
     """A request, finished or not. Wait with `result()` or `await`; follow with `for` or `async for`.
@@ -174,6 +191,7 @@ class RequestOutput:
 
     def __init__(self, state: RequestState, ledger: Ledger, abort: Callable[[list[RequestState]], None]) -> None:
         self.outputs = [CompletionOutput(index, track, ledger) for index, track in enumerate(state.tracks)]
+        self.row: int | None = None  # Its place among the inputs of `generate` or `generate_iter`.
         self._state = state
         self._ledger = ledger
         self._abort = abort
@@ -210,7 +228,7 @@ class RequestOutput:
 
     @property
     def context_logits(self) -> "torch.Tensor | None":
-        """[prompt tokens, vocabulary]. None unless asked for, and until the prompt has been computed."""
+        """[prompt tokens from `prompt_logits_start` on, vocabulary]. None unless asked for, and until computed."""
         state = self._state
         if state.context_logits is None or state.cached_tokens is None:
             return None

@@ -1,6 +1,7 @@
 """The seam between the worker and whatever computes tokens. Importing it loads no torch."""
 
 from tailrace_executor.engine.api import (
+    AdapterSource,
     BlockMover,
     Engine,
     EngineContext,
@@ -12,8 +13,10 @@ from tailrace_executor.engine.api import (
     StepOutput,
     StepStats,
 )
+from tailrace_rpc.logprobs import logprob_rows
 
 __all__ = [
+    "AdapterSource",
     "BlockMover",
     "Engine",
     "EngineContext",
@@ -24,4 +27,5 @@ __all__ = [
     "SequenceState",
     "StepOutput",
     "StepStats",
+    "logprob_rows",
 ]

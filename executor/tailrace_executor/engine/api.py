@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from tailrace_executor.engine.launcher import Launch
+from tailrace_rpc.logprobs import LogprobRows
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
-from tailrace_rpc.v1.inference_pb2 import Logprobs
 from tailrace_rpc.v1.telemetry_pb2 import KvCacheEvent
 
 
@@ -26,6 +26,8 @@ class EngineContext:
     trace: Callable[[str, Callable[..., Any]], Callable[..., Any]] | None = None
     # Ends the worker, for a cause found outside a step. Any thread may call it.
     fail: Callable[[str], None] = lambda cause: None
+    # Has the worker step again, after a step that was `blocked`. Any thread may call it.
+    wake: Callable[[], None] = lambda: None
     # Set where a launcher has started the other ranks already.
     launch: Launch | None = None
 
@@ -45,6 +47,7 @@ class EngineInfo:
     fused: bool = False
     other_pids: tuple[int, ...] = ()  # Of the ranks after 0.
     fingerprint: str = ""  # Of the model. Set only by an engine that is a `BlockMover`.
+    takes_adapters: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,9 +67,10 @@ class Sampling:
 
 
 class LogitsRows:
-    """Room in shared memory for rows of float32 logits, to be written once each, in order."""
+    """Room in shared memory for rows of logits, to be written once each, in order."""
 
-    def __init__(self, memory: memoryview, row_bytes: int) -> None:
+    def __init__(self, memory: memoryview, row_bytes: int, dtype: str = "float32") -> None:
+        self.dtype = dtype  # By torch's name.
         self._memory = memory
         self._row_bytes = row_bytes
         self.filled_bytes = 0
@@ -77,6 +81,11 @@ class LogitsRows:
         self.filled_bytes += count * self._row_bytes
         assert self.filled_bytes <= len(self._memory)
         return self._memory[start : self.filled_bytes]
+
+
+class AdapterSource(NamedTuple):
+    name: str
+    path: str  # A folder, or a Hugging Face name.
 
 
 @dataclass(slots=True)
@@ -94,6 +103,8 @@ class SequenceRequest:
     prompt_logprobs: int | None = None
     context_logits: LogitsRows | None = None
     generation_logits: LogitsRows | None = None
+    prompt_logits_start: int = 0  # The first position in `context_logits` and `prompt_logprobs`.
+    adapter: AdapterSource | None = None  # Only for an engine that `takes_adapters`.
     # These two are for a `BlockMover` alone.
     keep_blocks: bool = False  # Once it has finished, its blocks stay until it is aborted.
     first_token: int | None = None  # Another engine has computed the prompt, and chosen this token.
@@ -140,13 +151,14 @@ class StepOutput:
     # In the step of its last: the token from end_token_ids that ended it, or None at max_tokens.
     finished: dict[int, int | None] = field(default_factory=dict)
     failed: dict[int, BaseException] = field(default_factory=dict)
-    logprobs: dict[int, Logprobs] = field(default_factory=dict)
-    prompt_logprobs: dict[int, Logprobs] = field(default_factory=dict)
+    # New rows, made by `logprob_rows`.
+    logprobs: dict[int, LogprobRows] = field(default_factory=dict)
+    prompt_logprobs: dict[int, LogprobRows] = field(default_factory=dict)
     kv_events: list[KvCacheEvent] = field(default_factory=list)  # The worker numbers them.
     stats: StepStats = field(default_factory=StepStats)
     # Those with a `first_token` that now have room for their prompts: the first position that each lacks.
     wanted: dict[int, int] = field(default_factory=dict)
-    blocked: bool = False  # No step can do anything until some other call has been made.
+    blocked: bool = False  # No step can do anything until some other call has been made, or `wake`.
 
 
 class Engine(Protocol):

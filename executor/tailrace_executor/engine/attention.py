@@ -1,7 +1,7 @@
 """Causal attention over a paged KV cache, for sequences packed end to end, in plain torch: the kernels' reference."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,12 +20,21 @@ class Span(NamedTuple):
     blocks: list[int]
 
 
+class Adapted(NamedTuple):
+    """Rows `start` up to `stop` of a step run with an adapter."""
+
+    weights: Any  # As the route has packed them.
+    start: int
+    stop: int
+
+
 class Packed(NamedTuple):
     """A step's sequences end to end. Logits are wanted for `rows`, which rise."""
 
     tokens: list[int]
     spans: list[Span]
     rows: list[int]
+    adapted: Sequence[Adapted] = ()
 
     def positions(self) -> list[int]:
         return [position for span in self.spans for position in range(span.start, span.stop)]

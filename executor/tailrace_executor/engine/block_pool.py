@@ -27,8 +27,12 @@ class BlockTable:
         self.blocks: list[int] = []
         self.digests: list[bytes] = []
         self.salt_digest = hashlib.sha256(salt.encode()).hexdigest() if salt else ""
+        self.adapter = ""  # Set before any digest is made.
         self.cached = 0  # How many of `blocks` are cached.
         self.epoch = 0  # The pool's, when the blocks were taken.
+
+    def root(self) -> bytes:
+        return hashlib.sha256(f"root/{self.salt_digest}/{self.adapter}".encode()).digest()
 
 
 class BlockPool:
@@ -106,7 +110,7 @@ class BlockPool:
             self._block_of[digest], self._digest_of[block] = block, digest
             if event is None:
                 self._events.append(event := KvCacheEvent())
-                event.stored.salt_digest = table.salt_digest
+                event.stored.salt_digest, event.stored.adapter = table.salt_digest, table.adapter
                 if index:
                     event.stored.parent_hash = wire_hash(table.digests[index - 1])
             event.stored.blocks.add(block_hash=wire_hash(digest), token_ids=tokens[index * size : (index + 1) * size])
@@ -139,7 +143,7 @@ class BlockPool:
     def _hash(self, table: BlockTable, tokens: Sequence[int], count: int) -> None:
         size = self.tokens_per_block
         for index in range(len(table.digests), count):
-            parent = table.digests[-1] if index else hashlib.sha256(f"root/{table.salt_digest}".encode()).digest()
+            parent = table.digests[-1] if index else table.root()
             block = array("i", tokens[index * size : (index + 1) * size])
             table.digests.append(hashlib.sha256(parent + block.tobytes()).digest())
 

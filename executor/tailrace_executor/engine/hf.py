@@ -107,6 +107,15 @@ class Checkpoint:
         head = self.outline.get_output_embeddings().weight.numel()
         return sum(sizes) - head, head
 
+    def adaptable_linears(self) -> dict[str, tuple[int, int]]:
+        """The outputs and inputs of each linear layer that sees every row of a step."""
+        head = self.outline.get_output_embeddings()
+        return {
+            name: (len(weight := _weights(module).weight), weight.shape[1])
+            for name, module in self.outline.named_modules()
+            if type(module) in _LINEARS and module is not head and ".experts." not in name
+        }
+
     def refusal(self, reason: str) -> LoadError:
         return LoadError(f"{self._config.model!r} has the unsupported architecture {self.model_type!r}: {reason}")
 
@@ -168,6 +177,14 @@ class LlamaLayer(NamedTuple):
     down: Weights
     norms: list[Tensor | None]  # Before attention, before the MLP, of each query head, of each key head.
     epsilon: float
+
+
+# A layer's linears, in the order of `qkv`, `out`, `gate_up` and `down`.
+_LLAMA_LINEARS = (*(f"self_attn.{each}_proj" for each in "qkvo"), "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj")
+
+
+def llama_linear_names(layer: int) -> list[str]:
+    return [f"model.layers.{layer}.{name}" for name in _LLAMA_LINEARS]
 
 
 class LlamaParts(NamedTuple):

@@ -4,20 +4,20 @@ import functools
 import gc
 import importlib.util
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from tailrace_executor.engine import hf, sharding, sizing
-from tailrace_executor.engine.attention import Forward, KvCache, LayerShape, Packed, PagedAttention, Span
+from tailrace_executor.engine.attention import KvCache, LayerShape, PagedAttention
 from tailrace_executor.engine.group import Group, Place
 from tailrace_executor.engine.kernels import library
 from tailrace_executor.engine.kernels.attention import KernelAttention
 from tailrace_executor.engine.kernels.decoder import FusedDecoder
 from tailrace_executor.engine.kernels.linear import PackedLinear
 from tailrace_executor.engine.model_check import Probe, check_config, check_layers
+from tailrace_executor.engine.stock_route import MakeAttention, StockRoute
 from tailrace_executor.memory import release_free_memory
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
@@ -27,7 +27,7 @@ logger = logging.getLogger("tailrace.engine")
 
 @dataclass(frozen=True)
 class Runner:
-    forward: Forward
+    forward: FusedDecoder | StockRoute
     cache: KvCache
     kernels: str
     dtype: torch.dtype
@@ -112,8 +112,8 @@ def _pick_kernels(asked: str, dtype: torch.dtype, device: torch.device) -> str:
     return asked
 
 
-def _route(model: hf.Model, shapes: list[LayerShape], kernels: str, group: Group | None) -> Forward:
-    attention: Callable[[KvCache, Sequence[Span], Callable[[], None]], hf.Attend] = PagedAttention
+def _route(model: hf.Model, shapes: list[LayerShape], kernels: str, group: Group | None) -> FusedDecoder | StockRoute:
+    attention: MakeAttention = PagedAttention
     if kernels == "triton":
         from tailrace_executor.engine.kernels.triton_attention import TritonAttention
 
@@ -124,8 +124,4 @@ def _route(model: hf.Model, shapes: list[LayerShape], kernels: str, group: Group
             return FusedDecoder(build, parts, shapes, group)
         model.replace_linears(lambda weights: PackedLinear(build, *weights))
         attention = functools.partial(KernelAttention, build)
-
-    def forward(cache: KvCache, packed: Packed, progress: Callable[[], None]) -> Tensor:
-        return model.forward(packed.tokens, packed.positions(), packed.rows, attention(cache, packed.spans, progress))
-
-    return forward
+    return StockRoute(model, attention)

@@ -1,4 +1,4 @@
-"""Batched sampling and logprobs, on [sequences, vocabulary] float32 logits.
+"""Batched sampling, on [sequences, vocabulary] float32 logits.
 
 Order, as in transformers: penalties and bans, temperature, top-k, top-p, min-p. Tokens tied with the
 last one kept are kept too.
@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.api import SequenceRequest
-from tailrace_rpc.v1.inference_pb2 import Logprobs
 
 NO_TOKEN = -1  # For a row with a NaN, or with nothing left to choose.
 
@@ -61,24 +60,6 @@ def sample(logits: Tensor, states: list[SamplerState]) -> list[int]:
         tokens[drawing] = _draw(_truncate(weights, chosen), chosen)
     picked: list[int] = tokens.where(usable, NO_TOKEN).tolist()
     return [state.take(token) for state, token in zip(states, picked, strict=True)]
-
-
-def score(logits: Tensor, tokens: list[int], top: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: the actual token then the `top` likeliest, their logprobs, and the actual token's rank."""
-    actual = torch.tensor(tokens, device=logits.device)[:, None]
-    ids = torch.cat([actual, logits.topk(top).indices], 1)
-    values = logits.gather(1, ids)
-    ranks = (logits > values[:, :1]).sum(1) + 1
-    return ids.cpu(), (values - logits.logsumexp(1, keepdim=True)).cpu(), ranks.cpu()
-
-
-def as_logprobs(scored: tuple[Tensor, Tensor, Tensor], rows: slice, top: int) -> Logprobs:
-    ids, values, ranks = scored
-    return Logprobs(
-        token_ids=ids[rows, : top + 1].flatten().tolist(),
-        values=values[rows, : top + 1].flatten().tolist(),
-        ranks=ranks[rows].tolist(),
-    )
 
 
 def _column(like: Tensor, values: list[float]) -> Tensor:

@@ -6,7 +6,9 @@ Blocks that are `kept` or `receiving` cannot be preempted, so all else may have 
 """
 
 from collections import OrderedDict
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from itertools import islice
 from typing import NamedTuple
 
@@ -26,11 +28,19 @@ class Sequence:
         self.cached_tokens: int | None = None  # None until it first runs.
         # The first position whose logits are still wanted. Nothing from there on may come from the cache.
         scores_prompt = request.context_logits is not None or request.prompt_logprobs is not None
-        self.next_row = 0 if scores_prompt else self.prompt_length - 1
+        self.next_row = request.prompt_logits_start if scores_prompt else self.prompt_length - 1
 
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+
+class Readiness(Enum):
+    """Whether a waiting sequence has its adapter."""
+
+    READY = auto()
+    NOT_YET = auto()  # Later sequences may pass it.
+    NO_ROOM = auto()  # None may, or it could wait for ever.
 
 
 class Chunk(NamedTuple):
@@ -68,6 +78,7 @@ class Scheduler:
         max_num_tokens: int,
         max_prompt_rows: int,
         chunked: bool = True,
+        prepare: Callable[[Sequence], Readiness] = lambda sequence: Readiness.READY,
     ) -> None:
         """`max_prompt_rows` bounds the prompt logits of a step, which take far more memory than tokens."""
         self.pool = pool
@@ -79,6 +90,7 @@ class Scheduler:
         self._max_num_tokens = max_num_tokens
         self._max_prompt_rows = max_prompt_rows
         self._chunked = chunked
+        self._prepare = prepare
 
     def add(self, request: SequenceRequest) -> None:
         self.waiting[request.id] = Sequence(request)
@@ -146,8 +158,10 @@ class Scheduler:
         under_way = {self._next_digest(chunk.sequence) for chunk in batch.chunks if not chunk.is_decode}
         room = self._max_batch_size - len(self.running) - len(self.receiving)
         for sequence in list(islice(self.waiting.values(), room)):
-            if not batch.token_budget:
+            if not batch.token_budget or (readiness := self._prepare(sequence)) is Readiness.NO_ROOM:
                 break
+            if readiness is Readiness.NOT_YET:
+                continue
             length = len(sequence.tokens)
             hits, missed = self.pool.match(sequence.table, sequence.tokens, sequence.next_row)
             if missed is not None and missed in under_way:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine import hf, ranks, sizing
+from tailrace_executor.engine.adapter_files import Base
+from tailrace_executor.engine.adapters import Adapters
 from tailrace_executor.engine.api import (
     EngineContext,
     EngineInfo,
@@ -17,7 +19,7 @@ from tailrace_executor.engine.api import (
     StepOutput,
     StepStats,
 )
-from tailrace_executor.engine.attention import Packed, Span
+from tailrace_executor.engine.attention import Adapted, Packed, Span
 from tailrace_executor.engine.block_pool import BlockPool
 from tailrace_executor.engine.runner import check_checkpoint, load_runner
 from tailrace_executor.engine.sampler import NO_TOKEN, SamplerState, sample
@@ -54,9 +56,10 @@ class TorchEngine:
         max_num_tokens = sizing.pick_max_num_tokens(config, device, max_seq_len)
         self._pool = BlockPool(num_blocks, block_size, config.kv_cache_config.enable_block_reuse)
         prompt_rows = max(_PROMPT_LOGITS_BYTES // (4 * runner.vocab_size), 1)
-        self._scheduler = Scheduler(
-            self._pool, config.max_batch_size, max_num_tokens, prompt_rows, config.enable_chunked_prefill
-        )
+        base = Base(config.model, checkpoint.adaptable_linears(), config.lora_config.max_lora_rank)
+        self._adapters = Adapters(config.lora_config, base, runner.forward.pack_adapter, context.wake)
+        budgets = (config.max_batch_size, max_num_tokens, prompt_rows)
+        self._scheduler = Scheduler(self._pool, *budgets, config.enable_chunked_prefill, self._adapters.prepare)
         self._samplers: dict[int, SamplerState] = {}
         # The logits of a prompt's last position travel with its blocks. These are leaving, and have arrived.
         self._kept_logits: dict[int, Tensor] = {}
@@ -78,6 +81,7 @@ class TorchEngine:
             fused=runner.fused,
             other_pids=tuple(self._group.pids[1:]) if self._group else (),
             fingerprint="" if self._group else runner.fingerprint,
+            takes_adapters=not self._group,
         )
 
     def add(self, request: SequenceRequest) -> None:
@@ -85,6 +89,7 @@ class TorchEngine:
 
     def abort(self, sequence_id: int) -> None:
         self._scheduler.remove(sequence_id)
+        self._adapters.release(sequence_id)
         for held in (self._samplers, self._kept_logits, self._received_logits):
             held.pop(sequence_id, None)
 
@@ -114,7 +119,11 @@ class TorchEngine:
     def step(self) -> StepOutput:
         batch = self._schedule()
         output = StepOutput(started=batch.started, wanted=batch.wanted, stats=_count(batch))
-        output.blocked = not (batch.chunks or batch.preempted or self._received_logits)
+        output.blocked = not (batch.chunks or batch.preempted or self._received_logits or self._adapters.failed)
+        for number, refusal in list(self._adapters.failed.items()):
+            output.failed[number] = refusal
+            self.abort(number)
+        batch.chunks.sort(key=lambda chunk: chunk.sequence.table.adapter)  # An adapter's rows go together.
         for number in batch.started:
             sequence = self._scheduler.running.get(number) or self._scheduler.receiving[number]
             self._samplers[number] = SamplerState(sequence.request)
@@ -172,11 +181,16 @@ class TorchEngine:
     def _forward(self, chunks: list[Chunk]) -> Tensor:
         tokens: list[int] = []
         rows: list[int] = []
+        adapted: list[Adapted] = []
         for sequence, start, stop, wanted in chunks:
+            if sequence.table.adapter:
+                weights = self._adapters.weights(sequence.request.id)
+                first = adapted.pop().start if adapted and adapted[-1].weights is weights else len(tokens)
+                adapted.append(Adapted(weights, first, len(tokens) + stop - start))
             tokens += sequence.tokens[start:stop]
             rows += range(len(tokens) - wanted, len(tokens))
         spans = [Span(chunk.start, chunk.stop, chunk.sequence.table.blocks) for chunk in chunks]
-        packed = Packed(tokens, spans, rows)
+        packed = Packed(tokens, spans, rows, adapted)
         if self._group:
             self._group.send_step(packed)
         return self._runner.forward(self._cache, packed, self._context.progress)

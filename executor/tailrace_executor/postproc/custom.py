@@ -11,9 +11,10 @@ from tailrace_executor.postproc.detokenizer import Vocabulary
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
 from tailrace_rpc.limits import PAGE_BYTES
+from tailrace_rpc.logprobs import LogprobTable
 from tailrace_rpc.postproc import PostprocOutput, PostprocState
-from tailrace_rpc.v1.inference_pb2 import Finish, Logprobs, PostprocResult
-from tailrace_rpc.wire import FINISH_REASONS, extend_rows, pack_result, stop_reason
+from tailrace_rpc.v1.inference_pb2 import Finish, PostprocResult
+from tailrace_rpc.wire import FINISH_REASONS, pack_result, stop_reason
 
 
 class Toolkit:
@@ -39,7 +40,7 @@ class CustomRequest:
         self._args = json.loads(job.custom.args_json or "null")
         self._state = PostprocState(job.prompt_length, job.n, job.custom.streaming)
         self._outputs = [PostprocOutput(index) for index in range(job.n)]
-        self.scores = [Logprobs() for _ in range(job.n)]
+        self.scores = [LogprobTable(job.top_logprobs) for _ in range(job.n)]
 
     def advance(self, index: int, tokens: list[int], text: str, finish: Finish | None) -> PostprocResult | None:
         """Raises whatever the function raises."""
@@ -52,8 +53,8 @@ class CustomRequest:
             output.finish_reason, output.stop_reason = FINISH_REASONS[finish.reason], stop_reason(finish)
         elif not self._state.streaming:
             return None
-        if self.scores[index].ranks:
-            extend_rows(output.logprobs, self.scores[index], len(output.token_ids))
+        if len(self.scores[index]):
+            output.logprobs += self.scores[index].dicts(len(output.logprobs), len(output.token_ids))
         value = self._function(output, self._tokenizer, self._args, self._state)
         result = None if value is None else pack_result(value)
         self._state.first_call, output.text_diff, output.token_ids_diff = False, "", []

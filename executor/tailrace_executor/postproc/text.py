@@ -70,7 +70,7 @@ class TextStage:
         failed = [failure.request_id for failure in frame.failures]
         for scores in frame.scores if self._has_custom else ():
             if (output := outputs.get(scores.output_id)) and output.custom and not scores.prompt:
-                output.custom.scores[scores.output_id % MAX_N].MergeFrom(scores.rows)
+                output.custom.scores[scores.output_id % MAX_N].add(scores.rows)
         numbers, ends = frame.token_outputs[:], {ending.output_id: ending for ending in frame.endings}
         last = {number: position for position, number in enumerate(numbers)} if ends else {}
         surplus = []

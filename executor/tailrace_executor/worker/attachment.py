@@ -13,7 +13,8 @@ from tailrace_rpc.descriptors import check_descriptors
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Region
 from tailrace_rpc.internal.v1.processes_pb2 import Order
 from tailrace_rpc.keys import Key
-from tailrace_rpc.limits import INDEX_BITS, REQUEST_BITS
+from tailrace_rpc.limits import INDEX_BITS, ITEM_BYTES, REQUEST_BITS
+from tailrace_rpc.logprobs import row_type
 from tailrace_rpc.pipes import AttachmentKeys, Receiver
 from tailrace_shm import ArenaWriter
 
@@ -60,6 +61,9 @@ class Request:
     arrived: float
     running: set[int] = field(default_factory=set)  # Its sequences that the engine has.
     regions: list[tuple[int, LogitsRows]] = field(default_factory=list)  # With their offsets.
+    context_logits: LogitsRows | None = None
+    generation_logits: list[LogitsRows] = field(default_factory=list)  # These two are by output, or empty.
+    prompt_logprobs: list[LogitsRows] = field(default_factory=list)
     prefilled: bool = False
     patient: bool = False  # Its tokens can wait in the outbox for a frame that goes anyway.
     lease: str = ""  # Once a context-only request has finished.
@@ -86,21 +90,38 @@ class Attachment:
         self.logits_bytes = 0  # Reserved for `requests`.
         self.last_request_id = 0
         self.is_gateway = False  # It stands for all Generate calls, and limits what each leaves unread itself.
+        self.is_admin = False
         self.early_aborts: set[int] = set()  # Above last_request_id: they overtook their requests.
         self.settled_regions: set[int] = set()  # The client's own, until it releases them.
 
     def reserve_logits(self, request: Request, columns: int, accepted: Accepted) -> None:
-        """Gives the request its regions, the context's first. Raises MemoryError with none reserved."""
+        """Gives the request its regions. Raises MemoryError with none reserved."""
         plan = request.plan
         self.logits_bytes += plan.logits_bytes
-        wanted: list[tuple[Region, int]] = [(accepted.context_logits, plan.context_rows)] if plan.context_rows else []
-        if plan.generation_rows:
-            wanted += [(accepted.generation_logits.add(), plan.generation_rows) for _ in range(plan.n)]
+
+        def reserve(region: Region, rows: int, row_bytes: int) -> LogitsRows:
+            region.offset, region.rows = self.arena.reserve(rows * row_bytes), rows
+            room = LogitsRows(self.arena.view(region.offset, rows * row_bytes), row_bytes, plan.logits_dtype)
+            request.regions.append((region.offset, room))
+            return room
+
+        def reserve_matrix(region: Region, rows: int) -> LogitsRows:
+            region.columns, region.dtype = columns, plan.logits_dtype
+            return reserve(region, rows, columns * ITEM_BYTES[plan.logits_dtype])
+
         try:
-            for region, rows in wanted:
-                offset = self.arena.reserve(rows * columns * 4)
-                request.regions.append((offset, LogitsRows(self.arena.view(offset, rows * columns * 4), columns * 4)))
-                region.offset, region.rows, region.columns, region.dtype = offset, rows, columns, "float32"
+            if plan.context_rows:
+                request.context_logits = reserve_matrix(accepted.context_logits, plan.context_rows)
+            for _ in range(plan.n):
+                if plan.generation_rows:
+                    request.generation_logits.append(
+                        reserve_matrix(accepted.generation_logits.add(), plan.generation_rows)
+                    )
+                if plan.logprob_rows:
+                    row_bytes = row_type(plan.prompt_logprobs or 0).itemsize
+                    request.prompt_logprobs.append(
+                        reserve(accepted.prompt_logprobs.add(), plan.logprob_rows, row_bytes)
+                    )
         except MemoryError:
             self.logits_bytes -= plan.logits_bytes
             while request.regions:

@@ -1,10 +1,12 @@
 """Checks a WorkerConfig, and fills in the defaults that depend on neither model nor device."""
 
 import math
+import os
 import re
 
 from tailrace_rpc.errors import LoadError
-from tailrace_rpc.v1.control_pb2 import KvCacheConfig, WorkerConfig
+from tailrace_rpc.limits import HUB_NAME
+from tailrace_rpc.v1.control_pb2 import KvCacheConfig, LoraConfig, WorkerConfig
 
 _DEFAULTS = WorkerConfig(
     dtype="auto",
@@ -23,6 +25,8 @@ _DEFAULTS = WorkerConfig(
     transfer_host="127.0.0.1",
     transfer_timeout=30,
     lease_timeout=120,
+    enable_lora=True,
+    lora_config=LoraConfig(max_lora_rank=64),
     kv_cache_config=KvCacheConfig(
         enable_block_reuse=True,
         free_gpu_memory_fraction=0.9,
@@ -33,6 +37,7 @@ _DEFAULTS = WorkerConfig(
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _MAY_BE_ZERO = {"event_buffer_max_size", "num_postprocess_workers"}
 _MAX_POSTPROCESS_WORKERS = 64
+_MAX_LORA_RANK = 1024
 
 
 def resolve_config(given: WorkerConfig) -> WorkerConfig:
@@ -41,7 +46,7 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
     config.MergeFrom(given)
     if not config.model:
         raise LoadError("model must name a Hugging Face model or a folder")
-    for field, value in [*config.ListFields(), *config.kv_cache_config.ListFields()]:
+    for field, value in [*config.ListFields(), *config.kv_cache_config.ListFields(), *config.lora_config.ListFields()]:
         if type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and field.name in _MAY_BE_ZERO)):
             least = "0 or more" if field.name in _MAY_BE_ZERO else "above 0"
             raise LoadError(f"{field.name} must be {least}, not {value}")
@@ -61,4 +66,22 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
         raise LoadError("enable_iter_req_stats needs enable_iter_perf_stats")
     if config.kv_events_endpoint and not config.kv_cache_config.event_buffer_max_size:
         raise LoadError("kv_events_endpoint needs KV events, and event_buffer_max_size is 0")
+    _resolve_adapters(config)
     return config
+
+
+def _resolve_adapters(config: WorkerConfig) -> None:
+    lora = config.lora_config
+    lora.max_loras = lora.max_loras or min(lora.max_cpu_loras or 8, 8)
+    lora.max_cpu_loras = lora.max_cpu_loras or min(2 * lora.max_loras, 2**31 - 1)
+    if lora.max_cpu_loras < lora.max_loras:
+        raise LoadError(f"max_cpu_loras must be at least max_loras ({lora.max_loras}), not {lora.max_cpu_loras}")
+    if lora.max_lora_rank > _MAX_LORA_RANK:
+        raise LoadError(f"max_lora_rank must be at most {_MAX_LORA_RANK}, not {lora.max_lora_rank}")
+    if lora.lora_dir and not config.enable_lora:
+        raise LoadError("lora_dir names adapters, but enable_lora is false")
+    if lora.lora_dir and config.tensor_parallel_size > 1:
+        raise LoadError("lora_dir does not combine with tensor_parallel_size above 1")
+    for name, path in lora.lora_dir.items():
+        if not name or not (os.path.isdir(path) or re.fullmatch(HUB_NAME, path)):
+            raise LoadError(f"lora_dir needs a name, and a folder or a Hugging Face name; it has {name!r}: {path!r}")

@@ -13,6 +13,7 @@ from tailrace_rpc.errors import RequestError
 from tailrace_rpc.keys import Key
 from tailrace_rpc.limits import heartbeat_period
 from tailrace_rpc.pipes import FRAME_VERSION, is_address
+from tailrace_rpc.server import caller
 from tailrace_rpc.v1 import control_pb2 as pb
 from tailrace_shm import offer_descriptor
 
@@ -83,6 +84,7 @@ class ControlService:
             raise RequestError("result_address must be an abstract Tailrace socket, and nonce 16 bytes")
         worker, loop = self._worker, self._worker.loop
         client = Attachment(loop.context, self._key, offer.result_address, offer.nonce)
+        client.is_admin = caller.get().is_admin
         attached.attachment_id, attached.request_address = client.id, client.pipe.address
         worker.mailbox.post(lambda: loop.attach(client, worker.from_any_thread(dropped.set_result)))
         try:

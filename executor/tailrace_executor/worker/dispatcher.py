@@ -21,22 +21,20 @@ from tailrace_executor.worker.stats import Stats
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, RequestFrame, Submission
 from tailrace_rpc.limits import INDEX_BITS, MAX_N, REQUEST_BITS
+from tailrace_rpc.logprobs import LogprobRows
 from tailrace_rpc.v1.inference_pb2 import (
     FINISH_REASON_CANCELLED,
     FINISH_REASON_LENGTH,
     FINISH_REASON_NOT_FINISHED,
     FINISH_REASON_STOP,
     Finish,
-    Logprobs,
 )
-from tailrace_rpc.wire import slice_rows
 
 logger = logging.getLogger("tailrace.worker")
 
 _CANCELLED = Finish(reason=FINISH_REASON_CANCELLED)
 _LENGTH = Finish(reason=FINISH_REASON_LENGTH)
 _STOP = Finish(reason=FINISH_REASON_STOP)
-_ROWS_AT_ONCE = 1024
 _MOST_WAITING_TOKENS = 256
 _MAX_ABORT_LEAD = 1 << 20  # How far above the last id seen an abort is remembered.
 
@@ -134,9 +132,7 @@ class Dispatcher:
                 post.frame(request.outbox).prefilled.add(request_id=request.id, cached_tokens=cached)
         for prompt, scores in ((True, step.prompt_logprobs), (False, step.logprobs)):
             for sequence_id, rows in scores.items():
-                for piece in _pieces(rows):
-                    frame = post.frame(running[sequence_id].outbox, bulk=8 * len(piece.values))
-                    frame.scores.add(output_id=sequence_id & OUTPUT_MASK, prompt=prompt, rows=piece)
+                self._route_logprobs(sequence_id, rows, prompt=prompt)
 
         self._route_tokens(step.ids, step.tokens)
 
@@ -153,6 +149,14 @@ class Dispatcher:
         self._stats.finished["error"] += len(step.failed)
         for request, error in failed.items():
             self.fail(request, error)
+
+    def _route_logprobs(self, sequence_id: int, rows: LogprobRows, *, prompt: bool) -> None:
+        request = self.running[sequence_id]
+        if prompt and request.prompt_logprobs:
+            request.prompt_logprobs[sequence_id % MAX_N].next_rows(len(rows))[:] = rows.tobytes()
+        else:
+            frame = self._post.frame(request.outbox, bulk=rows.nbytes)
+            frame.scores.add(output_id=sequence_id & OUTPUT_MASK, prompt=prompt, rows=rows.tobytes())
 
     def _route_tokens(self, ids: list[int], tokens: list[int]) -> None:
         assert len(ids) == len(tokens)
@@ -181,7 +185,7 @@ class Dispatcher:
                 who = "all Generate calls together have" if client.is_gateway else "this client has"
                 cause = f"{who} {self._max_queued} unfinished requests, which is max_queued_requests"
                 raise RequestError(cause, StatusCode.RESOURCE_EXHAUSTED)
-            plan = self._intake.plan(submission.request)
+            plan = self._intake.plan(submission.request, admin=client.is_admin)
         except Exception as error:
             if not isinstance(error, RequestError):
                 logger.exception("could not take a request")
@@ -229,7 +233,6 @@ class Dispatcher:
                 client.reserve_logits(request, self._engine.info.vocab_size, accepted)
             self._post.frame(request.outbox, bulk=4 * len(accepted.prompt_token_ids)).accepted.append(accepted)
             self._post.start_text(request.outbox, request.id, plan.text)
-            logits = [rows for _, rows in request.regions]
             for index in range(plan.n):
                 sequence = SequenceRequest(
                     id=client.number << CLIENT_SHIFT | request.id << INDEX_BITS | index,
@@ -241,8 +244,10 @@ class Dispatcher:
                     cache_salt=plan.cache_salt,
                     logprobs=plan.logprobs,
                     prompt_logprobs=plan.prompt_logprobs,
-                    context_logits=logits[0] if plan.context_rows and not index else None,
-                    generation_logits=logits[index - plan.n] if plan.generation_rows else None,
+                    context_logits=None if index else request.context_logits,
+                    generation_logits=request.generation_logits[index] if plan.generation_rows else None,
+                    prompt_logits_start=plan.prompt_logits_start,
+                    adapter=plan.adapter,
                     keep_blocks=plan.context_only,
                     first_token=plan.ticket.first_token if plan.ticket else None,
                 )
@@ -299,10 +304,3 @@ class Dispatcher:
             self._post.fail(client.outboxes[0], client.last_request_id + 1, error, following=lost - 1)
             client.last_request_id = last_id
             client.early_aborts = {request_id for request_id in client.early_aborts if request_id > last_id}
-
-
-def _pieces(rows: Logprobs) -> list[Logprobs]:
-    """An engine may hand over more rows at once than a frame holds."""
-    if len(rows.ranks) <= _ROWS_AT_ONCE:
-        return [rows]
-    return [slice_rows(rows, start, start + _ROWS_AT_ONCE) for start in range(0, len(rows.ranks), _ROWS_AT_ONCE)]

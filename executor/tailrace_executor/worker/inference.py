@@ -8,6 +8,7 @@ from collections.abc import AsyncGenerator
 from grpc import StatusCode
 
 from tailrace_executor.memory import format_bytes
+from tailrace_executor.worker.adapter_names import find_adapter
 from tailrace_executor.worker.attachment import Attachment
 from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.responses import Responder
@@ -18,6 +19,7 @@ from tailrace_rpc.ledger import Ledger, RequestState
 from tailrace_rpc.limits import heartbeat_period
 from tailrace_rpc.link import Link
 from tailrace_rpc.pipes import Receiver
+from tailrace_rpc.server import caller
 from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1 import inference_pb2 as pb
 from tailrace_rpc.wire import check_request_size
@@ -38,7 +40,7 @@ class _Gateway:
         check_descriptors("the worker")
         results = Receiver(loop.context)
         self._client = client = Attachment(loop.context, key, results.address, secrets.token_bytes(16))
-        client.is_gateway = True
+        client.is_gateway = client.is_admin = True  # Each call's own rights are checked as it comes.
         arena, tracer = (
             ArenaReader(os.dup(client.arena.descriptor)),
             Tracer(loop.loaded.info.tracing, collections=False),
@@ -98,6 +100,7 @@ class InferenceService:
         patience = worker.loop.loaded.config.stall_timeout
         if worker.ended.done() or worker.health.stalled_seconds >= patience:
             raise EngineDeadError("the worker is shutting down, or stuck")
+        find_adapter(worker.loop.loaded, request, admin=caller.get().is_admin)
         if self._gateway is None or self._gateway.ledger.death:
             self._gateway = _Gateway(worker, self._key)
         gateway, state = self._gateway, RequestState(request, streaming=True)

@@ -8,18 +8,21 @@ from typing import Any
 
 from grpc import StatusCode
 
-from tailrace_executor.engine import Sampling
+from tailrace_executor.engine import AdapterSource, Sampling
 from tailrace_executor.memory import format_bytes
+from tailrace_executor.worker.adapter_names import find_adapter
 from tailrace_executor.worker.loader import Loaded
 from tailrace_executor.worker.tickets import Tickets
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
 from tailrace_rpc.internal.v1.ticket_pb2 import Ticket
-from tailrace_rpc.limits import MAX_LOGPROBS, MAX_N, MAX_STOP_BYTES, MAX_STOP_STRINGS
+from tailrace_rpc.limits import ITEM_BYTES, MAX_LOGPROBS, MAX_N, MAX_STOP_BYTES, MAX_STOP_STRINGS
+from tailrace_rpc.logprobs import row_type
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
 from tailrace_rpc.wire import check_request_size
 
 _DEFAULT_MAX_TOKENS = 32
+_LARGE_LOGPROBS_BYTES = 64 << 10  # Fewer cost less in a frame than in a region of their own.
 
 
 @dataclass(slots=True)
@@ -36,16 +39,21 @@ class Plan:
     cache_salt: str
     logprobs: int | None
     prompt_logprobs: int | None
-    context_rows: int  # Rows of logits to reserve; 0 where none are asked for.
+    prompt_logits_start: int
+    context_rows: int  # Rows to reserve in the arena; 0 where none go there.
     generation_rows: int
+    logprob_rows: int
+    logits_dtype: str
     logits_bytes: int
     text: TextJob | None
     context_only: bool
     ticket: Ticket | None
+    adapter: AdapterSource | None
 
 
 class Intake:
     def __init__(self, loaded: Loaded, tickets: Tickets) -> None:
+        self._loaded = loaded
         self._tickets = tickets
         self._tokenizer = loaded.tokenizer
         self._has_decoder = loaded.decoder is not None
@@ -82,8 +90,9 @@ class Intake:
             "truncate_prompt_tokens": (1, math.inf),
         }
 
-    def plan(self, request: GenerateRequest) -> Plan:
+    def plan(self, request: GenerateRequest, *, admin: bool) -> Plan:
         check_request_size(request)
+        adapter = find_adapter(self._loaded, request, admin=admin)
         given: dict[str, Any] = {field.name: value for field, value in request.sampling_params.ListFields()}
         self._check_options(given)
         prompt = self.tokenize(
@@ -103,12 +112,16 @@ class Intake:
         stop_token_ids = frozenset(given.get("stop_token_ids", ()))
         model_ends = (given["end_id"],) if "end_id" in given else self._model.end_token_ids
         end_token_ids = stop_token_ids.union(() if "ignore_eos" in given else model_ends)
-        context_rows = len(prompt) if "return_context_logits" in given else 0
+        start, dtype = _prompt_logits_start(given, len(prompt)), given.get("logits_dtype", "float32")
+        context_rows = len(prompt) - start if "return_context_logits" in given else 0
         generation_rows = max_tokens if "return_generation_logits" in given else 0
-        logits_bytes = (context_rows + n * generation_rows) * self._model.vocab_size * 4
+        logits_bytes = (context_rows + n * generation_rows) * self._model.vocab_size * ITEM_BYTES[dtype]
+        logprob_bytes = (len(prompt) - start) * row_type(given.get("prompt_logprobs", 0)).itemsize
+        if large := "prompt_logprobs" in given and logprob_bytes >= _LARGE_LOGPROBS_BYTES:
+            logits_bytes += n * logprob_bytes
         if logits_bytes > self._max_logits_bytes:
             raise RequestError(
-                f"the request's logits may take {format_bytes(logits_bytes)}; "
+                f"the request's logits{' and logprobs' * large} may take {format_bytes(logits_bytes)}; "
                 f"max_logits_bytes is {format_bytes(self._max_logits_bytes)}",
                 StatusCode.RESOURCE_EXHAUSTED,
             )
@@ -125,7 +138,11 @@ class Intake:
             prompt_logprobs=given.get("prompt_logprobs"),
             context_rows=context_rows,
             generation_rows=generation_rows,
+            logprob_rows=len(prompt) - start if large else 0,
+            prompt_logits_start=start,
+            logits_dtype=dtype,
             logits_bytes=logits_bytes,
+            adapter=adapter,
             text=self._text_job(request, given, end_token_ids, len(prompt)),
             context_only=context_only,
             ticket=self._tickets.accept(ticket, prompt) if half == "generation_ticket" else None,
@@ -192,6 +209,8 @@ class Intake:
                 raise RequestError(f"{name} must be {allowed}, not {value}")
         if given.get("min_tokens", 0) > (max_tokens := given.get("max_tokens", _DEFAULT_MAX_TOKENS)):
             raise RequestError(f"min_tokens must be at most max_tokens ({max_tokens}), not {given['min_tokens']}")
+        if (dtype := given.get("logits_dtype", "float32")) not in ITEM_BYTES:
+            raise RequestError(f"logits_dtype must be one of {', '.join(ITEM_BYTES)}, not {dtype!r:.40}")
         for name in ("stop_token_ids", "bad_token_ids"):
             self._check_token_ids(name, given.get(name, ()))
         stops = given.get("stop", ())
@@ -234,6 +253,7 @@ class Intake:
             detokenize=detokenize,
             custom=custom,
             prompt_length=prompt_length,
+            top_logprobs=given.get("logprobs", 0),
             n=given.get("n", 1),
             stop=given.get("stop", ()),
             end_token_ids=end_token_ids,
@@ -253,6 +273,15 @@ def _sampling(given: dict[str, Any]) -> Sampling:
     if "bad_token_ids" in options:
         options["bad_token_ids"] = tuple(set(options["bad_token_ids"]))
     return Sampling(**options) if options else _GREEDY
+
+
+def _prompt_logits_start(given: dict[str, Any], length: int) -> int:
+    start: int = given.get("prompt_logits_start", 0)
+    if start and not given.keys() & {"return_context_logits", "prompt_logprobs"}:
+        raise RequestError("prompt_logits_start needs return_context_logits or prompt_logprobs")
+    if not -length <= start < length:
+        raise RequestError(f"prompt_logits_start must be from {-length} to {length - 1} for this prompt, not {start}")
+    return start % length
 
 
 def _json(name: str, text: str) -> Any:

@@ -46,6 +46,7 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
         has_chat_template=bool(tokenizer and tokenizer.has_chat_template),
         engine=config.engine,
         post_processors=sorted(config.post_processors),
+        adapters=sorted(config.lora_config.lora_dir),
         tracing=bool(config.trace),
         versions=model.versions,
         dtype=model.dtype,

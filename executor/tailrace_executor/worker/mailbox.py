@@ -17,6 +17,9 @@ class Mailbox:
     def post(self, call: Callable[[], object]) -> None:
         """An exception from `call` ends the worker."""
         self._calls.append(call)
+        self.wake()
+
+    def wake(self) -> None:
         os.eventfd_write(self.descriptor, 1)
 
     def ask(self, call: Callable[[], T]) -> Future[T]:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from tailrace_rpc.ledger import Ledger, Matrix, RequestState, Track
 from tailrace_rpc.limits import PAGE_BYTES
+from tailrace_rpc.logprobs import to_message
 from tailrace_rpc.v1 import inference_pb2 as pb
-from tailrace_rpc.wire import slice_rows
 
 _SENT = pb.PostprocResult()  # Takes the place of a result that need not be kept.
 _ROWS = 256  # Tokens, or rows of logprobs, in one message.
@@ -40,8 +40,7 @@ class Responder:
         """Roughly, and without logits, which are bounded when the request starts."""
         total = 0
         for track, sent in zip(self._state.tracks, self._sent, strict=True):
-            width = len(track.logprobs.values) // max(len(track.tokens), 1) if track.logprobs else 0
-            total += 8 * (1 + width) * (len(track.tokens) - sent.tokens)
+            total += (8 if track.logprobs is None else track.logprobs.type.itemsize) * (len(track.tokens) - sent.tokens)
             total += sum(result.ByteSize() for result in track.results[sent.results :])
         return total
 
@@ -82,7 +81,7 @@ class Responder:
     def _let_go(self) -> None:
         self._state.context_logits = None
         for track in self._state.tracks:
-            track.logits, track.logprobs, track.results = None, None, []
+            track.logits, track.logprobs, track.prompt_logprobs, track.results = None, None, None, []
 
     def _responses(
         self, marks: list[_Sent], accepted: bool, cached_tokens: int | None
@@ -99,7 +98,7 @@ class Responder:
             )
         if cached_tokens is not None and not self._computed:
             self._computed = True
-            yield from self._logits(None, 0, len(state.prompt_token_ids))
+            yield from self._logits(None, 0, state.context_logits.max_rows if state.context_logits else 0)
             yield pb.GenerateResponse(computed=pb.PromptComputed(cached_tokens=cached_tokens))
         for index, (track, sent, mark) in enumerate(zip(state.tracks, self._sent, marks, strict=True)):
             if mark != sent:
@@ -107,17 +106,17 @@ class Responder:
         self._sent = marks
 
     def _output(self, index: int, track: Track, sent: _Sent, mark: _Sent) -> Iterator[pb.GenerateResponse]:
-        if mark.tokens and not sent.tokens and (scores := track.prompt_logprobs) is not None:
-            for start in range(0, len(scores.ranks), _ROWS):
-                rows = self._rows(scores, start, start + _ROWS)
-                yield pb.GenerateResponse(prompt_logprobs=pb.PromptLogprobs(index=index, rows=rows))
+        for start in range(0, len(track.prompt_logprobs or ()), _ROWS) if mark.tokens and not sent.tokens else ():
+            assert track.prompt_logprobs is not None
+            rows = to_message(track.prompt_logprobs.rows(start, start + _ROWS))
+            yield pb.GenerateResponse(prompt_logprobs=pb.PromptLogprobs(index=index, rows=rows))
         yield from self._logits(index, sent.tokens, mark.tokens)
         texts = sent.texts
         for start in range(sent.tokens, mark.tokens, _ROWS) or [mark.tokens]:
             stop = min(start + _ROWS, mark.tokens)
             delta = pb.OutputDelta(index=index, token_ids=track.tokens[start:stop])
             if track.logprobs is not None:
-                delta.logprobs.CopyFrom(self._rows(track.logprobs, start, stop))
+                delta.logprobs.CopyFrom(to_message(track.logprobs.rows(start, stop)))
             # A piece of text takes a token or more, so the share of an earlier delta is at most this.
             last_text = mark.texts if stop == mark.tokens else max(texts, mark.texts - (mark.tokens - stop) - 1)
             delta.text, texts = "".join(track.texts[texts:last_text]), last_text
@@ -130,10 +129,6 @@ class Responder:
             if stop == mark.tokens and track.finish and mark.finish:
                 delta.finish.CopyFrom(track.finish)
             yield pb.GenerateResponse(delta=delta)
-
-    def _rows(self, scores: pb.Logprobs, start: int, stop: int) -> pb.Logprobs:
-        with self._ledger.lock:
-            return slice_rows(scores, start, stop)
 
     def _logits(self, index: int | None, first_row: int, stop_row: int) -> Iterator[pb.GenerateResponse]:
         """It holds no view across a yield, so that `abandon` frees the region."""

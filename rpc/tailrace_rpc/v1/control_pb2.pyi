@@ -112,6 +112,8 @@ class WorkerConfig(_message.Message):
     TRANSFER_TIMEOUT_FIELD_NUMBER: _builtins.int
     TRANSFER_TLS_CA_FIELD_NUMBER: _builtins.int
     LEASE_TIMEOUT_FIELD_NUMBER: _builtins.int
+    ENABLE_LORA_FIELD_NUMBER: _builtins.int
+    LORA_CONFIG_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A Hugging Face model name, or a folder on the worker's host. Required."""
     tokenizer: _builtins.str
@@ -184,6 +186,8 @@ class WorkerConfig(_message.Message):
     """A file of certificates to trust in context workers that serve TLS. Default: the system's."""
     lease_timeout: _builtins.float
     """Seconds for which the blocks of a context-only request wait to be pulled. Default: 120."""
+    enable_lora: _builtins.bool
+    """False refuses every request that names an adapter. Default: true."""
     @_builtins.property
     def kv_cache_config(self) -> Global___KvCacheConfig:
         """The KV cache."""
@@ -191,6 +195,10 @@ class WorkerConfig(_message.Message):
     @_builtins.property
     def post_processors(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Functions that requests can pick by name to make their own output, each as "module:function"."""
+
+    @_builtins.property
+    def lora_config(self) -> Global___LoraConfig:
+        """Adapters."""
 
     def __init__(
         self,
@@ -230,10 +238,12 @@ class WorkerConfig(_message.Message):
         transfer_timeout: _builtins.float | None = ...,
         transfer_tls_ca: _builtins.str | None = ...,
         lease_timeout: _builtins.float | None = ...,
+        enable_lora: _builtins.bool | None = ...,
+        lora_config: Global___LoraConfig | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
@@ -243,6 +253,8 @@ class WorkerConfig(_message.Message):
     _WhichOneofArgType__enable_chunked_prefill: _TypeAlias = _typing.Literal["_enable_chunked_prefill", b"_enable_chunked_prefill"]  # noqa: Y015
     _WhichOneofReturnType__enable_iter_perf_stats: _TypeAlias = _typing.Literal["enable_iter_perf_stats"]  # noqa: Y015
     _WhichOneofArgType__enable_iter_perf_stats: _TypeAlias = _typing.Literal["_enable_iter_perf_stats", b"_enable_iter_perf_stats"]  # noqa: Y015
+    _WhichOneofReturnType__enable_lora: _TypeAlias = _typing.Literal["enable_lora"]  # noqa: Y015
+    _WhichOneofArgType__enable_lora: _TypeAlias = _typing.Literal["_enable_lora", b"_enable_lora"]  # noqa: Y015
     _WhichOneofReturnType__engine: _TypeAlias = _typing.Literal["engine"]  # noqa: Y015
     _WhichOneofArgType__engine: _TypeAlias = _typing.Literal["_engine", b"_engine"]  # noqa: Y015
     _WhichOneofReturnType__iter_stats_max_iterations: _TypeAlias = _typing.Literal["iter_stats_max_iterations"]  # noqa: Y015
@@ -302,6 +314,8 @@ class WorkerConfig(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__enable_iter_perf_stats) -> _WhichOneofReturnType__enable_iter_perf_stats | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__enable_lora) -> _WhichOneofReturnType__enable_lora | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__engine) -> _WhichOneofReturnType__engine | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__iter_stats_max_iterations) -> _WhichOneofReturnType__iter_stats_max_iterations | None: ...
@@ -353,6 +367,73 @@ class WorkerConfig(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__transfer_tls_ca) -> _WhichOneofReturnType__transfer_tls_ca | None: ...
 
 Global___WorkerConfig: _TypeAlias = WorkerConfig  # noqa: Y015
+
+@_typing.final
+class LoraConfig(_message.Message):
+    """The adapters that any client may pick, and the limits on all."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    @_typing.final
+    class LoraDirEntry(_message.Message):
+        DESCRIPTOR: _descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: _builtins.int
+        VALUE_FIELD_NUMBER: _builtins.int
+        key: _builtins.str
+        value: _builtins.str
+        def __init__(
+            self,
+            *,
+            key: _builtins.str = ...,
+            value: _builtins.str = ...,
+        ) -> None: ...
+        _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+        def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+        _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "value", b"value"]  # noqa: Y015
+        def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+        def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+    LORA_DIR_FIELD_NUMBER: _builtins.int
+    MAX_LORA_RANK_FIELD_NUMBER: _builtins.int
+    MAX_LORAS_FIELD_NUMBER: _builtins.int
+    MAX_CPU_LORAS_FIELD_NUMBER: _builtins.int
+    max_lora_rank: _builtins.int
+    """The highest rank. Default: 64."""
+    max_loras: _builtins.int
+    """Most adapters in use at once; requests for others wait. Default: 8, or max_cpu_loras if that is less."""
+    max_cpu_loras: _builtins.int
+    """Most adapters kept loaded, those in use included. Default: twice max_loras."""
+    @_builtins.property
+    def lora_dir(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
+        """By name, a PEFT folder on the worker's host or a Hugging Face name. Each loads on first use."""
+
+    def __init__(
+        self,
+        *,
+        lora_dir: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        max_lora_rank: _builtins.int | None = ...,
+        max_loras: _builtins.int | None = ...,
+        max_cpu_loras: _builtins.int | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_max_cpu_loras", b"_max_cpu_loras", "_max_lora_rank", b"_max_lora_rank", "_max_loras", b"_max_loras", "max_cpu_loras", b"max_cpu_loras", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_cpu_loras", b"_max_cpu_loras", "_max_lora_rank", b"_max_lora_rank", "_max_loras", b"_max_loras", "lora_dir", b"lora_dir", "max_cpu_loras", b"max_cpu_loras", "max_lora_rank", b"max_lora_rank", "max_loras", b"max_loras"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__max_cpu_loras: _TypeAlias = _typing.Literal["max_cpu_loras"]  # noqa: Y015
+    _WhichOneofArgType__max_cpu_loras: _TypeAlias = _typing.Literal["_max_cpu_loras", b"_max_cpu_loras"]  # noqa: Y015
+    _WhichOneofReturnType__max_lora_rank: _TypeAlias = _typing.Literal["max_lora_rank"]  # noqa: Y015
+    _WhichOneofArgType__max_lora_rank: _TypeAlias = _typing.Literal["_max_lora_rank", b"_max_lora_rank"]  # noqa: Y015
+    _WhichOneofReturnType__max_loras: _TypeAlias = _typing.Literal["max_loras"]  # noqa: Y015
+    _WhichOneofArgType__max_loras: _TypeAlias = _typing.Literal["_max_loras", b"_max_loras"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_cpu_loras) -> _WhichOneofReturnType__max_cpu_loras | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_lora_rank) -> _WhichOneofReturnType__max_lora_rank | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_loras) -> _WhichOneofReturnType__max_loras | None: ...
+
+Global___LoraConfig: _TypeAlias = LoraConfig  # noqa: Y015
 
 @_typing.final
 class KvCacheConfig(_message.Message):
@@ -460,6 +541,7 @@ class WorkerInfo(_message.Message):
     KERNELS_FIELD_NUMBER: _builtins.int
     FUSED_FIELD_NUMBER: _builtins.int
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
+    ADAPTERS_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Random, and new each time the worker starts."""
     state: Global___WorkerState.ValueType
@@ -514,6 +596,10 @@ class WorkerInfo(_message.Message):
     def post_processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """The names that `postproc_params` can pick."""
 
+    @_builtins.property
+    def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The names that `lora_request` can pick without a path."""
+
     def __init__(
         self,
         *,
@@ -540,10 +626,11 @@ class WorkerInfo(_message.Message):
         kernels: _builtins.str = ...,
         fused: _builtins.bool = ...,
         tensor_parallel_size: _builtins.int = ...,
+        adapters: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "device", b"device", "dtype", b"dtype", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kernels", b"kernels", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "revision", b"revision", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "device", b"device", "dtype", b"dtype", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kernels", b"kernels", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "revision", b"revision", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

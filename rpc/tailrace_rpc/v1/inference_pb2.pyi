@@ -64,6 +64,7 @@ class GenerateRequest(_message.Message):
     CACHE_SALT_FIELD_NUMBER: _builtins.int
     POSTPROC_PARAMS_FIELD_NUMBER: _builtins.int
     DISAGGREGATED_PARAMS_FIELD_NUMBER: _builtins.int
+    LORA_REQUEST_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """Text, which the worker tokenizes."""
     cache_salt: _builtins.str
@@ -88,6 +89,10 @@ class GenerateRequest(_message.Message):
     def disaggregated_params(self) -> Global___DisaggregatedParams:
         """Run only one half of the request here. Unset: both."""
 
+    @_builtins.property
+    def lora_request(self) -> Global___LoraRequest:
+        """Run with a LoRA adapter. Unset: the base model."""
+
     def __init__(
         self,
         *,
@@ -98,16 +103,49 @@ class GenerateRequest(_message.Message):
         cache_salt: _builtins.str = ...,
         postproc_params: Global___PostprocParams | None = ...,
         disaggregated_params: Global___DisaggregatedParams | None = ...,
+        lora_request: Global___LoraRequest | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "disaggregated_params", b"disaggregated_params", "input", b"input", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "disaggregated_params", b"disaggregated_params", "input", b"input", "lora_request", b"lora_request", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "disaggregated_params", b"disaggregated_params", "input", b"input", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "disaggregated_params", b"disaggregated_params", "input", b"input", "lora_request", b"lora_request", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["prompt", "prompt_token_ids", "chat"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class LoraRequest(_message.Message):
+    """Picks a LoRA adapter."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    LORA_NAME_FIELD_NUMBER: _builtins.int
+    LORA_INT_ID_FIELD_NUMBER: _builtins.int
+    LORA_PATH_FIELD_NUMBER: _builtins.int
+    lora_name: _builtins.str
+    """Its name. Without a path, one of WorkerInfo's `adapters`."""
+    lora_int_id: _builtins.int
+    """The caller's own number for it. The worker tells adapters apart by their files."""
+    lora_path: _builtins.str
+    """A PEFT folder on the worker's host, or a Hugging Face name. It takes a signed call with the admin
+    scope, unless the worker was given this path for this name.
+    """
+    def __init__(
+        self,
+        *,
+        lora_name: _builtins.str = ...,
+        lora_int_id: _builtins.int = ...,
+        lora_path: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["lora_int_id", b"lora_int_id", "lora_name", b"lora_name", "lora_path", b"lora_path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LoraRequest: _TypeAlias = LoraRequest  # noqa: Y015
 
 @_typing.final
 class DisaggregatedParams(_message.Message):
@@ -321,6 +359,8 @@ class SamplingParams(_message.Message):
     DETOKENIZE_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     SKIP_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGITS_START_FIELD_NUMBER: _builtins.int
+    LOGITS_DTYPE_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """Most tokens to generate, at least 1. The end of the context cuts it short. Default: 32."""
     n: _builtins.int
@@ -367,6 +407,12 @@ class SamplingParams(_message.Message):
     """Let the tokenizer add its special tokens to a text prompt. Default: true."""
     skip_special_tokens: _builtins.bool
     """Leave special tokens out of the text. Default: true."""
+    prompt_logits_start: _builtins.int
+    """The first position with context logits and prompt logprobs; below 0, counted from the prompt's end.
+    Earlier ones may come from the cache. Default: 0.
+    """
+    logits_dtype: _builtins.str
+    """The type of returned logits: "float32" (default), "float16" or "bfloat16"."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Strings that end the output."""
@@ -408,10 +454,12 @@ class SamplingParams(_message.Message):
         detokenize: _builtins.bool | None = ...,
         add_special_tokens: _builtins.bool | None = ...,
         skip_special_tokens: _builtins.bool | None = ...,
+        prompt_logits_start: _builtins.int | None = ...,
+        logits_dtype: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_detokenize", b"_detokenize", "_end_id", b"_end_id", "_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "detokenize", b"detokenize", "end_id", b"end_id", "frequency_penalty", b"frequency_penalty", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_detokenize", b"_detokenize", "_end_id", b"_end_id", "_frequency_penalty", b"_frequency_penalty", "_logits_dtype", b"_logits_dtype", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_prompt_logits_start", b"_prompt_logits_start", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "detokenize", b"detokenize", "end_id", b"end_id", "frequency_penalty", b"frequency_penalty", "logits_dtype", b"logits_dtype", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "prompt_logits_start", b"prompt_logits_start", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_detokenize", b"_detokenize", "_end_id", b"_end_id", "_frequency_penalty", b"_frequency_penalty", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "bad_token_ids", b"bad_token_ids", "detokenize", b"detokenize", "end_id", b"end_id", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "return_context_logits", b"return_context_logits", "return_generation_logits", b"return_generation_logits", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_detokenize", b"_detokenize", "_end_id", b"_end_id", "_frequency_penalty", b"_frequency_penalty", "_logits_dtype", b"_logits_dtype", "_logprobs", b"_logprobs", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_prompt_logits_start", b"_prompt_logits_start", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "bad_token_ids", b"bad_token_ids", "detokenize", b"detokenize", "end_id", b"end_id", "frequency_penalty", b"frequency_penalty", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "logits_dtype", b"logits_dtype", "logprobs", b"logprobs", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "prompt_logits_start", b"prompt_logits_start", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "return_context_logits", b"return_context_logits", "return_generation_logits", b"return_generation_logits", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -421,6 +469,8 @@ class SamplingParams(_message.Message):
     _WhichOneofArgType__end_id: _TypeAlias = _typing.Literal["_end_id", b"_end_id"]  # noqa: Y015
     _WhichOneofReturnType__frequency_penalty: _TypeAlias = _typing.Literal["frequency_penalty"]  # noqa: Y015
     _WhichOneofArgType__frequency_penalty: _TypeAlias = _typing.Literal["_frequency_penalty", b"_frequency_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__logits_dtype: _TypeAlias = _typing.Literal["logits_dtype"]  # noqa: Y015
+    _WhichOneofArgType__logits_dtype: _TypeAlias = _typing.Literal["_logits_dtype", b"_logits_dtype"]  # noqa: Y015
     _WhichOneofReturnType__logprobs: _TypeAlias = _typing.Literal["logprobs"]  # noqa: Y015
     _WhichOneofArgType__logprobs: _TypeAlias = _typing.Literal["_logprobs", b"_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__max_tokens: _TypeAlias = _typing.Literal["max_tokens"]  # noqa: Y015
@@ -435,6 +485,8 @@ class SamplingParams(_message.Message):
     _WhichOneofArgType__pad_id: _TypeAlias = _typing.Literal["_pad_id", b"_pad_id"]  # noqa: Y015
     _WhichOneofReturnType__presence_penalty: _TypeAlias = _typing.Literal["presence_penalty"]  # noqa: Y015
     _WhichOneofArgType__presence_penalty: _TypeAlias = _typing.Literal["_presence_penalty", b"_presence_penalty"]  # noqa: Y015
+    _WhichOneofReturnType__prompt_logits_start: _TypeAlias = _typing.Literal["prompt_logits_start"]  # noqa: Y015
+    _WhichOneofArgType__prompt_logits_start: _TypeAlias = _typing.Literal["_prompt_logits_start", b"_prompt_logits_start"]  # noqa: Y015
     _WhichOneofReturnType__prompt_logprobs: _TypeAlias = _typing.Literal["prompt_logprobs"]  # noqa: Y015
     _WhichOneofArgType__prompt_logprobs: _TypeAlias = _typing.Literal["_prompt_logprobs", b"_prompt_logprobs"]  # noqa: Y015
     _WhichOneofReturnType__repetition_penalty: _TypeAlias = _typing.Literal["repetition_penalty"]  # noqa: Y015
@@ -460,6 +512,8 @@ class SamplingParams(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__frequency_penalty) -> _WhichOneofReturnType__frequency_penalty | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__logits_dtype) -> _WhichOneofReturnType__logits_dtype | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__logprobs) -> _WhichOneofReturnType__logprobs | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_tokens) -> _WhichOneofReturnType__max_tokens | None: ...
@@ -473,6 +527,8 @@ class SamplingParams(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__pad_id) -> _WhichOneofReturnType__pad_id | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__presence_penalty) -> _WhichOneofReturnType__presence_penalty | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logits_start) -> _WhichOneofReturnType__prompt_logits_start | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__prompt_logprobs) -> _WhichOneofReturnType__prompt_logprobs | None: ...
     @_typing.overload
@@ -666,7 +722,7 @@ class LogitsShape(_message.Message):
     columns: _builtins.int
     """Elements in a row: the size of the vocabulary."""
     dtype: _builtins.str
-    """The elements' type: "float32"."""
+    """The elements' type, as in `logits_dtype`."""
     def __init__(
         self,
         *,
@@ -784,7 +840,9 @@ Global___LogitsChunk: _TypeAlias = LogitsChunk  # noqa: Y015
 
 @_typing.final
 class PromptLogprobs(_message.Message):
-    """Rows of prompt logprobs. Row i scores prompt token i + 1, and the last row the first generated token."""
+    """Rows of prompt logprobs. Row i scores prompt token prompt_logits_start + i + 1, and the last row the
+    first generated token.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

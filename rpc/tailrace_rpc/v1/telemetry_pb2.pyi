@@ -695,7 +695,7 @@ class BlocksStored(_message.Message):
     salt_digest: _builtins.str
     """The SHA-256 of the request's cache_salt, in lowercase hex. Empty: no salt."""
     adapter: _builtins.str
-    """The adapter that computed the blocks. Empty: the base model."""
+    """The adapter that computed the blocks, as NAME@DIGEST; the digest is of its files. Empty: the base model."""
     @_builtins.property
     def blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredBlock]:
         """The blocks."""

@@ -119,6 +119,8 @@ def compare(
     if llama_server and not gguf:
         raise click.UsageError("--llama-server needs --gguf")
     all_rows, config = [read_rows(Path(dataset)) for dataset in datasets], config_from_flags(model, flags)
+    if any(row.lora_request for rows in all_rows for row in rows):
+        raise click.UsageError("rows with lora_request are for `bench throughput`; the peers would run without them")
     checkpoint, tokenizer = Checkpoint(config), Tokenizer(config.tokenizer or model, config)
 
     def tokens(row: Row) -> list[int]:

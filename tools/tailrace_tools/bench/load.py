@@ -83,7 +83,9 @@ def measure(
 
     async def one(row: Row, start: float) -> None:
         params = SamplingParams(max_tokens=row.output_tokens, ignore_eos=True)
-        result = llm.generate_async(row.prompt(vocab_size), params, cache_salt=salt, streaming=streaming)
+        result = llm.generate_async(
+            row.prompt(vocab_size), params, row.lora_request, cache_salt=salt, streaming=streaming
+        )
         first = None
         if streaming:  # Only the first step and the end are timed, so the steps between need not wake us.
             await anext(result)

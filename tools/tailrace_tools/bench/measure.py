@@ -3,8 +3,10 @@
 import contextlib
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
+from statistics import median
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -16,6 +18,26 @@ from tailrace_rpc.keys import Key, write_key
 def cpu_seconds(pid: int) -> float:
     """User and system time of all of a process's threads, to the nanosecond."""
     return time.clock_gettime(~pid << 3 | 2)  # What clock_getcpuclockid(3) returns.
+
+
+def seconds(call: Callable[..., object], *arguments: Any, **options: Any) -> float:
+    began = time.perf_counter()
+    call(*arguments, **options)
+    return time.perf_counter() - began
+
+
+def in_turns(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    """The seconds of each call in each round. Every other round goes backwards, so that drift favours none."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for number in range(rounds):
+        for name in list(calls)[:: -1 if number % 2 else 1]:
+            times[name].append(seconds(calls[name]))
+    return times
+
+
+def ratio(tops: Sequence[float], bottoms: Sequence[float]) -> float:
+    """The median over rounds."""
+    return median(top / bottom for top, bottom in zip(tops, bottoms, strict=True))
 
 
 def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:

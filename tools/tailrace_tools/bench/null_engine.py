@@ -2,8 +2,10 @@
 
 from collections import OrderedDict
 from itertools import islice
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tailrace_executor.engine import (
     EngineContext,
@@ -12,9 +14,10 @@ from tailrace_executor.engine import (
     SequenceRequest,
     StepOutput,
     StepStats,
+    logprob_rows,
 )
+from tailrace_rpc.logprobs import LogprobRows
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
-from tailrace_rpc.v1.inference_pb2 import Logprobs
 
 NULL_ENGINE = f"{__name__}:NullEngine"
 VOCAB_SIZE = 49152
@@ -68,10 +71,13 @@ class NullEngine:
         return output
 
     def write_logits(self, rows: LogitsRows, tokens: list[int]) -> None:
-        np.frombuffer(rows.next_rows(len(tokens)), np.float32).reshape(len(tokens), -1).T[:] = tokens
+        values: NDArray[Any] = np.array(tokens, np.float16 if rows.dtype == "float16" else np.float32)
+        if rows.dtype == "bfloat16":  # The upper half of a float32.
+            values = values.view(np.uint16)[1::2]
+        np.frombuffer(rows.next_rows(len(tokens)), values.dtype).reshape(len(tokens), -1).T[:] = values
 
     def _start(self, request: SequenceRequest, output: StepOutput) -> None:
-        number, prompt = request.id, request.prompt
+        number, prompt, start = request.id, request.prompt, request.prompt_logits_start
         ends = [place + 1 for place, token in enumerate(prompt) if token in request.end_token_ids]
         length = min([request.max_tokens, *ends])
         self._scripts[number] = (prompt * (length // len(prompt) + 1))[length - 1 :: -1]
@@ -79,18 +85,14 @@ class NullEngine:
         if request.generation_logits or request.logprobs is not None:
             self._with_extras[number] = request
         if request.context_logits:
-            self.write_logits(request.context_logits, prompt)
+            self.write_logits(request.context_logits, prompt[start:])
         if request.prompt_logprobs is not None:
-            output.prompt_logprobs[number] = _logprobs(prompt[1:] + prompt[:1], request.prompt_logprobs)
+            output.prompt_logprobs[number] = _logprobs(prompt[start + 1 :] + prompt[:1], request.prompt_logprobs)
         output.started.append(number)
         output.prefilled[number] = 0
 
 
-def _logprobs(tokens: list[int], top: int) -> Logprobs:
+def _logprobs(tokens: list[int], top: int) -> LogprobRows:
     """Each token is the likeliest, followed by the next ids."""
-    places = [0, *range(top)]
-    return Logprobs(
-        token_ids=[(token + place) % VOCAB_SIZE for token in tokens for place in places],
-        values=[-1.0 - place for place in places] * len(tokens),
-        ranks=[1] * len(tokens),
-    )
+    places = np.array([0, *range(top)])
+    return logprob_rows(np.add.outer(tokens, places) % VOCAB_SIZE, -1.0 - places, 1)

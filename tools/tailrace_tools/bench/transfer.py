@@ -2,8 +2,6 @@
 
 import importlib.util
 import random
-import time
-from collections.abc import Callable
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,7 +9,7 @@ from typing import Any
 import click
 
 from tailrace import LLM, DisaggregatedParams, SamplingParams
-from tailrace_tools.bench.measure import print_table, scratch_key, verdict
+from tailrace_tools.bench.measure import print_table, scratch_key, seconds, verdict
 from tailrace_tools.options import DEFAULT_MODEL
 
 
@@ -38,12 +36,6 @@ def transfer(model: str, backends: tuple[str, ...], mib: tuple[int, ...], prompt
         print_table(f"The first token of a prompt of {prompt_tokens} tokens", header, lines)
 
 
-def _seconds(call: Callable[..., object], *arguments: Any, **options: Any) -> float:
-    began = time.perf_counter()
-    call(*arguments, **options)
-    return time.perf_counter() - began
-
-
 def _tensors(backend: str, key_file: Path, mib: tuple[int, ...], rounds: int) -> list[list[str]]:
     """Both receive into the same warm memory, in turns."""
     import torch
@@ -57,7 +49,7 @@ def _tensors(backend: str, key_file: Path, mib: tuple[int, ...], rounds: int) ->
         bare = Bare(backend, key_file.parent, 1, memory)
 
         def get(size: int) -> float:
-            return _seconds(plane.get, str(size), [size], torch.uint8, peer, out=memory[:size])
+            return seconds(plane.get, str(size), [size], torch.uint8, peer, out=memory[:size])
 
         for size in sizes:
             for fetch in (bare.fetch, get):
@@ -85,8 +77,8 @@ def _handoff(backend: str, key_file: Path, model: str, tokens: int, rounds: int)
             split = first.outputs[0].disaggregated_params
             assert split
             split.request_type = "generation_only"
-            handoff = _seconds(generation.generate, prompt, one, disaggregated_params=split)
-            pairs.append((handoff, _seconds(generation.generate, prompt, one, cache_salt="again")))
+            handoff = seconds(generation.generate, prompt, one, disaggregated_params=split)
+            pairs.append((handoff, seconds(generation.generate, prompt, one, cache_salt="again")))
         size = generation.get_totals()["kvTransferBytes"] / len(pairs)
     del pairs[0]  # The workers met in it.
     times = [f"{1000 * median(each):.0f}" for each in zip(*pairs, strict=True)]

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tailrace import LoRARequest
 from tailrace_tools.datasets.records import DatasetError, read_records
 
 _TRACE_BLOCK = 512  # Prompt tokens for each hash id.
@@ -44,6 +45,7 @@ class Row:
     content: str | Sequence[int] | TracePrompt
     output_tokens: int
     timestamp_ms: float | None = None
+    lora_request: LoRARequest | None = None
 
     def prompt(self, vocab_size: int) -> str | Sequence[int]:
         return self.content.tokens(vocab_size) if isinstance(self.content, TracePrompt) else self.content
@@ -69,22 +71,40 @@ def _row(record: Any, number: int, scale: float, output_tokens: int | None, time
         record = {"prompt": record}
     if not isinstance(record, dict):
         raise ValueError(f"a row must be a JSON object with prompt or input_ids, not {json.dumps(record):.40}")
-    # Null, "" and [] are all ways to write that a field is not used.
-    fields = {name.strip().lower(): value for name, value in record.items() if value not in (None, "", [], {})}
-    for name, what in (("media_paths", "images and other media"), ("lora_request", "LoRA adapters")):
-        if name in fields:
-            raise ValueError(f"{name} is set, and {what} are not supported yet")
+    fields = _used_fields(record)
+    if "media_paths" in fields:
+        raise ValueError("media_paths is set, and images and other media are not supported yet")
+    adapter = _adapter(fields["lora_request"]) if "lora_request" in fields else None
     timestamp = _number(fields, "timestamp", 0) if timed else None
     task_id = fields.get("task_id", number)
     if isinstance(task_id, str) and task_id.isascii() and task_id.isdigit() and str(int(task_id)) == task_id:
         task_id = int(task_id)
     if "hash_ids" in fields and not fields.keys() & {"prompt", "input_ids"}:
         count = max(round(_whole(fields, "output_length", 1) * scale), 1)
-        return Row(task_id, _trace_prompt(fields, scale), count, timestamp)
+        return Row(task_id, _trace_prompt(fields, scale), count, timestamp, adapter)
     if scale != 1:
         raise ValueError("--scale is for Mooncake traces, and this row has a prompt of its own")
     count = output_tokens if output_tokens and "output_tokens" not in fields else _whole(fields, "output_tokens", 1)
-    return Row(task_id, _content(fields), count, timestamp)
+    return Row(task_id, _content(fields), count, timestamp, adapter)
+
+
+def _used_fields(record: dict[str, Any]) -> dict[str, Any]:
+    """Null, "" and [] are all ways to write that a field is not used."""
+    return {name.strip().lower(): value for name, value in record.items() if value not in (None, "", [], {})}
+
+
+def _adapter(value: Any) -> LoRARequest | None:
+    if isinstance(value, str):  # A spreadsheet keeps an object as text.
+        with contextlib.suppress(ValueError):
+            value = json.loads(value)
+    if not isinstance(value, dict):
+        raise ValueError(f"lora_request must be an object with lora_name and lora_path, not {value!r:.40}")
+    if not (fields := _used_fields(value)):  # A table with one schema for all rows writes nulls.
+        return None
+    name, path = fields.get("lora_name"), fields.get("lora_path", "")
+    if not (isinstance(name, str) and isinstance(path, str)):
+        raise ValueError(f"lora_request needs lora_name, and any lora_path, as text; it is {value!r:.80}")
+    return LoRARequest(name, _whole(fields, "lora_int_id", 0) if "lora_int_id" in fields else 0, path)
 
 
 def _content(fields: dict[str, Any]) -> str | Sequence[int]:

@@ -31,8 +31,12 @@ class Layer(ctypes.Structure):
     _fields_ = _fields("qkv out gate_up down attention_norm mlp_norm query_norm key_norm", "", "epsilon")
 
 
+class Update(ctypes.Structure):
+    _fields_ = _fields("down up", "column")
+
+
 class Step(ctypes.Structure):
-    _fields_ = _fields("batch cos sin hidden normed wide attended", "rows residual")
+    _fields_ = _fields("batch cos sin hidden normed wide attended gains adapted", "rows residual adapted_count layer")
 
 
 _SIGNATURES = {

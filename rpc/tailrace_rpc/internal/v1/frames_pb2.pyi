@@ -291,6 +291,7 @@ class Accepted(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CONTEXT_LOGITS_FIELD_NUMBER: _builtins.int
     GENERATION_LOGITS_FIELD_NUMBER: _builtins.int
+    PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """The request."""
     @_builtins.property
@@ -305,6 +306,10 @@ class Accepted(_message.Message):
     def generation_logits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Region]:
         """Where each output's logits go, if asked for. A row is in place before its token is sent."""
 
+    @_builtins.property
+    def prompt_logprobs(self) -> _containers.RepeatedCompositeFieldContainer[Global___Region]:
+        """Where each output's prompt logprobs go, if they are large. They are whole before its first token is sent."""
+
     def __init__(
         self,
         *,
@@ -312,10 +317,11 @@ class Accepted(_message.Message):
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         context_logits: Global___Region | None = ...,
         generation_logits: _abc.Iterable[Global___Region] | None = ...,
+        prompt_logprobs: _abc.Iterable[Global___Region] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["context_logits", b"context_logits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_logits", b"context_logits", "generation_logits", b"generation_logits", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_logits", b"context_logits", "generation_logits", b"generation_logits", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -394,18 +400,16 @@ class Scores(_message.Message):
     """The output."""
     prompt: _builtins.bool
     """The rows score the prompt rather than generated tokens."""
-    @_builtins.property
-    def rows(self) -> _inference_pb2.Logprobs:
-        """The rows."""
-
+    rows: _builtins.bytes
+    """The rows, laid out as in tailrace_rpc.logprobs."""
     def __init__(
         self,
         *,
         output_id: _builtins.int = ...,
         prompt: _builtins.bool = ...,
-        rows: _inference_pb2.Logprobs | None = ...,
+        rows: _builtins.bytes = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["rows", b"rows"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
     _ClearFieldArgType: _TypeAlias = _typing.Literal["output_id", b"output_id", "prompt", b"prompt", "rows", b"rows"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...

@@ -147,6 +147,7 @@ class TextJob(_message.Message):
     DETOKENIZE_FIELD_NUMBER: _builtins.int
     CUSTOM_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
+    TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """The request."""
     n: _builtins.int
@@ -161,6 +162,8 @@ class TextJob(_message.Message):
     """Make text. When false, the job is for the post-processor alone."""
     prompt_length: _builtins.int
     """Tokens in the prompt."""
+    top_logprobs: _builtins.int
+    """The request's `logprobs`."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Its stop strings."""
@@ -186,10 +189,11 @@ class TextJob(_message.Message):
         detokenize: _builtins.bool = ...,
         custom: _inference_pb2.PostprocParams | None = ...,
         prompt_length: _builtins.int = ...,
+        top_logprobs: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom", "detokenize", b"detokenize", "end_token_ids", b"end_token_ids", "include_stop", b"include_stop", "min_tokens", b"min_tokens", "n", b"n", "prompt_length", b"prompt_length", "request_id", b"request_id", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom", "detokenize", b"detokenize", "end_token_ids", b"end_token_ids", "include_stop", b"include_stop", "min_tokens", b"min_tokens", "n", b"n", "prompt_length", b"prompt_length", "request_id", b"request_id", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -15,8 +15,8 @@ static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 pub struct Prompt {
     tokens: Vec<i32>,
     pub salt: String,
-    /// Logits and logprobs of the prompt need every position computed.
-    recomputed: bool,
+    /// The first position whose logits are wanted, and so must be computed.
+    computed_from: usize,
 }
 
 pub enum Input {
@@ -40,20 +40,23 @@ impl Input {
 impl Prompt {
     /// Bad options are left for the worker to refuse.
     pub fn new(mut tokens: Vec<i32>, request: GenerateRequest) -> Self {
+        if request.lora_request.is_some() {
+            return Self::default(); // Its blocks go by a digest of files that only the worker has.
+        }
         let params = request.sampling_params.unwrap_or_default();
         if let Some(kept) = params.truncate_prompt_tokens.and_then(|kept| usize::try_from(kept).ok()) {
             tokens.drain(..tokens.len().saturating_sub(kept));
         }
-        let recomputed = params.return_context_logits || params.prompt_logprobs.is_some();
-        Self { tokens, salt: request.cache_salt, recomputed }
+        let scored = params.return_context_logits || params.prompt_logprobs.is_some();
+        let start = if scored { params.prompt_logits_start() } else { -1 };
+        let distance = start.unsigned_abs() as usize;
+        let computed_from = if start < 0 { tokens.len().saturating_sub(distance) } else { distance.min(tokens.len()) };
+        Self { tokens, salt: request.cache_salt, computed_from }
     }
 
-    /// The tokens that a cache could stand in for. The last one is always computed.
+    /// The tokens that a cache could stand in for.
     pub fn reusable(&self) -> &[i32] {
-        match self.tokens.split_last() {
-            Some((_, rest)) if !self.recomputed => rest,
-            _ => &[],
-        }
+        &self.tokens[..self.computed_from]
     }
 
     /// A block size of 0 is a worker with no cache.
@@ -88,7 +91,10 @@ mod tests {
         assert_eq!(prompt(&[1, 2, 3, 4], "", truncated(9)).reusable(), [1, 2, 3]);
         assert_eq!(prompt(&[1, 2, 3, 4], "", truncated(-1)).reusable(), [1, 2, 3]);
         let scored = SamplingParams { prompt_logprobs: Some(0), ..Default::default() };
-        assert!(prompt(&[1, 2, 3, 4], "", scored).reusable().is_empty());
+        assert!(prompt(&[1, 2, 3, 4], "", scored.clone()).reusable().is_empty());
+        let from = |start| SamplingParams { prompt_logits_start: Some(start), ..scored.clone() };
+        assert_eq!(prompt(&[1, 2, 3, 4], "", from(2)).reusable(), [1, 2]);
+        assert_eq!(prompt(&[1, 2, 3, 4], "", from(-3)).reusable(), [1]);
     }
 
     #[test]

@@ -1,0 +1,161 @@
+"""A model for lm-evaluation-harness, which `pip install 'tailrace[lm-eval]'` brings along.
+
+Importing this registers it as `tailrace`. `python -m tailrace.lm_eval` is the harness's command with that done.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import TemplateLM
+from lm_eval.api.registry import register_model
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+from tqdm.auto import tqdm
+
+from tailrace import LLM, LoRARequest, RequestError, RequestOutput, SamplingParams
+
+__all__ = ["TailraceLM"]
+
+_Score = tuple[float, bool]  # The log-likelihood, and whether greedy decoding gives the continuation.
+
+
+class TailraceLM(TemplateLM):  # type: ignore[misc]
+    """`pretrained` is a model's name, for which `options` go to `LLM`, or an `LLM`. `peft` is an adapter's path.
+
+    The worker batches by itself, so the harness's `batch_size` has no effect.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | LLM,
+        *,
+        peft: str | None = None,
+        max_length: int | None = None,
+        max_gen_toks: int = 256,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        batch_size: object = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        options = {name: value for name, value in options.items() if value is not None}
+        if isinstance(pretrained, LLM) and options:
+            raise ValueError(f"{', '.join(options)} cannot change an LLM that is running")
+        self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)
+        self.tokenizer = self.llm.tokenizer
+        if self.tokenizer is None:
+            raise ValueError("the harness needs a tokenizer, and skip_tokenizer_init is set")
+        self.max_length = max_length or int(self.llm.info.limits["max_input_len"])
+        self.max_gen_toks = max_gen_toks
+        self._add_bos_token = add_bos_token
+        self._prefix_token_id = self.tokenizer.bos_token_id if prefix_token_id is None else prefix_token_id
+        self._adapter = LoRARequest("peft", 1, peft) if peft else None
+
+    @property
+    def eot_token_id(self) -> int:
+        return int(self.tokenizer.eos_token_id)
+
+    @property
+    def prefix_token_id(self) -> int:
+        return self.eot_token_id if self._prefix_token_id is None else int(self._prefix_token_id)
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.llm.info.tokenizer.replace("/", "__")
+
+    def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
+        if add_special_tokens is None:
+            begun = string.startswith(self.tokenizer.decode(self.prefix_token_id))
+            add_special_tokens = not begun and self._add_bos_token is not False
+        return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
+
+    def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
+
+    def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
+        owners, windows = [], []
+        for number, request in enumerate(requests):
+            tokens = self.tok_encode(request.args[0])
+            for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
+                owners.append(number)
+                context, continuation = make_disjoint_window(window)
+                windows.append((None, context, continuation))
+        totals = [0.0] * len(requests)
+        for number, (likelihood, _) in zip(owners, self._loglikelihood_tokens(windows, disable_tqdm), strict=True):
+            totals[number] += likelihood
+        for request, total in zip(requests, totals, strict=True):
+            self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
+        return totals
+
+    def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
+        params = [self._sampling(request.args[1]) for request in requests]
+        prompts = (self.tok_encode(request.args[0]) for request in requests)
+        texts = [""] * len(requests)
+        for row, result in self._run(prompts, params, disable_tqdm):
+            texts[row] = result.outputs[0].text
+            self.cache_hook.add_partial("generate_until", requests[row].args, texts[row])
+        return texts
+
+    def _loglikelihood_tokens(
+        self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
+    ) -> list[_Score]:
+        """A continuation's last token is scored from logits, so choices that differ only there share a request."""
+        members: defaultdict[tuple[tuple[int, ...], int], list[int]] = defaultdict(list)
+        for number, (_, context, continuation) in enumerate(requests):
+            if len(continuation) > self.max_length:
+                raise ValueError(f"a continuation has {len(continuation)} tokens; max_length is {self.max_length}")
+            if continuation:
+                members[tuple((context + continuation)[-self.max_length - 1 : -1]), len(continuation)].append(number)
+        keys = sorted(members)  # Those that share a prefix run while it is cached.
+        shared: dict[str, Any] = {"max_tokens": 1, "detokenize": False, "return_generation_logits": True}
+        params = [SamplingParams(prompt_logprobs=0, prompt_logits_start=-count, **shared) for _, count in keys]
+        scores = [(0.0, True)] * len(requests)
+        for row, result in self._run((prompt for prompt, _ in keys), params, disable_tqdm):
+            scored, logits = result.outputs[0].prompt_logprob_tensors, result.outputs[0].generation_logits
+            assert scored and logits is not None
+            # In numpy, since torch's threads here would spin against the worker's.
+            logprobs, ranks, last = scored.logprobs.numpy(), scored.ranks.numpy(), logits.numpy()[0]
+            for number in members[keys[row]]:
+                behind = float(last[requests[number][2][-1]] - last.max())  # The last row scores the likeliest token.
+                scores[number] = float(logprobs.sum(dtype=np.float64)) + behind, bool((ranks == 1).all() and not behind)
+                if requests[number][0] is not None:
+                    self.cache_hook.add_partial("loglikelihood", requests[number][0], scores[number])
+        return scores
+
+    def _sampling(self, given: dict[str, Any]) -> SamplingParams:
+        options = dict(normalize_gen_kwargs(given, self.max_gen_toks))
+        count, until = options.pop("max_gen_toks"), options.pop("until", None)
+        if count >= self.max_length:
+            raise ValueError(f"max_gen_toks is {count}, which leaves no room in max_length ({self.max_length})")
+        if options.pop("do_sample"):
+            options["temperature"] = options.get("temperature") or 1.0
+        else:
+            options["temperature"] = 0
+        if options.get("num_beams") == 1:
+            del options["num_beams"]
+        stop = [each for each in handle_stop_sequences(until, self.tokenizer.eos_token) if each]
+        options["stop"] = stop
+        options.setdefault("stop_token_ids", [self.eot_token_id])
+        return SamplingParams(max_tokens=count, truncate_prompt_tokens=self.max_length - count, **options)
+
+    def _run(
+        self, prompts: Iterable[Any], params: list[SamplingParams], quiet: bool
+    ) -> Iterator[tuple[int, RequestOutput]]:
+        results = self.llm.generate_iter(prompts, params, ordered=False, lora_request=self._adapter)
+        for result in tqdm(results, total=len(params), desc="Running requests", disable=quiet):
+            if isinstance(result, RequestError):
+                raise result
+            assert result.row is not None
+            yield result.row, result
+
+
+register_model("tailrace")(TailraceLM)
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()

@@ -1,0 +1,155 @@
+"""Reads a PEFT LoRA adapter, and refuses one whose results here would differ from the `peft` library's."""
+
+import hashlib
+import json
+import math
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import huggingface_hub
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from tailrace_executor.memory import available_memory, format_bytes
+from tailrace_rpc.errors import describe
+from tailrace_rpc.limits import HUB_NAME
+
+_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<layer>.+)\.lora_(?P<side>[AB])\.weight")
+_HUB_NAME = re.compile(HUB_NAME)
+# Those that are read, and those that matter only in training or in choosing layers. Any other must be off.
+_KNOWN_OPTIONS = {
+    *("peft_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
+    *("task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "lora_dropout", "eva_config"),
+    *("megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying"),
+}
+# Other ways to start, such as PiSSA and LoftQ, change the base model's weights too.
+_PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+
+
+class Base(NamedTuple):
+    """What an adapter must fit."""
+
+    name: str
+    linears: dict[str, tuple[int, int]]  # Outputs and inputs, by module name.
+    max_rank: int
+
+
+class Factors(NamedTuple):
+    """A layer's output gains x @ down.T @ up.T. The adapter's scale is in `up`."""
+
+    down: Tensor
+    up: Tensor
+
+
+def version_of(path: str) -> object:
+    """Changes when the files of an adapter in a folder do."""
+    try:
+        return tuple(
+            (each.st_ino, each.st_size, each.st_ctime_ns)
+            for each in (os.stat(Path(path, name)) for name in (_CONFIG, _WEIGHTS))
+        )
+    except (OSError, ValueError):
+        return None
+
+
+def read_adapter(path: str, base: Base) -> tuple[str, dict[str, Factors]]:
+    """A digest of its files, and its factors by layer. A ValueError or an OSError gives the cause."""
+    config_bytes = _read(path, _CONFIG)
+    try:
+        config = json.loads(config_bytes)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{_CONFIG} is not JSON: {error}") from None
+    _check_options(config, base)
+    weight_bytes = _read(path, _WEIGHTS)
+    try:
+        tensors = safetensors.torch.load(weight_bytes)
+    except (safetensors.SafetensorError, KeyError, RuntimeError) as error:
+        raise ValueError(f"{_WEIGHTS} is broken: {error}") from None
+    sides: dict[str, dict[str, Tensor]] = {}
+    for name, tensor in sorted(tensors.items()):
+        if not (found := _TENSOR.fullmatch(name)):
+            raise ValueError(f"it has the tensor {name}; only lora_A and lora_B of linear layers are supported")
+        sides.setdefault(found["layer"], {})[found["side"]] = tensor
+    if not sides:
+        raise ValueError(f"{_WEIGHTS} has no tensors")
+    digest = hashlib.sha256(config_bytes)
+    digest.update(weight_bytes)
+    return digest.hexdigest(), {layer: _factors(layer, pair, config, base) for layer, pair in sides.items()}
+
+
+def _read(path: str, name: str) -> bytes:
+    file = Path(path, name)
+    if not os.path.isdir(path):
+        if not _HUB_NAME.fullmatch(path) or os.path.exists(path):
+            raise ValueError("there is no such folder on the worker's host")
+        try:
+            file = Path(huggingface_hub.hf_hub_download(path, name))
+        except Exception as error:
+            cause = describe(error).splitlines()[0]
+            raise ValueError(f"it is no folder, and the Hugging Face Hub did not supply {name} ({cause})") from None
+    if not file.is_file():
+        pickled = name == _WEIGHTS and Path(path, "adapter_model.bin").exists()
+        raise ValueError(f"the folder has no {name}" + (", and adapter_model.bin is a pickle" if pickled else ""))
+    if (size := file.stat().st_size) > available_memory() // 6:  # Its bytes, its tensors, and those in float32.
+        raise ValueError(f"{name} has {format_bytes(size)}, too much for the free memory")
+    return file.read_bytes()
+
+
+def _check_options(config: Any, base: Base) -> None:
+    if not isinstance(config, dict):
+        raise ValueError(f"{_CONFIG} must hold a JSON object")
+    if config.get("peft_type") != "LORA":
+        raise ValueError(f"peft_type is {config.get('peft_type')!r}; only LORA is supported")
+    for name, value in config.items():
+        if value and name not in _KNOWN_OPTIONS and value not in _PLAIN_VALUES.get(name, ()):
+            raise ValueError(f"the PEFT option {name}={json.dumps(value):.60} is not supported")
+    # Folders are copied and renamed, so only two names on the Hub can show that models of one shape differ.
+    names = [str(config.get("base_model_name_or_path")), base.name]
+    on_hub = all(_HUB_NAME.fullmatch(name) and not os.path.exists(name) for name in names)
+    if on_hub and len({name.split("/")[1].lower() for name in names}) > 1:
+        raise ValueError(
+            f"it was made for the base model {names[0]!r}, not {names[1]!r}; "
+            f"to use it all the same, set base_model_name_or_path to null in {_CONFIG}"
+        )
+
+
+def _factors(layer: str, pair: dict[str, Tensor], config: dict[str, Any], base: Base) -> Factors:
+    if len(pair) < 2:
+        raise ValueError(f"{layer} has only lora_{''.join(pair)}")
+    if layer not in base.linears:
+        raise ValueError(f"{layer} is no linear layer in a block of {base.name!r}; is it for another base model?")
+    rank, alpha = (
+        _setting(config, name, by_layer, layer)
+        for name, by_layer in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern"))
+    )
+    if not 1 <= rank <= base.max_rank:
+        raise ValueError(f"its rank is {rank}; it must be from 1 to max_lora_rank ({base.max_rank})")
+    outputs, inputs = base.linears[layer]
+    if (shapes := [list(pair[side].shape) for side in "AB"]) != (wanted := [[rank, inputs], [outputs, rank]]):
+        raise ValueError(
+            f"{layer} has factors of {shapes}, not {wanted}; is it for another base model than {base.name!r}?"
+        )
+    factors = Factors(
+        pair["A"].float(), pair["B"].float() * (alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
+    )
+    if not all(each.is_floating_point() for each in pair.values()) or not all(
+        torch.isfinite(each).all() for each in factors
+    ):
+        raise ValueError(f"the weights of {layer} are not all finite floating-point numbers")
+    return factors
+
+
+def _setting(config: dict[str, Any], name: str, by_layer: str, layer: str) -> float:
+    try:
+        own = (value for key, value in (config.get(by_layer) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", layer))
+        value = next(own, config.get(name, 8))  # The default of both in `peft`.
+    except (AttributeError, re.error) as error:
+        raise ValueError(f"{by_layer} must map patterns to numbers: {error}") from None
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise ValueError(f"{name} must be a number, not {json.dumps(value):.40}")
+    return value

@@ -1,0 +1,81 @@
+"""`generate_iter`."""
+
+import itertools
+import time
+
+import pytest
+
+from tailrace import EngineDeadError, RequestError, SamplingParams
+from tests.engines import CRASH
+from tests.helpers import FOREVER, idle_stats, scripted_llm
+
+ONE = SamplingParams(max_tokens=1)
+
+
+class Counted:
+    """Endless prompts."""
+
+    read = 0
+
+    def __iter__(self):
+        for self.read in itertools.count(1):
+            yield [self.read + 9]
+
+
+def test_an_endless_input_is_read_only_a_little_ahead(echo):
+    prompts = Counted()
+    results = echo.generate_iter(prompts, ONE, max_in_flight=5)
+    for row, result in enumerate(itertools.islice(results, 100)):
+        assert (result.row, result.outputs[0].token_ids) == (row, [row + 10]) and prompts.read <= row + 5
+
+
+def test_a_slow_row_holds_back_only_ordered_results(echo):
+    def rows(**options):
+        params = itertools.chain([SamplingParams(max_tokens=300)], itertools.repeat(ONE))
+        return [result.row for result in echo.generate_iter([[5]] * 9, params, max_in_flight=3, **options)]
+
+    unordered = rows(ordered=False)
+    assert rows() == sorted(unordered) == list(range(9)) and unordered[-1] == 0
+
+
+def test_errors_come_in_their_rows_places(echo):
+    results = list(echo.generate_iter(iter([[5], [], 3.5, "text"]), ONE))
+    assert [isinstance(each, RequestError) for each in results] == [False, True, True, False]
+    assert [each.row for each in results] == [0, 1, 2, 3] and "empty" in str(results[1])
+
+
+def test_rows_before_a_failing_input_are_not_lost(echo):
+    def prompts():
+        yield from [[5], [6]]
+        raise OSError("the disk is gone")
+
+    for inputs, params, error in [(prompts(), ONE, "the disk is gone"), (Counted(), [ONE, ONE], "has only 2 entries")]:
+        results = echo.generate_iter(inputs, params)
+        assert [next(results).row, next(results).row] == [0, 1]
+        with pytest.raises((OSError, ValueError), match=error):
+            next(results)
+
+
+def test_results_flow_while_a_slow_input_trickles(echo):
+    prompts = Counted()
+    results = echo.generate_iter((time.sleep(0.1) or each for each in prompts), ONE, max_in_flight=1000)
+    assert next(results).finished and prompts.read < 100
+
+
+def test_closing_aborts_what_is_in_flight(echo):
+    params = itertools.chain([ONE], itertools.repeat(SamplingParams(max_tokens=FOREVER)))
+    results = echo.generate_iter(Counted(), params)
+    assert next(results).finished
+    results.close()
+    assert idle_stats(echo)
+
+
+def test_logits_narrow_the_window_and_a_dead_worker_raises():
+    with scripted_llm(max_logits_bytes=10 * 4 * 49152) as llm:
+        prompts, params = Counted(), SamplingParams(max_tokens=5, return_generation_logits=True)
+        for row, _ in enumerate(itertools.islice(llm.generate_iter(prompts, params), 20)):
+            assert prompts.read <= row + 2
+        with pytest.raises(TypeError, match="not one prompt"):
+            llm.generate_iter("text")
+        with pytest.raises(EngineDeadError):
+            list(llm.generate_iter([[CRASH]]))

@@ -1,0 +1,25 @@
+"""The benchmarks of particular jobs run to their tables, on tiny inputs. Their figures are not checked."""
+
+import json
+
+import pytest
+
+from tests.helpers import GPT2
+from tests.serving import tailrace
+
+
+@pytest.mark.parametrize(
+    "arguments, title",
+    [
+        ("distill --documents 1 --tokens 9 --top 2 --long-run 10", "Top-k prompt logprobs"),
+        ("adapters --dataset d.jsonl --adapters 2 --rank 2", "2 adapters of rank 2"),
+        ("transfer --backend ucx --mib 1 --prompt-tokens 9", "handoff, ms"),
+        (f"scoring --model {GPT2} --questions 1 --shots 1 --batch-size 2", "hf, batch 2"),
+    ],
+)
+def test_it_runs(tiny_llama, tmp_path, arguments, title):
+    (tmp_path / "d.jsonl").write_text(json.dumps({"input_ids": [5, 6], "output_tokens": 2}))
+    name, *flags = arguments.split()
+    model = GPT2 if name == "adapters" else tiny_llama
+    result = tailrace("bench", name, "--model", model, "--rounds", 1, *flags, cwd=tmp_path)
+    assert result.returncode == 0 and title in result.stdout, result.stderr
