@@ -83,6 +83,7 @@ class RequestState:
         self.id = 0
         self.streaming = streaming
         self.unwatched = False  # The caller gets to see it only once it is done.
+        self.context_only = request.disaggregated_params.context_only
         self.prompt = request.prompt if request.HasField("prompt") else None
         self.prompt_token_ids = list(request.prompt_token_ids.ids)
         self.on_news: list[Waiter] = []

@@ -16,6 +16,7 @@ from grpc import StatusCode
 
 from tailrace import RequestError, TailraceError
 from tailrace_executor.transfer import DataPlane
+from tailrace_executor.transfer.peers import Peer
 from tailrace_rpc.keys import Key, write_key
 from tests.helpers import BACKENDS, script, wait_until
 
@@ -193,6 +194,43 @@ def test_a_process_that_never_closes_its_plane_exits_cleanly(backend, plane):
         plane.put("t", torch.ones(3), address)
         process.stdin.close()
         assert process.wait(20) == 0
+
+
+def test_a_put_that_comes_too_late_overwrites_nothing(backend, monkeypatch):
+    with DataPlane(backend, timeout=5) as late, DataPlane(backend, timeout=2) as owner:
+        late.put("t", torch.zeros(1), owner.address)
+        call = Peer._call
+
+        def stall(peer, ask):
+            answer = call(peer, ask)
+            wait_until(lambda: not owner._service._links)
+            owner.put("mine", torch.ones(MIB))
+            return answer
+
+        monkeypatch.setattr(Peer, "_call", stall)
+        with pytest.raises(RequestError, match="broke"):
+            late.put("theirs", torch.full([MIB], 7.0), owner.address)
+        assert owner.get("mine", [MIB], torch.float32).eq(1).all()
+
+
+def test_a_forked_child_cannot_use_the_plane():
+    source = """
+        import torch
+        from tailrace_executor.transfer import DataPlane
+        plane = DataPlane()
+        plane.put("t", torch.ones(3))
+        if not os.fork():
+            try:
+                plane.release("t")
+            except TailraceError as error:
+                print(error)
+            plane.close()
+            os._exit(0)
+        os.wait()
+        print(plane.get("t", [3], torch.float32).tolist())
+    """
+    with script(source) as process:
+        assert "forked" in process.stdout.readline() and process.stdout.readline() == "[1.0, 1.0, 1.0]\n"
 
 
 def test_bad_settings(monkeypatch):

@@ -2,7 +2,6 @@
 
 import json
 import time
-from tailrace_rpc.signing import make_token
 from pathlib import Path
 
 import grpc
@@ -22,6 +21,7 @@ from tailrace import (
 from tailrace._llm import worker_config
 from tailrace.v1 import inference_pb2, inference_pb2_grpc
 from tailrace_rpc.keys import load_key, write_key
+from tailrace_rpc.signing import make_token
 from tests.adapters import load_adapted, save_adapter
 from tests.helpers import scripted_llm
 from tests.serving import serving, tailrace, tiny_flags

@@ -172,6 +172,7 @@ def test_each_launchers_environment():
         ({"RANK": "x"}, [], "$RANK must be a whole number"),
         ({"LOCAL_WORLD_SIZE": "1"}, ["--model", "m"], "set $MASTER_ADDR"),
         ({"LOCAL_WORLD_SIZE": "1", "MASTER_ADDR": "localhost"}, ["--model", "m"], "--trusted-network"),
+        ({"MASTER_ADDR": "192.0.2.1"}, ["--model", "m"], "--trusted-network"),
     ],
 )
 def test_a_bad_launch_names_its_cause(environment, flags, cause):

@@ -3,13 +3,16 @@
 import contextlib
 import os
 import random
+import shutil
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 from grpc import StatusCode
+from safetensors.torch import load_file, save_file
 
 from tailrace import LLM, DisaggregatedParams, RequestError, SamplingParams
 from tailrace_rpc.keys import Key, default_key_file, load_key, write_key
@@ -174,7 +177,7 @@ def test_a_context_worker_that_stalls_expires_leases_and_dies(pair):
         assert waiting[1].result(3).outputs[0].finish_reason == "cancelled"
         os.kill(context.info.pids[0], signal.SIGKILL)
         for output in waiting[::2]:
-            with pytest.raises(RequestError, match=f"blocks did not come: .*{context.info.address}") as caught:
+            with pytest.raises(RequestError, match=f"blocks did not come from {context.info.address}") as caught:
                 output.result(20)
             assert caught.value.code == StatusCode.UNAVAILABLE
     check_next_one_works(pair.context, generation)
@@ -188,10 +191,34 @@ def test_aborting_a_queued_second_half_ends_the_lease(pair):
     filler.abort()
 
 
+def test_an_abort_that_crosses_the_finish_ends_the_lease(pair):
+    for number in range(60):
+        output = pair.context.generate_async(fresh_prompt(3), disaggregated_params=CONTEXT)
+        time.sleep(number / 10_000)
+        output.abort()
+    wait_until(lambda: output.finished and not pair.context.get_totals()["leases"])
+
+
+def test_a_batch_of_pulls_outruns_the_engine_loop(tmp_path):
+    options = {"model": save_tiny_model("llama", tmp_path, head_dim=256), "kv_cache_config": None}
+    with workers(options, options) as (context, generation):
+        prompts = [fresh_prompt(240) for _ in range(16)]
+        halves = list(map(second_half, context.generate(prompts, disaggregated_params=CONTEXT)))
+        assert len(generation.generate(prompts, PARAMS, disaggregated_params=halves)) == 16
+
+
+def with_one_weight_changed(model, folder):
+    file = shutil.copytree(model, folder) / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    tensors["model.embed_tokens.weight"][77, 13] += 0.5
+    save_file(tensors, file)
+    return folder
+
+
 def test_workers_that_differ(tiny_llama, tmp_path):
     write_key(Key.generate(), tmp_path / "key")
     changes = {
-        r"model is '.*llama.*' \(.*other": {"model": save_tiny_model("llama", tmp_path / "other", rms_norm_eps=0.1)},
+        r"model is '.*llama.*' \(.*other": {"model": with_one_weight_changed(tiny_llama, tmp_path / "other")},
         "dtype is float32, and this worker's is bfloat16": {"dtype": "bfloat16"},
         "tokens_per_block is 4, and this worker's is 8": {"kv_cache_config": {"tokens_per_block": 8}},
         "another key": {"key_file": tmp_path / "key"},

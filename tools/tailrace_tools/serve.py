@@ -116,8 +116,10 @@ def _join(launch: Launch, config: WorkerConfig | None, trusted_network: bool) ->
         raise click.UsageError(f"the launcher started {launch.size} ranks, and each needs --model")
     if config.HasField("tensor_parallel_size") and config.tensor_parallel_size != launch.size:
         raise click.UsageError(f"--tp is {config.tensor_parallel_size}, but the launcher started {launch.size} ranks")
-    if launch.local_size < launch.size and not trusted_network:
-        raise click.UsageError("ranks on several hosts talk without encryption or a key, so give --trusted-network")
+    if not (launch.on_loopback or trusted_network):
+        raise click.UsageError(
+            "the ranks would meet beyond loopback, with no key or encryption: give --trusted-network"
+        )
     config.tensor_parallel_size = launch.size
     if launch.rank:
         from tailrace_executor.engine.follower import follow_launch

@@ -157,7 +157,11 @@ type WorkerConfig struct {
 	// A file of certificates to trust in context workers that serve TLS. Default: the system's.
 	TransferTlsCa *string `protobuf:"bytes,34,opt,name=transfer_tls_ca,json=transferTlsCa,proto3,oneof" json:"transfer_tls_ca,omitempty"`
 	// Seconds for which the blocks of a context-only request wait to be pulled. Default: 120.
-	LeaseTimeout  *float64 `protobuf:"fixed64,35,opt,name=lease_timeout,json=leaseTimeout,proto3,oneof" json:"lease_timeout,omitempty"`
+	LeaseTimeout *float64 `protobuf:"fixed64,35,opt,name=lease_timeout,json=leaseTimeout,proto3,oneof" json:"lease_timeout,omitempty"`
+	// False refuses every request that names an adapter. Default: true.
+	EnableLora *bool `protobuf:"varint,36,opt,name=enable_lora,json=enableLora,proto3,oneof" json:"enable_lora,omitempty"`
+	// Adapters.
+	LoraConfig    *LoraConfig `protobuf:"bytes,37,opt,name=lora_config,json=loraConfig,proto3" json:"lora_config,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -437,6 +441,93 @@ func (x *WorkerConfig) GetLeaseTimeout() float64 {
 	return 0
 }
 
+func (x *WorkerConfig) GetEnableLora() bool {
+	if x != nil && x.EnableLora != nil {
+		return *x.EnableLora
+	}
+	return false
+}
+
+func (x *WorkerConfig) GetLoraConfig() *LoraConfig {
+	if x != nil {
+		return x.LoraConfig
+	}
+	return nil
+}
+
+// The adapters that any client may pick, and the limits on all.
+type LoraConfig struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// By name, a PEFT folder on the worker's host or a Hugging Face name. Each loads on first use.
+	LoraDir map[string]string `protobuf:"bytes,1,rep,name=lora_dir,json=loraDir,proto3" json:"lora_dir,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The highest rank. Default: 64.
+	MaxLoraRank *int32 `protobuf:"varint,2,opt,name=max_lora_rank,json=maxLoraRank,proto3,oneof" json:"max_lora_rank,omitempty"`
+	// Most adapters in use at once; requests for others wait. Default: 8, or max_cpu_loras if that is less.
+	MaxLoras *int32 `protobuf:"varint,3,opt,name=max_loras,json=maxLoras,proto3,oneof" json:"max_loras,omitempty"`
+	// Most adapters kept loaded, those in use included. Default: twice max_loras.
+	MaxCpuLoras   *int32 `protobuf:"varint,4,opt,name=max_cpu_loras,json=maxCpuLoras,proto3,oneof" json:"max_cpu_loras,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoraConfig) Reset() {
+	*x = LoraConfig{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoraConfig) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoraConfig) ProtoMessage() {}
+
+func (x *LoraConfig) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoraConfig.ProtoReflect.Descriptor instead.
+func (*LoraConfig) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *LoraConfig) GetLoraDir() map[string]string {
+	if x != nil {
+		return x.LoraDir
+	}
+	return nil
+}
+
+func (x *LoraConfig) GetMaxLoraRank() int32 {
+	if x != nil && x.MaxLoraRank != nil {
+		return *x.MaxLoraRank
+	}
+	return 0
+}
+
+func (x *LoraConfig) GetMaxLoras() int32 {
+	if x != nil && x.MaxLoras != nil {
+		return *x.MaxLoras
+	}
+	return 0
+}
+
+func (x *LoraConfig) GetMaxCpuLoras() int32 {
+	if x != nil && x.MaxCpuLoras != nil {
+		return *x.MaxCpuLoras
+	}
+	return 0
+}
+
 // The size and behaviour of the paged KV cache.
 type KvCacheConfig struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -456,7 +547,7 @@ type KvCacheConfig struct {
 
 func (x *KvCacheConfig) Reset() {
 	*x = KvCacheConfig{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[1]
+	mi := &file_tailrace_v1_control_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -468,7 +559,7 @@ func (x *KvCacheConfig) String() string {
 func (*KvCacheConfig) ProtoMessage() {}
 
 func (x *KvCacheConfig) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[1]
+	mi := &file_tailrace_v1_control_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -481,7 +572,7 @@ func (x *KvCacheConfig) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use KvCacheConfig.ProtoReflect.Descriptor instead.
 func (*KvCacheConfig) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{1}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *KvCacheConfig) GetEnableBlockReuse() bool {
@@ -568,13 +659,15 @@ type WorkerInfo struct {
 	Fused bool `protobuf:"varint,22,opt,name=fused,proto3" json:"fused,omitempty"`
 	// How many ranks share the model's layers.
 	TensorParallelSize uint32 `protobuf:"varint,23,opt,name=tensor_parallel_size,json=tensorParallelSize,proto3" json:"tensor_parallel_size,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// The names that `lora_request` can pick without a path.
+	Adapters      []string `protobuf:"bytes,24,rep,name=adapters,proto3" json:"adapters,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WorkerInfo) Reset() {
 	*x = WorkerInfo{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[2]
+	mi := &file_tailrace_v1_control_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -586,7 +679,7 @@ func (x *WorkerInfo) String() string {
 func (*WorkerInfo) ProtoMessage() {}
 
 func (x *WorkerInfo) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[2]
+	mi := &file_tailrace_v1_control_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -599,7 +692,7 @@ func (x *WorkerInfo) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WorkerInfo.ProtoReflect.Descriptor instead.
 func (*WorkerInfo) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{2}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *WorkerInfo) GetInstanceId() string {
@@ -763,6 +856,13 @@ func (x *WorkerInfo) GetTensorParallelSize() uint32 {
 	return 0
 }
 
+func (x *WorkerInfo) GetAdapters() []string {
+	if x != nil {
+		return x.Adapters
+	}
+	return nil
+}
+
 // The limits that a worker enforces. A request past one fails with an error that names it.
 type Limits struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -800,7 +900,7 @@ type Limits struct {
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[3]
+	mi := &file_tailrace_v1_control_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -812,7 +912,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[3]
+	mi := &file_tailrace_v1_control_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -825,7 +925,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{3}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Limits) GetMaxBatchSize() uint32 {
@@ -937,7 +1037,7 @@ type InitWorkerRequest struct {
 
 func (x *InitWorkerRequest) Reset() {
 	*x = InitWorkerRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[4]
+	mi := &file_tailrace_v1_control_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -949,7 +1049,7 @@ func (x *InitWorkerRequest) String() string {
 func (*InitWorkerRequest) ProtoMessage() {}
 
 func (x *InitWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[4]
+	mi := &file_tailrace_v1_control_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -962,7 +1062,7 @@ func (x *InitWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InitWorkerRequest.ProtoReflect.Descriptor instead.
 func (*InitWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{4}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *InitWorkerRequest) GetConfig() *WorkerConfig {
@@ -989,7 +1089,7 @@ type InitWorkerResponse struct {
 
 func (x *InitWorkerResponse) Reset() {
 	*x = InitWorkerResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[5]
+	mi := &file_tailrace_v1_control_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1001,7 +1101,7 @@ func (x *InitWorkerResponse) String() string {
 func (*InitWorkerResponse) ProtoMessage() {}
 
 func (x *InitWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[5]
+	mi := &file_tailrace_v1_control_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1014,7 +1114,7 @@ func (x *InitWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InitWorkerResponse.ProtoReflect.Descriptor instead.
 func (*InitWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{5}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *InitWorkerResponse) GetEvent() isInitWorkerResponse_Event {
@@ -1089,7 +1189,7 @@ type LoadProgress struct {
 
 func (x *LoadProgress) Reset() {
 	*x = LoadProgress{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[6]
+	mi := &file_tailrace_v1_control_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1101,7 +1201,7 @@ func (x *LoadProgress) String() string {
 func (*LoadProgress) ProtoMessage() {}
 
 func (x *LoadProgress) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[6]
+	mi := &file_tailrace_v1_control_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1114,7 +1214,7 @@ func (x *LoadProgress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadProgress.ProtoReflect.Descriptor instead.
 func (*LoadProgress) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{6}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *LoadProgress) GetStage() string {
@@ -1144,7 +1244,7 @@ type LoadFailure struct {
 
 func (x *LoadFailure) Reset() {
 	*x = LoadFailure{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[7]
+	mi := &file_tailrace_v1_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1156,7 +1256,7 @@ func (x *LoadFailure) String() string {
 func (*LoadFailure) ProtoMessage() {}
 
 func (x *LoadFailure) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[7]
+	mi := &file_tailrace_v1_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1169,7 +1269,7 @@ func (x *LoadFailure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadFailure.ProtoReflect.Descriptor instead.
 func (*LoadFailure) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{7}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *LoadFailure) GetMessage() string {
@@ -1197,7 +1297,7 @@ type AttachRequest struct {
 
 func (x *AttachRequest) Reset() {
 	*x = AttachRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[8]
+	mi := &file_tailrace_v1_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1209,7 +1309,7 @@ func (x *AttachRequest) String() string {
 func (*AttachRequest) ProtoMessage() {}
 
 func (x *AttachRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[8]
+	mi := &file_tailrace_v1_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1222,7 +1322,7 @@ func (x *AttachRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachRequest.ProtoReflect.Descriptor instead.
 func (*AttachRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{8}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *AttachRequest) GetDataPath() *DataPathOffer {
@@ -1247,7 +1347,7 @@ type DataPathOffer struct {
 
 func (x *DataPathOffer) Reset() {
 	*x = DataPathOffer{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[9]
+	mi := &file_tailrace_v1_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1259,7 +1359,7 @@ func (x *DataPathOffer) String() string {
 func (*DataPathOffer) ProtoMessage() {}
 
 func (x *DataPathOffer) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[9]
+	mi := &file_tailrace_v1_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1272,7 +1372,7 @@ func (x *DataPathOffer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DataPathOffer.ProtoReflect.Descriptor instead.
 func (*DataPathOffer) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{9}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *DataPathOffer) GetFrameVersion() uint32 {
@@ -1313,7 +1413,7 @@ type AttachResponse struct {
 
 func (x *AttachResponse) Reset() {
 	*x = AttachResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[10]
+	mi := &file_tailrace_v1_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1325,7 +1425,7 @@ func (x *AttachResponse) String() string {
 func (*AttachResponse) ProtoMessage() {}
 
 func (x *AttachResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[10]
+	mi := &file_tailrace_v1_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1338,7 +1438,7 @@ func (x *AttachResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachResponse.ProtoReflect.Descriptor instead.
 func (*AttachResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{10}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *AttachResponse) GetEvent() isAttachResponse_Event {
@@ -1417,7 +1517,7 @@ type Attached struct {
 
 func (x *Attached) Reset() {
 	*x = Attached{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[11]
+	mi := &file_tailrace_v1_control_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1429,7 +1529,7 @@ func (x *Attached) String() string {
 func (*Attached) ProtoMessage() {}
 
 func (x *Attached) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[11]
+	mi := &file_tailrace_v1_control_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1442,7 +1542,7 @@ func (x *Attached) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Attached.ProtoReflect.Descriptor instead.
 func (*Attached) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{11}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Attached) GetInfo() *WorkerInfo {
@@ -1488,7 +1588,7 @@ type Heartbeat struct {
 
 func (x *Heartbeat) Reset() {
 	*x = Heartbeat{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[12]
+	mi := &file_tailrace_v1_control_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1500,7 +1600,7 @@ func (x *Heartbeat) String() string {
 func (*Heartbeat) ProtoMessage() {}
 
 func (x *Heartbeat) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[12]
+	mi := &file_tailrace_v1_control_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1513,7 +1613,7 @@ func (x *Heartbeat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Heartbeat.ProtoReflect.Descriptor instead.
 func (*Heartbeat) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{12}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Heartbeat) GetSteps() uint64 {
@@ -1552,7 +1652,7 @@ type AbortRequest struct {
 
 func (x *AbortRequest) Reset() {
 	*x = AbortRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[13]
+	mi := &file_tailrace_v1_control_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1564,7 +1664,7 @@ func (x *AbortRequest) String() string {
 func (*AbortRequest) ProtoMessage() {}
 
 func (x *AbortRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[13]
+	mi := &file_tailrace_v1_control_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1577,7 +1677,7 @@ func (x *AbortRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AbortRequest.ProtoReflect.Descriptor instead.
 func (*AbortRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{13}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *AbortRequest) GetAttachmentId() string {
@@ -1610,7 +1710,7 @@ type AbortResponse struct {
 
 func (x *AbortResponse) Reset() {
 	*x = AbortResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[14]
+	mi := &file_tailrace_v1_control_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1622,7 +1722,7 @@ func (x *AbortResponse) String() string {
 func (*AbortResponse) ProtoMessage() {}
 
 func (x *AbortResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[14]
+	mi := &file_tailrace_v1_control_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1635,7 +1735,7 @@ func (x *AbortResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AbortResponse.ProtoReflect.Descriptor instead.
 func (*AbortResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{14}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{15}
 }
 
 // Says how to stop.
@@ -1651,7 +1751,7 @@ type ShutdownRequest struct {
 
 func (x *ShutdownRequest) Reset() {
 	*x = ShutdownRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[15]
+	mi := &file_tailrace_v1_control_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1663,7 +1763,7 @@ func (x *ShutdownRequest) String() string {
 func (*ShutdownRequest) ProtoMessage() {}
 
 func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[15]
+	mi := &file_tailrace_v1_control_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1676,7 +1776,7 @@ func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownRequest.ProtoReflect.Descriptor instead.
 func (*ShutdownRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{15}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ShutdownRequest) GetDrain() bool {
@@ -1702,7 +1802,7 @@ type ShutdownResponse struct {
 
 func (x *ShutdownResponse) Reset() {
 	*x = ShutdownResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[16]
+	mi := &file_tailrace_v1_control_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1714,7 +1814,7 @@ func (x *ShutdownResponse) String() string {
 func (*ShutdownResponse) ProtoMessage() {}
 
 func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[16]
+	mi := &file_tailrace_v1_control_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1727,7 +1827,7 @@ func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownResponse.ProtoReflect.Descriptor instead.
 func (*ShutdownResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{16}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{17}
 }
 
 // Asks for an empty prefix cache.
@@ -1739,7 +1839,7 @@ type ResetPrefixCacheRequest struct {
 
 func (x *ResetPrefixCacheRequest) Reset() {
 	*x = ResetPrefixCacheRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[17]
+	mi := &file_tailrace_v1_control_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1751,7 +1851,7 @@ func (x *ResetPrefixCacheRequest) String() string {
 func (*ResetPrefixCacheRequest) ProtoMessage() {}
 
 func (x *ResetPrefixCacheRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[17]
+	mi := &file_tailrace_v1_control_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1764,7 +1864,7 @@ func (x *ResetPrefixCacheRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResetPrefixCacheRequest.ProtoReflect.Descriptor instead.
 func (*ResetPrefixCacheRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{17}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{18}
 }
 
 // The prefix cache is empty, and the event is in the log.
@@ -1776,7 +1876,7 @@ type ResetPrefixCacheResponse struct {
 
 func (x *ResetPrefixCacheResponse) Reset() {
 	*x = ResetPrefixCacheResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[18]
+	mi := &file_tailrace_v1_control_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1788,7 +1888,7 @@ func (x *ResetPrefixCacheResponse) String() string {
 func (*ResetPrefixCacheResponse) ProtoMessage() {}
 
 func (x *ResetPrefixCacheResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[18]
+	mi := &file_tailrace_v1_control_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1801,7 +1901,7 @@ func (x *ResetPrefixCacheResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResetPrefixCacheResponse.ProtoReflect.Descriptor instead.
 func (*ResetPrefixCacheResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{18}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{19}
 }
 
 // Asks for the worker's description.
@@ -1813,7 +1913,7 @@ type GetWorkerInfoRequest struct {
 
 func (x *GetWorkerInfoRequest) Reset() {
 	*x = GetWorkerInfoRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[19]
+	mi := &file_tailrace_v1_control_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1825,7 +1925,7 @@ func (x *GetWorkerInfoRequest) String() string {
 func (*GetWorkerInfoRequest) ProtoMessage() {}
 
 func (x *GetWorkerInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[19]
+	mi := &file_tailrace_v1_control_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1838,7 +1938,7 @@ func (x *GetWorkerInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetWorkerInfoRequest.ProtoReflect.Descriptor instead.
 func (*GetWorkerInfoRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{19}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{20}
 }
 
 // The worker's description.
@@ -1852,7 +1952,7 @@ type GetWorkerInfoResponse struct {
 
 func (x *GetWorkerInfoResponse) Reset() {
 	*x = GetWorkerInfoResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[20]
+	mi := &file_tailrace_v1_control_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1864,7 +1964,7 @@ func (x *GetWorkerInfoResponse) String() string {
 func (*GetWorkerInfoResponse) ProtoMessage() {}
 
 func (x *GetWorkerInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[20]
+	mi := &file_tailrace_v1_control_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1877,7 +1977,7 @@ func (x *GetWorkerInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetWorkerInfoResponse.ProtoReflect.Descriptor instead.
 func (*GetWorkerInfoResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{20}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetWorkerInfoResponse) GetInfo() *WorkerInfo {
@@ -1891,7 +1991,7 @@ var File_tailrace_v1_control_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\n" +
-	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xf0\x11\n" +
+	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xe0\x12\n" +
 	"\fWorkerConfig\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12!\n" +
 	"\ttokenizer\x18\x02 \x01(\tH\x00R\ttokenizer\x88\x01\x01\x12.\n" +
@@ -1929,7 +2029,11 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\rtransfer_host\x18  \x01(\tH\x19R\ftransferHost\x88\x01\x01\x12.\n" +
 	"\x10transfer_timeout\x18! \x01(\x01H\x1aR\x0ftransferTimeout\x88\x01\x01\x12+\n" +
 	"\x0ftransfer_tls_ca\x18\" \x01(\tH\x1bR\rtransferTlsCa\x88\x01\x01\x12(\n" +
-	"\rlease_timeout\x18# \x01(\x01H\x1cR\fleaseTimeout\x88\x01\x01\x1aA\n" +
+	"\rlease_timeout\x18# \x01(\x01H\x1cR\fleaseTimeout\x88\x01\x01\x12$\n" +
+	"\venable_lora\x18$ \x01(\bH\x1dR\n" +
+	"enableLora\x88\x01\x01\x128\n" +
+	"\vlora_config\x18% \x01(\v2\x17.tailrace.v1.LoraConfigR\n" +
+	"loraConfig\x1aA\n" +
 	"\x13PostProcessorsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\f\n" +
@@ -1963,7 +2067,21 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x0e_transfer_hostB\x13\n" +
 	"\x11_transfer_timeoutB\x12\n" +
 	"\x10_transfer_tls_caB\x10\n" +
-	"\x0e_lease_timeout\"\xfd\x02\n" +
+	"\x0e_lease_timeoutB\x0e\n" +
+	"\f_enable_lora\"\xaf\x02\n" +
+	"\n" +
+	"LoraConfig\x12?\n" +
+	"\blora_dir\x18\x01 \x03(\v2$.tailrace.v1.LoraConfig.LoraDirEntryR\aloraDir\x12'\n" +
+	"\rmax_lora_rank\x18\x02 \x01(\x05H\x00R\vmaxLoraRank\x88\x01\x01\x12 \n" +
+	"\tmax_loras\x18\x03 \x01(\x05H\x01R\bmaxLoras\x88\x01\x01\x12'\n" +
+	"\rmax_cpu_loras\x18\x04 \x01(\x05H\x02R\vmaxCpuLoras\x88\x01\x01\x1a:\n" +
+	"\fLoraDirEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x10\n" +
+	"\x0e_max_lora_rankB\f\n" +
+	"\n" +
+	"_max_lorasB\x10\n" +
+	"\x0e_max_cpu_loras\"\xfd\x02\n" +
 	"\rKvCacheConfig\x121\n" +
 	"\x12enable_block_reuse\x18\x01 \x01(\bH\x00R\x10enableBlockReuse\x88\x01\x01\x12\"\n" +
 	"\n" +
@@ -1975,7 +2093,7 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\v_max_tokensB\x1b\n" +
 	"\x19_free_gpu_memory_fractionB\x13\n" +
 	"\x11_tokens_per_blockB\x18\n" +
-	"\x16_event_buffer_max_size\"\xf0\x06\n" +
+	"\x16_event_buffer_max_size\"\x8c\a\n" +
 	"\n" +
 	"WorkerInfo\x12\x1f\n" +
 	"\vinstance_id\x18\x01 \x01(\tR\n" +
@@ -2004,7 +2122,8 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\atracing\x18\x14 \x01(\bR\atracing\x12\x18\n" +
 	"\akernels\x18\x15 \x01(\tR\akernels\x12\x14\n" +
 	"\x05fused\x18\x16 \x01(\bR\x05fused\x120\n" +
-	"\x14tensor_parallel_size\x18\x17 \x01(\rR\x12tensorParallelSize\x1a;\n" +
+	"\x14tensor_parallel_size\x18\x17 \x01(\rR\x12tensorParallelSize\x12\x1a\n" +
+	"\badapters\x18\x18 \x03(\tR\badapters\x1a;\n" +
 	"\rVersionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9b\x04\n" +
@@ -2102,65 +2221,69 @@ func file_tailrace_v1_control_proto_rawDescGZIP() []byte {
 }
 
 var file_tailrace_v1_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tailrace_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_tailrace_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_tailrace_v1_control_proto_goTypes = []any{
 	(WorkerState)(0),                 // 0: tailrace.v1.WorkerState
 	(*WorkerConfig)(nil),             // 1: tailrace.v1.WorkerConfig
-	(*KvCacheConfig)(nil),            // 2: tailrace.v1.KvCacheConfig
-	(*WorkerInfo)(nil),               // 3: tailrace.v1.WorkerInfo
-	(*Limits)(nil),                   // 4: tailrace.v1.Limits
-	(*InitWorkerRequest)(nil),        // 5: tailrace.v1.InitWorkerRequest
-	(*InitWorkerResponse)(nil),       // 6: tailrace.v1.InitWorkerResponse
-	(*LoadProgress)(nil),             // 7: tailrace.v1.LoadProgress
-	(*LoadFailure)(nil),              // 8: tailrace.v1.LoadFailure
-	(*AttachRequest)(nil),            // 9: tailrace.v1.AttachRequest
-	(*DataPathOffer)(nil),            // 10: tailrace.v1.DataPathOffer
-	(*AttachResponse)(nil),           // 11: tailrace.v1.AttachResponse
-	(*Attached)(nil),                 // 12: tailrace.v1.Attached
-	(*Heartbeat)(nil),                // 13: tailrace.v1.Heartbeat
-	(*AbortRequest)(nil),             // 14: tailrace.v1.AbortRequest
-	(*AbortResponse)(nil),            // 15: tailrace.v1.AbortResponse
-	(*ShutdownRequest)(nil),          // 16: tailrace.v1.ShutdownRequest
-	(*ShutdownResponse)(nil),         // 17: tailrace.v1.ShutdownResponse
-	(*ResetPrefixCacheRequest)(nil),  // 18: tailrace.v1.ResetPrefixCacheRequest
-	(*ResetPrefixCacheResponse)(nil), // 19: tailrace.v1.ResetPrefixCacheResponse
-	(*GetWorkerInfoRequest)(nil),     // 20: tailrace.v1.GetWorkerInfoRequest
-	(*GetWorkerInfoResponse)(nil),    // 21: tailrace.v1.GetWorkerInfoResponse
-	nil,                              // 22: tailrace.v1.WorkerConfig.PostProcessorsEntry
-	nil,                              // 23: tailrace.v1.WorkerInfo.VersionsEntry
+	(*LoraConfig)(nil),               // 2: tailrace.v1.LoraConfig
+	(*KvCacheConfig)(nil),            // 3: tailrace.v1.KvCacheConfig
+	(*WorkerInfo)(nil),               // 4: tailrace.v1.WorkerInfo
+	(*Limits)(nil),                   // 5: tailrace.v1.Limits
+	(*InitWorkerRequest)(nil),        // 6: tailrace.v1.InitWorkerRequest
+	(*InitWorkerResponse)(nil),       // 7: tailrace.v1.InitWorkerResponse
+	(*LoadProgress)(nil),             // 8: tailrace.v1.LoadProgress
+	(*LoadFailure)(nil),              // 9: tailrace.v1.LoadFailure
+	(*AttachRequest)(nil),            // 10: tailrace.v1.AttachRequest
+	(*DataPathOffer)(nil),            // 11: tailrace.v1.DataPathOffer
+	(*AttachResponse)(nil),           // 12: tailrace.v1.AttachResponse
+	(*Attached)(nil),                 // 13: tailrace.v1.Attached
+	(*Heartbeat)(nil),                // 14: tailrace.v1.Heartbeat
+	(*AbortRequest)(nil),             // 15: tailrace.v1.AbortRequest
+	(*AbortResponse)(nil),            // 16: tailrace.v1.AbortResponse
+	(*ShutdownRequest)(nil),          // 17: tailrace.v1.ShutdownRequest
+	(*ShutdownResponse)(nil),         // 18: tailrace.v1.ShutdownResponse
+	(*ResetPrefixCacheRequest)(nil),  // 19: tailrace.v1.ResetPrefixCacheRequest
+	(*ResetPrefixCacheResponse)(nil), // 20: tailrace.v1.ResetPrefixCacheResponse
+	(*GetWorkerInfoRequest)(nil),     // 21: tailrace.v1.GetWorkerInfoRequest
+	(*GetWorkerInfoResponse)(nil),    // 22: tailrace.v1.GetWorkerInfoResponse
+	nil,                              // 23: tailrace.v1.WorkerConfig.PostProcessorsEntry
+	nil,                              // 24: tailrace.v1.LoraConfig.LoraDirEntry
+	nil,                              // 25: tailrace.v1.WorkerInfo.VersionsEntry
 }
 var file_tailrace_v1_control_proto_depIdxs = []int32{
-	2,  // 0: tailrace.v1.WorkerConfig.kv_cache_config:type_name -> tailrace.v1.KvCacheConfig
-	22, // 1: tailrace.v1.WorkerConfig.post_processors:type_name -> tailrace.v1.WorkerConfig.PostProcessorsEntry
-	0,  // 2: tailrace.v1.WorkerInfo.state:type_name -> tailrace.v1.WorkerState
-	23, // 3: tailrace.v1.WorkerInfo.versions:type_name -> tailrace.v1.WorkerInfo.VersionsEntry
-	4,  // 4: tailrace.v1.WorkerInfo.limits:type_name -> tailrace.v1.Limits
-	1,  // 5: tailrace.v1.InitWorkerRequest.config:type_name -> tailrace.v1.WorkerConfig
-	7,  // 6: tailrace.v1.InitWorkerResponse.progress:type_name -> tailrace.v1.LoadProgress
-	3,  // 7: tailrace.v1.InitWorkerResponse.ready:type_name -> tailrace.v1.WorkerInfo
-	8,  // 8: tailrace.v1.InitWorkerResponse.failure:type_name -> tailrace.v1.LoadFailure
-	10, // 9: tailrace.v1.AttachRequest.data_path:type_name -> tailrace.v1.DataPathOffer
-	12, // 10: tailrace.v1.AttachResponse.attached:type_name -> tailrace.v1.Attached
-	13, // 11: tailrace.v1.AttachResponse.heartbeat:type_name -> tailrace.v1.Heartbeat
-	3,  // 12: tailrace.v1.Attached.info:type_name -> tailrace.v1.WorkerInfo
-	3,  // 13: tailrace.v1.GetWorkerInfoResponse.info:type_name -> tailrace.v1.WorkerInfo
-	5,  // 14: tailrace.v1.Control.InitWorker:input_type -> tailrace.v1.InitWorkerRequest
-	9,  // 15: tailrace.v1.Control.Attach:input_type -> tailrace.v1.AttachRequest
-	14, // 16: tailrace.v1.Control.Abort:input_type -> tailrace.v1.AbortRequest
-	16, // 17: tailrace.v1.Control.Shutdown:input_type -> tailrace.v1.ShutdownRequest
-	18, // 18: tailrace.v1.Control.ResetPrefixCache:input_type -> tailrace.v1.ResetPrefixCacheRequest
-	20, // 19: tailrace.v1.Control.GetWorkerInfo:input_type -> tailrace.v1.GetWorkerInfoRequest
-	6,  // 20: tailrace.v1.Control.InitWorker:output_type -> tailrace.v1.InitWorkerResponse
-	11, // 21: tailrace.v1.Control.Attach:output_type -> tailrace.v1.AttachResponse
-	15, // 22: tailrace.v1.Control.Abort:output_type -> tailrace.v1.AbortResponse
-	17, // 23: tailrace.v1.Control.Shutdown:output_type -> tailrace.v1.ShutdownResponse
-	19, // 24: tailrace.v1.Control.ResetPrefixCache:output_type -> tailrace.v1.ResetPrefixCacheResponse
-	21, // 25: tailrace.v1.Control.GetWorkerInfo:output_type -> tailrace.v1.GetWorkerInfoResponse
-	20, // [20:26] is the sub-list for method output_type
-	14, // [14:20] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	3,  // 0: tailrace.v1.WorkerConfig.kv_cache_config:type_name -> tailrace.v1.KvCacheConfig
+	23, // 1: tailrace.v1.WorkerConfig.post_processors:type_name -> tailrace.v1.WorkerConfig.PostProcessorsEntry
+	2,  // 2: tailrace.v1.WorkerConfig.lora_config:type_name -> tailrace.v1.LoraConfig
+	24, // 3: tailrace.v1.LoraConfig.lora_dir:type_name -> tailrace.v1.LoraConfig.LoraDirEntry
+	0,  // 4: tailrace.v1.WorkerInfo.state:type_name -> tailrace.v1.WorkerState
+	25, // 5: tailrace.v1.WorkerInfo.versions:type_name -> tailrace.v1.WorkerInfo.VersionsEntry
+	5,  // 6: tailrace.v1.WorkerInfo.limits:type_name -> tailrace.v1.Limits
+	1,  // 7: tailrace.v1.InitWorkerRequest.config:type_name -> tailrace.v1.WorkerConfig
+	8,  // 8: tailrace.v1.InitWorkerResponse.progress:type_name -> tailrace.v1.LoadProgress
+	4,  // 9: tailrace.v1.InitWorkerResponse.ready:type_name -> tailrace.v1.WorkerInfo
+	9,  // 10: tailrace.v1.InitWorkerResponse.failure:type_name -> tailrace.v1.LoadFailure
+	11, // 11: tailrace.v1.AttachRequest.data_path:type_name -> tailrace.v1.DataPathOffer
+	13, // 12: tailrace.v1.AttachResponse.attached:type_name -> tailrace.v1.Attached
+	14, // 13: tailrace.v1.AttachResponse.heartbeat:type_name -> tailrace.v1.Heartbeat
+	4,  // 14: tailrace.v1.Attached.info:type_name -> tailrace.v1.WorkerInfo
+	4,  // 15: tailrace.v1.GetWorkerInfoResponse.info:type_name -> tailrace.v1.WorkerInfo
+	6,  // 16: tailrace.v1.Control.InitWorker:input_type -> tailrace.v1.InitWorkerRequest
+	10, // 17: tailrace.v1.Control.Attach:input_type -> tailrace.v1.AttachRequest
+	15, // 18: tailrace.v1.Control.Abort:input_type -> tailrace.v1.AbortRequest
+	17, // 19: tailrace.v1.Control.Shutdown:input_type -> tailrace.v1.ShutdownRequest
+	19, // 20: tailrace.v1.Control.ResetPrefixCache:input_type -> tailrace.v1.ResetPrefixCacheRequest
+	21, // 21: tailrace.v1.Control.GetWorkerInfo:input_type -> tailrace.v1.GetWorkerInfoRequest
+	7,  // 22: tailrace.v1.Control.InitWorker:output_type -> tailrace.v1.InitWorkerResponse
+	12, // 23: tailrace.v1.Control.Attach:output_type -> tailrace.v1.AttachResponse
+	16, // 24: tailrace.v1.Control.Abort:output_type -> tailrace.v1.AbortResponse
+	18, // 25: tailrace.v1.Control.Shutdown:output_type -> tailrace.v1.ShutdownResponse
+	20, // 26: tailrace.v1.Control.ResetPrefixCache:output_type -> tailrace.v1.ResetPrefixCacheResponse
+	22, // 27: tailrace.v1.Control.GetWorkerInfo:output_type -> tailrace.v1.GetWorkerInfoResponse
+	22, // [22:28] is the sub-list for method output_type
+	16, // [16:22] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_tailrace_v1_control_proto_init() }
@@ -2170,24 +2293,25 @@ func file_tailrace_v1_control_proto_init() {
 	}
 	file_tailrace_v1_control_proto_msgTypes[0].OneofWrappers = []any{}
 	file_tailrace_v1_control_proto_msgTypes[1].OneofWrappers = []any{}
-	file_tailrace_v1_control_proto_msgTypes[5].OneofWrappers = []any{
+	file_tailrace_v1_control_proto_msgTypes[2].OneofWrappers = []any{}
+	file_tailrace_v1_control_proto_msgTypes[6].OneofWrappers = []any{
 		(*InitWorkerResponse_Progress)(nil),
 		(*InitWorkerResponse_Ready)(nil),
 		(*InitWorkerResponse_Failure)(nil),
 	}
-	file_tailrace_v1_control_proto_msgTypes[10].OneofWrappers = []any{
+	file_tailrace_v1_control_proto_msgTypes[11].OneofWrappers = []any{
 		(*AttachResponse_Attached)(nil),
 		(*AttachResponse_Heartbeat)(nil),
 		(*AttachResponse_Closed)(nil),
 	}
-	file_tailrace_v1_control_proto_msgTypes[15].OneofWrappers = []any{}
+	file_tailrace_v1_control_proto_msgTypes[16].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tailrace_v1_control_proto_rawDesc), len(file_tailrace_v1_control_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   23,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -101,8 +101,10 @@ type GenerateRequest struct {
 	PostprocParams *PostprocParams `protobuf:"bytes,6,opt,name=postproc_params,json=postprocParams,proto3" json:"postproc_params,omitempty"`
 	// Run only one half of the request here. Unset: both.
 	DisaggregatedParams *DisaggregatedParams `protobuf:"bytes,7,opt,name=disaggregated_params,json=disaggregatedParams,proto3" json:"disaggregated_params,omitempty"`
-	unknownFields       protoimpl.UnknownFields
-	sizeCache           protoimpl.SizeCache
+	// Run with a LoRA adapter. Unset: the base model.
+	LoraRequest   *LoraRequest `protobuf:"bytes,8,opt,name=lora_request,json=loraRequest,proto3" json:"lora_request,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GenerateRequest) Reset() {
@@ -197,6 +199,13 @@ func (x *GenerateRequest) GetDisaggregatedParams() *DisaggregatedParams {
 	return nil
 }
 
+func (x *GenerateRequest) GetLoraRequest() *LoraRequest {
+	if x != nil {
+		return x.LoraRequest
+	}
+	return nil
+}
+
 type isGenerateRequest_Input interface {
 	isGenerateRequest_Input()
 }
@@ -222,6 +231,71 @@ func (*GenerateRequest_PromptTokenIds) isGenerateRequest_Input() {}
 
 func (*GenerateRequest_Chat) isGenerateRequest_Input() {}
 
+// Picks a LoRA adapter.
+type LoraRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its name. Without a path, one of WorkerInfo's `adapters`.
+	LoraName string `protobuf:"bytes,1,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
+	// The caller's own number for it. The worker tells adapters apart by their files.
+	LoraIntId int64 `protobuf:"varint,2,opt,name=lora_int_id,json=loraIntId,proto3" json:"lora_int_id,omitempty"`
+	// A PEFT folder on the worker's host, or a Hugging Face name. It takes a signed call with the admin
+	// scope, unless the worker was given this path for this name.
+	LoraPath      string `protobuf:"bytes,3,opt,name=lora_path,json=loraPath,proto3" json:"lora_path,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LoraRequest) Reset() {
+	*x = LoraRequest{}
+	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LoraRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LoraRequest) ProtoMessage() {}
+
+func (x *LoraRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LoraRequest.ProtoReflect.Descriptor instead.
+func (*LoraRequest) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *LoraRequest) GetLoraName() string {
+	if x != nil {
+		return x.LoraName
+	}
+	return ""
+}
+
+func (x *LoraRequest) GetLoraIntId() int64 {
+	if x != nil {
+		return x.LoraIntId
+	}
+	return 0
+}
+
+func (x *LoraRequest) GetLoraPath() string {
+	if x != nil {
+		return x.LoraPath
+	}
+	return ""
+}
+
 // One half of a request that is split over two workers with the same key.
 type DisaggregatedParams struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -238,7 +312,7 @@ type DisaggregatedParams struct {
 
 func (x *DisaggregatedParams) Reset() {
 	*x = DisaggregatedParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -250,7 +324,7 @@ func (x *DisaggregatedParams) String() string {
 func (*DisaggregatedParams) ProtoMessage() {}
 
 func (x *DisaggregatedParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -263,7 +337,7 @@ func (x *DisaggregatedParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DisaggregatedParams.ProtoReflect.Descriptor instead.
 func (*DisaggregatedParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{1}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *DisaggregatedParams) GetHalf() isDisaggregatedParams_Half {
@@ -324,7 +398,7 @@ type PostprocParams struct {
 
 func (x *PostprocParams) Reset() {
 	*x = PostprocParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -336,7 +410,7 @@ func (x *PostprocParams) String() string {
 func (*PostprocParams) ProtoMessage() {}
 
 func (x *PostprocParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -349,7 +423,7 @@ func (x *PostprocParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PostprocParams.ProtoReflect.Descriptor instead.
 func (*PostprocParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{2}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *PostprocParams) GetName() string {
@@ -390,7 +464,7 @@ type PostprocResult struct {
 
 func (x *PostprocResult) Reset() {
 	*x = PostprocResult{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -402,7 +476,7 @@ func (x *PostprocResult) String() string {
 func (*PostprocResult) ProtoMessage() {}
 
 func (x *PostprocResult) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -415,7 +489,7 @@ func (x *PostprocResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PostprocResult.ProtoReflect.Descriptor instead.
 func (*PostprocResult) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{3}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *PostprocResult) GetValue() isPostprocResult_Value {
@@ -488,7 +562,7 @@ type TokenIds struct {
 
 func (x *TokenIds) Reset() {
 	*x = TokenIds{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -500,7 +574,7 @@ func (x *TokenIds) String() string {
 func (*TokenIds) ProtoMessage() {}
 
 func (x *TokenIds) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -513,7 +587,7 @@ func (x *TokenIds) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenIds.ProtoReflect.Descriptor instead.
 func (*TokenIds) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{4}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *TokenIds) GetIds() []int32 {
@@ -538,7 +612,7 @@ type Chat struct {
 
 func (x *Chat) Reset() {
 	*x = Chat{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -550,7 +624,7 @@ func (x *Chat) String() string {
 func (*Chat) ProtoMessage() {}
 
 func (x *Chat) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -563,7 +637,7 @@ func (x *Chat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chat.ProtoReflect.Descriptor instead.
 func (*Chat) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{5}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Chat) GetMessages() []*ChatMessage {
@@ -602,7 +676,7 @@ type ChatMessage struct {
 
 func (x *ChatMessage) Reset() {
 	*x = ChatMessage{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -614,7 +688,7 @@ func (x *ChatMessage) String() string {
 func (*ChatMessage) ProtoMessage() {}
 
 func (x *ChatMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -627,7 +701,7 @@ func (x *ChatMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatMessage.ProtoReflect.Descriptor instead.
 func (*ChatMessage) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{6}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ChatMessage) GetRole() string {
@@ -707,13 +781,18 @@ type SamplingParams struct {
 	AddSpecialTokens *bool `protobuf:"varint,25,opt,name=add_special_tokens,json=addSpecialTokens,proto3,oneof" json:"add_special_tokens,omitempty"`
 	// Leave special tokens out of the text. Default: true.
 	SkipSpecialTokens *bool `protobuf:"varint,26,opt,name=skip_special_tokens,json=skipSpecialTokens,proto3,oneof" json:"skip_special_tokens,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The first position with context logits and prompt logprobs; below 0, counted from the prompt's end.
+	// Earlier ones may come from the cache. Default: 0.
+	PromptLogitsStart *int32 `protobuf:"varint,27,opt,name=prompt_logits_start,json=promptLogitsStart,proto3,oneof" json:"prompt_logits_start,omitempty"`
+	// The type of returned logits: "float32" (default), "float16" or "bfloat16".
+	LogitsDtype   *string `protobuf:"bytes,28,opt,name=logits_dtype,json=logitsDtype,proto3,oneof" json:"logits_dtype,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *SamplingParams) Reset() {
 	*x = SamplingParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -725,7 +804,7 @@ func (x *SamplingParams) String() string {
 func (*SamplingParams) ProtoMessage() {}
 
 func (x *SamplingParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -738,7 +817,7 @@ func (x *SamplingParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SamplingParams.ProtoReflect.Descriptor instead.
 func (*SamplingParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{7}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *SamplingParams) GetMaxTokens() int32 {
@@ -923,6 +1002,20 @@ func (x *SamplingParams) GetSkipSpecialTokens() bool {
 	return false
 }
 
+func (x *SamplingParams) GetPromptLogitsStart() int32 {
+	if x != nil && x.PromptLogitsStart != nil {
+		return *x.PromptLogitsStart
+	}
+	return 0
+}
+
+func (x *SamplingParams) GetLogitsDtype() string {
+	if x != nil && x.LogitsDtype != nil {
+		return *x.LogitsDtype
+	}
+	return ""
+}
+
 // How an output ended.
 type Finish struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -943,7 +1036,7 @@ type Finish struct {
 
 func (x *Finish) Reset() {
 	*x = Finish{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -955,7 +1048,7 @@ func (x *Finish) String() string {
 func (*Finish) ProtoMessage() {}
 
 func (x *Finish) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -968,7 +1061,7 @@ func (x *Finish) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finish.ProtoReflect.Descriptor instead.
 func (*Finish) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{8}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Finish) GetReason() FinishReason {
@@ -1044,7 +1137,7 @@ type Logprobs struct {
 
 func (x *Logprobs) Reset() {
 	*x = Logprobs{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1056,7 +1149,7 @@ func (x *Logprobs) String() string {
 func (*Logprobs) ProtoMessage() {}
 
 func (x *Logprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1069,7 +1162,7 @@ func (x *Logprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Logprobs.ProtoReflect.Descriptor instead.
 func (*Logprobs) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{9}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Logprobs) GetTokenIds() []int32 {
@@ -1112,7 +1205,7 @@ type GenerateResponse struct {
 
 func (x *GenerateResponse) Reset() {
 	*x = GenerateResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1124,7 +1217,7 @@ func (x *GenerateResponse) String() string {
 func (*GenerateResponse) ProtoMessage() {}
 
 func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1137,7 +1230,7 @@ func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateResponse.ProtoReflect.Descriptor instead.
 func (*GenerateResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{10}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GenerateResponse) GetEvent() isGenerateResponse_Event {
@@ -1246,7 +1339,7 @@ type PromptAccepted struct {
 
 func (x *PromptAccepted) Reset() {
 	*x = PromptAccepted{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1258,7 +1351,7 @@ func (x *PromptAccepted) String() string {
 func (*PromptAccepted) ProtoMessage() {}
 
 func (x *PromptAccepted) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1271,7 +1364,7 @@ func (x *PromptAccepted) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptAccepted.ProtoReflect.Descriptor instead.
 func (*PromptAccepted) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *PromptAccepted) GetPromptTokenIds() []int32 {
@@ -1302,7 +1395,7 @@ type LogitsShape struct {
 	MaxRows uint32 `protobuf:"varint,1,opt,name=max_rows,json=maxRows,proto3" json:"max_rows,omitempty"`
 	// Elements in a row: the size of the vocabulary.
 	Columns uint32 `protobuf:"varint,2,opt,name=columns,proto3" json:"columns,omitempty"`
-	// The elements' type: "float32".
+	// The elements' type, as in `logits_dtype`.
 	Dtype         string `protobuf:"bytes,3,opt,name=dtype,proto3" json:"dtype,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1310,7 +1403,7 @@ type LogitsShape struct {
 
 func (x *LogitsShape) Reset() {
 	*x = LogitsShape{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1322,7 +1415,7 @@ func (x *LogitsShape) String() string {
 func (*LogitsShape) ProtoMessage() {}
 
 func (x *LogitsShape) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1335,7 +1428,7 @@ func (x *LogitsShape) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogitsShape.ProtoReflect.Descriptor instead.
 func (*LogitsShape) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *LogitsShape) GetMaxRows() uint32 {
@@ -1370,7 +1463,7 @@ type PromptComputed struct {
 
 func (x *PromptComputed) Reset() {
 	*x = PromptComputed{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1382,7 +1475,7 @@ func (x *PromptComputed) String() string {
 func (*PromptComputed) ProtoMessage() {}
 
 func (x *PromptComputed) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1395,7 +1488,7 @@ func (x *PromptComputed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptComputed.ProtoReflect.Descriptor instead.
 func (*PromptComputed) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *PromptComputed) GetCachedTokens() uint32 {
@@ -1426,7 +1519,7 @@ type OutputDelta struct {
 
 func (x *OutputDelta) Reset() {
 	*x = OutputDelta{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1438,7 +1531,7 @@ func (x *OutputDelta) String() string {
 func (*OutputDelta) ProtoMessage() {}
 
 func (x *OutputDelta) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1451,7 +1544,7 @@ func (x *OutputDelta) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputDelta.ProtoReflect.Descriptor instead.
 func (*OutputDelta) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *OutputDelta) GetIndex() uint32 {
@@ -1509,7 +1602,7 @@ type LogitsChunk struct {
 
 func (x *LogitsChunk) Reset() {
 	*x = LogitsChunk{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1521,7 +1614,7 @@ func (x *LogitsChunk) String() string {
 func (*LogitsChunk) ProtoMessage() {}
 
 func (x *LogitsChunk) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1534,7 +1627,7 @@ func (x *LogitsChunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogitsChunk.ProtoReflect.Descriptor instead.
 func (*LogitsChunk) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *LogitsChunk) GetIndex() uint32 {
@@ -1551,7 +1644,8 @@ func (x *LogitsChunk) GetData() []byte {
 	return nil
 }
 
-// Rows of prompt logprobs. Row i scores prompt token i + 1, and the last row the first generated token.
+// Rows of prompt logprobs. Row i scores prompt token prompt_logits_start + i + 1, and the last row the
+// first generated token.
 type PromptLogprobs struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Which output, from 0.
@@ -1564,7 +1658,7 @@ type PromptLogprobs struct {
 
 func (x *PromptLogprobs) Reset() {
 	*x = PromptLogprobs{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1576,7 +1670,7 @@ func (x *PromptLogprobs) String() string {
 func (*PromptLogprobs) ProtoMessage() {}
 
 func (x *PromptLogprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1589,7 +1683,7 @@ func (x *PromptLogprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptLogprobs.ProtoReflect.Descriptor instead.
 func (*PromptLogprobs) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *PromptLogprobs) GetIndex() uint32 {
@@ -1624,7 +1718,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1636,7 +1730,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1649,7 +1743,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *TokenizeRequest) GetInput() isTokenizeRequest_Input {
@@ -1713,7 +1807,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1725,7 +1819,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1738,7 +1832,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{18}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -1752,7 +1846,7 @@ var File_tailrace_v1_inference_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1btailrace/v1/inference.proto\x12\vtailrace.v1\"\xa0\x03\n" +
+	"\x1btailrace/v1/inference.proto\x12\vtailrace.v1\"\xdd\x03\n" +
 	"\x0fGenerateRequest\x12\x18\n" +
 	"\x06prompt\x18\x01 \x01(\tH\x00R\x06prompt\x12A\n" +
 	"\x10prompt_token_ids\x18\x02 \x01(\v2\x15.tailrace.v1.TokenIdsH\x00R\x0epromptTokenIds\x12'\n" +
@@ -1761,8 +1855,13 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"cache_salt\x18\x05 \x01(\tR\tcacheSalt\x12D\n" +
 	"\x0fpostproc_params\x18\x06 \x01(\v2\x1b.tailrace.v1.PostprocParamsR\x0epostprocParams\x12S\n" +
-	"\x14disaggregated_params\x18\a \x01(\v2 .tailrace.v1.DisaggregatedParamsR\x13disaggregatedParamsB\a\n" +
-	"\x05input\"q\n" +
+	"\x14disaggregated_params\x18\a \x01(\v2 .tailrace.v1.DisaggregatedParamsR\x13disaggregatedParams\x12;\n" +
+	"\flora_request\x18\b \x01(\v2\x18.tailrace.v1.LoraRequestR\vloraRequestB\a\n" +
+	"\x05input\"g\n" +
+	"\vLoraRequest\x12\x1b\n" +
+	"\tlora_name\x18\x01 \x01(\tR\bloraName\x12\x1e\n" +
+	"\vlora_int_id\x18\x02 \x01(\x03R\tloraIntId\x12\x1b\n" +
+	"\tlora_path\x18\x03 \x01(\tR\bloraPath\"q\n" +
 	"\x13DisaggregatedParams\x12#\n" +
 	"\fcontext_only\x18\x01 \x01(\bH\x00R\vcontextOnly\x12-\n" +
 	"\x11generation_ticket\x18\x02 \x01(\fH\x00R\x10generationTicketB\x06\n" +
@@ -1787,8 +1886,7 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\x04role\x18\x01 \x01(\tR\x04role\x12\x18\n" +
 	"\acontent\x18\x02 \x01(\tR\acontent\x12\x1d\n" +
 	"\n" +
-	"extra_json\x18\x03 \x01(\tR\textraJson\"\xb2\n" +
-	"\n" +
+	"extra_json\x18\x03 \x01(\tR\textraJson\"\xb8\v\n" +
 	"\x0eSamplingParams\x12\"\n" +
 	"\n" +
 	"max_tokens\x18\x01 \x01(\x05H\x00R\tmaxTokens\x88\x01\x01\x12\x11\n" +
@@ -1822,7 +1920,9 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"detokenize\x18\x18 \x01(\bH\x10R\n" +
 	"detokenize\x88\x01\x01\x121\n" +
 	"\x12add_special_tokens\x18\x19 \x01(\bH\x11R\x10addSpecialTokens\x88\x01\x01\x123\n" +
-	"\x13skip_special_tokens\x18\x1a \x01(\bH\x12R\x11skipSpecialTokens\x88\x01\x01B\r\n" +
+	"\x13skip_special_tokens\x18\x1a \x01(\bH\x12R\x11skipSpecialTokens\x88\x01\x01\x123\n" +
+	"\x13prompt_logits_start\x18\x1b \x01(\x05H\x13R\x11promptLogitsStart\x88\x01\x01\x12&\n" +
+	"\flogits_dtype\x18\x1c \x01(\tH\x14R\vlogitsDtype\x88\x01\x01B\r\n" +
 	"\v_max_tokensB\x04\n" +
 	"\x02_nB\x0e\n" +
 	"\f_temperatureB\b\n" +
@@ -1841,7 +1941,9 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\x17_truncate_prompt_tokensB\r\n" +
 	"\v_detokenizeB\x15\n" +
 	"\x13_add_special_tokensB\x16\n" +
-	"\x14_skip_special_tokens\"\xa4\x01\n" +
+	"\x14_skip_special_tokensB\x16\n" +
+	"\x14_prompt_logits_startB\x0f\n" +
+	"\r_logits_dtype\"\xa4\x01\n" +
 	"\x06Finish\x121\n" +
 	"\x06reason\x18\x01 \x01(\x0e2\x19.tailrace.v1.FinishReasonR\x06reason\x12!\n" +
 	"\vstop_string\x18\x02 \x01(\tH\x00R\n" +
@@ -1916,58 +2018,60 @@ func file_tailrace_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_tailrace_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 19)
+var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_tailrace_v1_inference_proto_goTypes = []any{
 	(FinishReason)(0),           // 0: tailrace.v1.FinishReason
 	(*GenerateRequest)(nil),     // 1: tailrace.v1.GenerateRequest
-	(*DisaggregatedParams)(nil), // 2: tailrace.v1.DisaggregatedParams
-	(*PostprocParams)(nil),      // 3: tailrace.v1.PostprocParams
-	(*PostprocResult)(nil),      // 4: tailrace.v1.PostprocResult
-	(*TokenIds)(nil),            // 5: tailrace.v1.TokenIds
-	(*Chat)(nil),                // 6: tailrace.v1.Chat
-	(*ChatMessage)(nil),         // 7: tailrace.v1.ChatMessage
-	(*SamplingParams)(nil),      // 8: tailrace.v1.SamplingParams
-	(*Finish)(nil),              // 9: tailrace.v1.Finish
-	(*Logprobs)(nil),            // 10: tailrace.v1.Logprobs
-	(*GenerateResponse)(nil),    // 11: tailrace.v1.GenerateResponse
-	(*PromptAccepted)(nil),      // 12: tailrace.v1.PromptAccepted
-	(*LogitsShape)(nil),         // 13: tailrace.v1.LogitsShape
-	(*PromptComputed)(nil),      // 14: tailrace.v1.PromptComputed
-	(*OutputDelta)(nil),         // 15: tailrace.v1.OutputDelta
-	(*LogitsChunk)(nil),         // 16: tailrace.v1.LogitsChunk
-	(*PromptLogprobs)(nil),      // 17: tailrace.v1.PromptLogprobs
-	(*TokenizeRequest)(nil),     // 18: tailrace.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 19: tailrace.v1.TokenizeResponse
+	(*LoraRequest)(nil),         // 2: tailrace.v1.LoraRequest
+	(*DisaggregatedParams)(nil), // 3: tailrace.v1.DisaggregatedParams
+	(*PostprocParams)(nil),      // 4: tailrace.v1.PostprocParams
+	(*PostprocResult)(nil),      // 5: tailrace.v1.PostprocResult
+	(*TokenIds)(nil),            // 6: tailrace.v1.TokenIds
+	(*Chat)(nil),                // 7: tailrace.v1.Chat
+	(*ChatMessage)(nil),         // 8: tailrace.v1.ChatMessage
+	(*SamplingParams)(nil),      // 9: tailrace.v1.SamplingParams
+	(*Finish)(nil),              // 10: tailrace.v1.Finish
+	(*Logprobs)(nil),            // 11: tailrace.v1.Logprobs
+	(*GenerateResponse)(nil),    // 12: tailrace.v1.GenerateResponse
+	(*PromptAccepted)(nil),      // 13: tailrace.v1.PromptAccepted
+	(*LogitsShape)(nil),         // 14: tailrace.v1.LogitsShape
+	(*PromptComputed)(nil),      // 15: tailrace.v1.PromptComputed
+	(*OutputDelta)(nil),         // 16: tailrace.v1.OutputDelta
+	(*LogitsChunk)(nil),         // 17: tailrace.v1.LogitsChunk
+	(*PromptLogprobs)(nil),      // 18: tailrace.v1.PromptLogprobs
+	(*TokenizeRequest)(nil),     // 19: tailrace.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),    // 20: tailrace.v1.TokenizeResponse
 }
 var file_tailrace_v1_inference_proto_depIdxs = []int32{
-	5,  // 0: tailrace.v1.GenerateRequest.prompt_token_ids:type_name -> tailrace.v1.TokenIds
-	6,  // 1: tailrace.v1.GenerateRequest.chat:type_name -> tailrace.v1.Chat
-	8,  // 2: tailrace.v1.GenerateRequest.sampling_params:type_name -> tailrace.v1.SamplingParams
-	3,  // 3: tailrace.v1.GenerateRequest.postproc_params:type_name -> tailrace.v1.PostprocParams
-	2,  // 4: tailrace.v1.GenerateRequest.disaggregated_params:type_name -> tailrace.v1.DisaggregatedParams
-	7,  // 5: tailrace.v1.Chat.messages:type_name -> tailrace.v1.ChatMessage
-	0,  // 6: tailrace.v1.Finish.reason:type_name -> tailrace.v1.FinishReason
-	12, // 7: tailrace.v1.GenerateResponse.accepted:type_name -> tailrace.v1.PromptAccepted
-	14, // 8: tailrace.v1.GenerateResponse.computed:type_name -> tailrace.v1.PromptComputed
-	15, // 9: tailrace.v1.GenerateResponse.delta:type_name -> tailrace.v1.OutputDelta
-	16, // 10: tailrace.v1.GenerateResponse.logits:type_name -> tailrace.v1.LogitsChunk
-	17, // 11: tailrace.v1.GenerateResponse.prompt_logprobs:type_name -> tailrace.v1.PromptLogprobs
-	13, // 12: tailrace.v1.PromptAccepted.context_logits:type_name -> tailrace.v1.LogitsShape
-	13, // 13: tailrace.v1.PromptAccepted.generation_logits:type_name -> tailrace.v1.LogitsShape
-	10, // 14: tailrace.v1.OutputDelta.logprobs:type_name -> tailrace.v1.Logprobs
-	9,  // 15: tailrace.v1.OutputDelta.finish:type_name -> tailrace.v1.Finish
-	4,  // 16: tailrace.v1.OutputDelta.postprocess_results:type_name -> tailrace.v1.PostprocResult
-	10, // 17: tailrace.v1.PromptLogprobs.rows:type_name -> tailrace.v1.Logprobs
-	6,  // 18: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
-	1,  // 19: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
-	18, // 20: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
-	11, // 21: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
-	19, // 22: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
-	21, // [21:23] is the sub-list for method output_type
-	19, // [19:21] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	6,  // 0: tailrace.v1.GenerateRequest.prompt_token_ids:type_name -> tailrace.v1.TokenIds
+	7,  // 1: tailrace.v1.GenerateRequest.chat:type_name -> tailrace.v1.Chat
+	9,  // 2: tailrace.v1.GenerateRequest.sampling_params:type_name -> tailrace.v1.SamplingParams
+	4,  // 3: tailrace.v1.GenerateRequest.postproc_params:type_name -> tailrace.v1.PostprocParams
+	3,  // 4: tailrace.v1.GenerateRequest.disaggregated_params:type_name -> tailrace.v1.DisaggregatedParams
+	2,  // 5: tailrace.v1.GenerateRequest.lora_request:type_name -> tailrace.v1.LoraRequest
+	8,  // 6: tailrace.v1.Chat.messages:type_name -> tailrace.v1.ChatMessage
+	0,  // 7: tailrace.v1.Finish.reason:type_name -> tailrace.v1.FinishReason
+	13, // 8: tailrace.v1.GenerateResponse.accepted:type_name -> tailrace.v1.PromptAccepted
+	15, // 9: tailrace.v1.GenerateResponse.computed:type_name -> tailrace.v1.PromptComputed
+	16, // 10: tailrace.v1.GenerateResponse.delta:type_name -> tailrace.v1.OutputDelta
+	17, // 11: tailrace.v1.GenerateResponse.logits:type_name -> tailrace.v1.LogitsChunk
+	18, // 12: tailrace.v1.GenerateResponse.prompt_logprobs:type_name -> tailrace.v1.PromptLogprobs
+	14, // 13: tailrace.v1.PromptAccepted.context_logits:type_name -> tailrace.v1.LogitsShape
+	14, // 14: tailrace.v1.PromptAccepted.generation_logits:type_name -> tailrace.v1.LogitsShape
+	11, // 15: tailrace.v1.OutputDelta.logprobs:type_name -> tailrace.v1.Logprobs
+	10, // 16: tailrace.v1.OutputDelta.finish:type_name -> tailrace.v1.Finish
+	5,  // 17: tailrace.v1.OutputDelta.postprocess_results:type_name -> tailrace.v1.PostprocResult
+	11, // 18: tailrace.v1.PromptLogprobs.rows:type_name -> tailrace.v1.Logprobs
+	7,  // 19: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
+	1,  // 20: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
+	19, // 21: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
+	12, // 22: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
+	20, // 23: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
+	22, // [22:24] is the sub-list for method output_type
+	20, // [20:22] is the sub-list for method input_type
+	20, // [20:20] is the sub-list for extension type_name
+	20, // [20:20] is the sub-list for extension extendee
+	0,  // [0:20] is the sub-list for field type_name
 }
 
 func init() { file_tailrace_v1_inference_proto_init() }
@@ -1980,30 +2084,30 @@ func file_tailrace_v1_inference_proto_init() {
 		(*GenerateRequest_PromptTokenIds)(nil),
 		(*GenerateRequest_Chat)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[1].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[2].OneofWrappers = []any{
 		(*DisaggregatedParams_ContextOnly)(nil),
 		(*DisaggregatedParams_GenerationTicket)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[3].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[4].OneofWrappers = []any{
 		(*PostprocResult_Data)(nil),
 		(*PostprocResult_Text)(nil),
 		(*PostprocResult_Json)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[5].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[7].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[8].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[6].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[8].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[9].OneofWrappers = []any{
 		(*Finish_StopString)(nil),
 		(*Finish_StopTokenId)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[10].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[11].OneofWrappers = []any{
 		(*GenerateResponse_Accepted)(nil),
 		(*GenerateResponse_Computed)(nil),
 		(*GenerateResponse_Delta)(nil),
 		(*GenerateResponse_Logits)(nil),
 		(*GenerateResponse_PromptLogprobs)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[15].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[17].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[16].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[18].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
@@ -2013,7 +2117,7 @@ func file_tailrace_v1_inference_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tailrace_v1_inference_proto_rawDesc), len(file_tailrace_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   19,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -1346,7 +1346,7 @@ type BlocksStored struct {
 	Blocks []*StoredBlock `protobuf:"bytes,2,rep,name=blocks,proto3" json:"blocks,omitempty"`
 	// The SHA-256 of the request's cache_salt, in lowercase hex. Empty: no salt.
 	SaltDigest string `protobuf:"bytes,3,opt,name=salt_digest,json=saltDigest,proto3" json:"salt_digest,omitempty"`
-	// The adapter that computed the blocks. Empty: the base model.
+	// The adapter that computed the blocks, as NAME@DIGEST; the digest is of its files. Empty: the base model.
 	Adapter       string `protobuf:"bytes,4,opt,name=adapter,proto3" json:"adapter,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

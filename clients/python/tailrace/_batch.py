@@ -3,7 +3,7 @@
 import queue
 from collections import OrderedDict
 from collections.abc import Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -137,7 +137,8 @@ def run_rows(
 ) -> tuple[list[RequestOutput | None], dict[int, RequestError]]:
     results: list[RequestOutput | None] = [None] * count
     errors: dict[int, RequestError] = {}
-    with closing(stream_rows(proxy, rows)) as stream:
+    with closing(stream_rows(proxy, rows)) as stream, ExitStack() as undo:
+        undo.callback(lambda: [each.abort() for each in results if each])  # Nobody would see their tickets.
         outcomes: Iterable[Outcome] = stream
         if show_progress:
             outcomes = tqdm(stream, total=count, desc="Processed requests", unit="req", dynamic_ncols=True)
@@ -147,4 +148,5 @@ def run_rows(
                 errors[outcome.row] = outcome
             else:
                 results[outcome.row] = outcome
+        undo.pop_all()
     return results, errors

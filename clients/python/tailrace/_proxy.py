@@ -6,6 +6,7 @@ import logging
 import signal
 import threading
 from collections.abc import Sequence
+from functools import partial
 from typing import Protocol
 
 from grpc import StatusCode
@@ -74,14 +75,15 @@ class Proxy:
         self.transport.submit(requests)
 
     def abort(self, states: list[RequestState]) -> None:
-        finishes = (state.tracks[0].finish for state in states if state.done)
-        if (tickets := [each.ticket for each in finishes if each and each.ticket]) and not self.ledger.death:
-            self.ledger.check_process()
-            with contextlib.suppress(RequestError):  # If this is lost, the leases run out by themselves.
-                self._calls.add(call := self.channel.start(methods.ABORT, AbortRequest(tickets=tickets), CALL_SECONDS))
-                call.add_done_callback(self._calls.discard)
+        self._end_leases(states)
         if states := [state for state in states if state.id and not state.done and not state.aborted]:
             self.ledger.check_process()
+            with self.ledger.lock:
+                for state in (
+                    state for state in states if state.context_only
+                ):  # It may finish before the abort arrives.
+                    state.on_done.append(partial(self._end_leases, [state]))
+            self._end_leases(states)
             for state in states:
                 state.aborted = True
             with contextlib.suppress(RequestError):  # The connection has closed, which ends them too.
@@ -100,6 +102,14 @@ class Proxy:
             self._ending.wait(1.5)
         self.ledger.check_alive()
         raise error
+
+    def _end_leases(self, states: list[RequestState]) -> None:
+        finishes = (state.tracks[0].finish for state in states if state.done)
+        if (tickets := [each.ticket for each in finishes if each and each.ticket]) and not self.ledger.death:
+            self.ledger.check_process()
+            with contextlib.suppress(RequestError):  # If this is lost, the leases run out by themselves.
+                self._calls.add(call := self.channel.start(methods.ABORT, AbortRequest(tickets=tickets), CALL_SECONDS))
+                call.add_done_callback(self._calls.discard)
 
     def _attach(self, wanted: str) -> Transport:
         if wanted != "grpc":

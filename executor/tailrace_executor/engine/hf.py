@@ -234,11 +234,13 @@ class Model:
         return device
 
     def fingerprint(self) -> str:
-        """Tells models apart by their settings and a sample of each weight, whatever they are called."""
+        """Tells models apart by their settings and a checksum of each row of weights, whatever they are called."""
         settings = {name: value for name, value in self.module.config.to_dict().items() if name not in _INCIDENTAL}
         digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
-        for weight in map(torch.flatten, self.module.parameters()):
-            digest.update(weight[:: len(weight) // 509 or 1].float().cpu().numpy().tobytes())
+        for weight in self.module.parameters():
+            kind = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
+            # Sums of bits wrap exactly, in any order. Hashing every byte would take as long as the load.
+            digest.update(torch.atleast_2d(weight).view(kind).sum(-1, dtype=kind).cpu().numpy().tobytes())
         return digest.hexdigest()[:32]
 
     def forward(self, tokens: list[int], positions: list[int], rows: list[int], attend: Attend) -> Tensor:

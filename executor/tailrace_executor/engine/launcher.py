@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tailrace_rpc.errors import LoadError
+from tailrace_rpc.server import is_loopback
 
 # Rank, size, rank on this host, ranks on this host. One launcher may run under another, so the innermost is first.
 _VARIABLES = [
@@ -25,6 +26,12 @@ class Launch:
     master_host: str
     master_port: int
     attempt: str | None  # Set where the launcher serves the store itself, and may start the ranks again.
+
+    @property
+    def on_loopback(self) -> bool:
+        """Whether all that we bind can be."""
+        one_host = self.local_size == self.size
+        return one_host and (self.attempt is not None or is_loopback(self.master_host))
 
 
 def find_launch(environment: Mapping[str, str] = os.environ) -> Launch | None:

@@ -38,7 +38,7 @@ def join_parent(message: RankLaunch) -> Group:
 
 def join_launch(config: WorkerConfig, launch: Launch) -> Group:
     try:
-        host = _LOOPBACK if launch.local_size == launch.size else address_towards(launch.master_host)
+        host = _LOOPBACK if launch.on_loopback else address_towards(launch.master_host)
         place = Place(launch.rank, launch.size, launch.local_rank, launch.local_size)
         return _join(config, dist.PrefixStore(f"tailrace/{launch.attempt}", _store(launch)), place, host)
     except (OSError, RuntimeError) as error:

@@ -3,6 +3,7 @@
 import asyncio
 import atexit
 import math
+import os
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import Future
@@ -95,6 +96,7 @@ class DataPlane:
         self._service = TransferService(settings, self._tensors)
         self._peers = Peers(settings, key)
         self._closed = False
+        self._pid = os.getpid()
         self._server, self.address = _on_loop(self._listen(key, join_address(host, port))).result()
         atexit.register(self.close)
 
@@ -140,6 +142,7 @@ class DataPlane:
 
     def release(self, id: str, peer: str | None = None) -> None:
         """Frees a tensor. An id that is not there is passed over."""
+        self._check(id)
         if peer is None:
             self._tensors.drop(id)
         else:
@@ -147,13 +150,14 @@ class DataPlane:
 
     def close(self) -> None:
         """Lets transfers that have begun end, and frees every tensor."""
-        if not self._closed:
+        if not self._closed and os.getpid() == self._pid:
             self._closed = True
             atexit.unregister(self.close)
             self._peers.close()
             _on_loop(self._server.stop(1)).result()
             self._service.close()
             self._tensors.stored.clear()
+            self._pool.retired.clear()
             self._pool.sweep()
 
     def __enter__(self) -> Self:
@@ -162,11 +166,16 @@ class DataPlane:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _request(self, id: str, like: "torch.Tensor") -> MoveRequest:
+    def _check(self, id: str) -> None:
+        if os.getpid() != self._pid:
+            raise TailraceError("this DataPlane belongs to the process that forked this one; make a new one here")
         if self._closed:
             raise TailraceError("the data plane is closed")
         if not isinstance(id, str):
             raise TypeError(f"an id is a string, not {type(id).__name__}")
+
+    def _request(self, id: str, like: "torch.Tensor") -> MoveRequest:
+        self._check(id)
         if like.is_quantized or like.is_nested or str(like.layout) != "torch.strided":
             raise ValueError("a sparse, nested or quantized tensor is more than its bytes; put its parts")
         return MoveRequest(id=id, dtype=str(like.dtype).removeprefix("torch."), shape=like.shape, size=like.nbytes)

@@ -1,5 +1,6 @@
 """The memory that peers read and write. It is one mapping, so that a back end registers it once."""
 
+import os
 import threading
 import weakref
 from collections import deque
@@ -21,6 +22,7 @@ class Pool:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
+        self.retired: list[Bytes] = []  # Never to be reused, since a peer may yet write there.
         self._lock = threading.Lock()
         self._dropped: deque[int] = deque()  # Finalizers run under any lock, so they only note the offset.
 
@@ -53,5 +55,10 @@ class Pool:
     @cached_property
     def _arena(self) -> ArenaWriter:
         arena = ArenaWriter(self.capacity)
-        weakref.finalize(self, arena.close).atexit = False
+        weakref.finalize(self, _close, arena, os.getpid()).atexit = False
         return arena
+
+
+def _close(arena: ArenaWriter, pid: int) -> None:
+    if os.getpid() == pid:  # A forked child shares the pages.
+        arena.close()

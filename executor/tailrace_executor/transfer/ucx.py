@@ -41,9 +41,9 @@ class _UcxLink:
         self._timeout = backend.timeout
         self._agent = new_agent(backend.host)
         self._notices = 0  # Received, and not yet waited for.
+        self._pool = backend.pool
         if not dialing:
-            self._pool = backend.pool.whole()
-            self._register(self._pool)
+            self._register(self._pool.whole())
         self._other = self._agent.add_remote_agent(exchange({"nixl": self._agent.get_agent_metadata()})["nixl"])
 
     def move(self, data: Bytes, address: int, *, put: bool) -> None:
@@ -59,8 +59,13 @@ class _UcxLink:
             agent.deregister_memory(registered)
 
     def serve(self, data: Bytes, *, put: bool) -> None:
-        for _ in pieces(data):
-            self._poll(self._take_notice)
+        try:
+            for _ in pieces(data):
+                self._poll(self._take_notice)
+        except Exception:
+            if put:  # On one host, a late write needs no help from our agent.
+                self._pool.retired.append(data)
+            raise
 
     def send_receipt(self) -> None:
         self._agent.send_notif(self._other, b"receipt")

@@ -75,7 +75,7 @@ class Dispatcher:
         for request_id in request_ids:
             if request := client.requests.get(request_id):
                 self._cancel(request)
-                self._handoff.leases.end(request.lease)
+                self._handoff.leases.end(request.lease)  # A Generate call's caller may never see the ticket.
             elif 0 < request_id - client.last_request_id <= _MAX_ABORT_LEAD:
                 client.early_aborts.add(request_id)
         self._start_held(client)

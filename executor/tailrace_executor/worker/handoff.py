@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import cast
 
+import numpy as np
 from grpc import StatusCode
 
 from tailrace_executor.engine import BlockMover
@@ -27,8 +28,6 @@ from tailrace_rpc.server import is_loopback, is_wildcard, join_address
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.transfer_pb2 import MoveRequest
 
-_POOL_PROMPTS = 4  # Of the longest length. A peer has one under way at a time.
-
 
 def check_settings(config: WorkerConfig, site: Site) -> None:
     """Before the model loads."""
@@ -48,11 +47,10 @@ class Handoff:
 
     def __init__(self, loaded: Loaded, site: Site, mailbox: Mailbox, stats: Stats) -> None:
         config, self._engine = loaded.config, cast(BlockMover, loaded.engine)
-        longest = self._engine.export_size(loaded.info.limits.max_input_len) if loaded.engine.info.fingerprint else 1
-        self._pool = Pool(min(_POOL_PROMPTS * longest + (1 << 20), available_memory() // 4))
-        backend = Backend(config.transfer_backend, config.transfer_host, config.transfer_timeout, self._pool)
+        pool = Pool(available_memory() // 4)
+        backend = Backend(config.transfer_backend, config.transfer_host, config.transfer_timeout, pool)
         self.tickets = Tickets(site.key, loaded)
-        self.leases = Leases(loaded, self._pool, mailbox, stats)
+        self.leases = Leases(loaded, pool, mailbox, stats)
         self.service = TransferService(backend, self.leases)
         self._peers = Peers(backend, site.key.derive(["admin"]))
         self._pulls: dict[int, Future[Bytes]] = {}  # By sequence id.
@@ -62,6 +60,7 @@ class Handoff:
         host, _, port = site.address.rpartition(":")
         self._address = join_address(config.transfer_host, port) if is_wildcard(host) else site.address
         self._tls = site.tls
+        self._beyond_loopback = not (is_loopback(host) and is_loopback(config.transfer_host))
 
     def issue(self, sequence_id: int, prompt: list[int], first_token: int) -> tuple[str, bytes]:
         """A new lease, and its ticket."""
@@ -73,7 +72,9 @@ class Handoff:
         size, began = self._engine.export_size(len(lacks)), time.monotonic()
 
         def fetch(peer: Peer) -> Bytes:
-            data = self._pool.take(size)
+            data = np.empty(
+                size, np.uint8
+            )  # Those that wait for the loop are no larger than the blocks that they will fill.
             peer.move(MoveRequest(id=ticket.lease_id, start=lacks.start), data)
             return data
 
@@ -82,7 +83,10 @@ class Handoff:
                 return
             if error := pull.exception():
                 code = error.code if isinstance(error, RequestError) else StatusCode.INTERNAL
-                on_failure(RequestError(f"the prompt's blocks did not come: {describe(error)}", code))
+                cause = f"the prompt's blocks did not come from {ticket.address}: {describe(error)}"
+                if is_loopback(ticket.address.rpartition(":")[0]) and self._beyond_loopback:
+                    cause += " (a context worker on another host needs transfer_host)"
+                on_failure(RequestError(cause, code))
             else:
                 self._engine.import_blocks(sequence_id, pull.result().data)
                 self._stats.count_transfer(sequence_id, time.monotonic() - began, size)

@@ -117,6 +117,31 @@ pub struct WorkerConfig {
     /// Seconds for which the blocks of a context-only request wait to be pulled. Default: 120.
     #[prost(double, optional, tag = "35")]
     pub lease_timeout: ::core::option::Option<f64>,
+    /// False refuses every request that names an adapter. Default: true.
+    #[prost(bool, optional, tag = "36")]
+    pub enable_lora: ::core::option::Option<bool>,
+    /// Adapters.
+    #[prost(message, optional, tag = "37")]
+    pub lora_config: ::core::option::Option<LoraConfig>,
+}
+/// The adapters that any client may pick, and the limits on all.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct LoraConfig {
+    /// By name, a PEFT folder on the worker's host or a Hugging Face name. Each loads on first use.
+    #[prost(btree_map = "string, string", tag = "1")]
+    pub lora_dir: ::prost::alloc::collections::BTreeMap<
+        ::prost::alloc::string::String,
+        ::prost::alloc::string::String,
+    >,
+    /// The highest rank. Default: 64.
+    #[prost(int32, optional, tag = "2")]
+    pub max_lora_rank: ::core::option::Option<i32>,
+    /// Most adapters in use at once; requests for others wait. Default: 8, or max_cpu_loras if that is less.
+    #[prost(int32, optional, tag = "3")]
+    pub max_loras: ::core::option::Option<i32>,
+    /// Most adapters kept loaded, those in use included. Default: twice max_loras.
+    #[prost(int32, optional, tag = "4")]
+    pub max_cpu_loras: ::core::option::Option<i32>,
 }
 /// The size and behaviour of the paged KV cache.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
@@ -212,6 +237,9 @@ pub struct WorkerInfo {
     /// How many ranks share the model's layers.
     #[prost(uint32, tag = "23")]
     pub tensor_parallel_size: u32,
+    /// The names that `lora_request` can pick without a path.
+    #[prost(string, repeated, tag = "24")]
+    pub adapters: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// The limits that a worker enforces. A request past one fails with an error that names it.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
@@ -1167,6 +1195,9 @@ pub struct GenerateRequest {
     /// Run only one half of the request here. Unset: both.
     #[prost(message, optional, tag = "7")]
     pub disaggregated_params: ::core::option::Option<DisaggregatedParams>,
+    /// Run with a LoRA adapter. Unset: the base model.
+    #[prost(message, optional, tag = "8")]
+    pub lora_request: ::core::option::Option<LoraRequest>,
     /// The prompt. Required.
     #[prost(oneof = "generate_request::Input", tags = "1, 2, 3")]
     pub input: ::core::option::Option<generate_request::Input>,
@@ -1186,6 +1217,20 @@ pub mod generate_request {
         #[prost(message, tag = "3")]
         Chat(super::Chat),
     }
+}
+/// Picks a LoRA adapter.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct LoraRequest {
+    /// Its name. Without a path, one of WorkerInfo's `adapters`.
+    #[prost(string, tag = "1")]
+    pub lora_name: ::prost::alloc::string::String,
+    /// The caller's own number for it. The worker tells adapters apart by their files.
+    #[prost(int64, tag = "2")]
+    pub lora_int_id: i64,
+    /// A PEFT folder on the worker's host, or a Hugging Face name. It takes a signed call with the admin
+    /// scope, unless the worker was given this path for this name.
+    #[prost(string, tag = "3")]
+    pub lora_path: ::prost::alloc::string::String,
 }
 /// One half of a request that is split over two workers with the same key.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1358,6 +1403,13 @@ pub struct SamplingParams {
     /// Leave special tokens out of the text. Default: true.
     #[prost(bool, optional, tag = "26")]
     pub skip_special_tokens: ::core::option::Option<bool>,
+    /// The first position with context logits and prompt logprobs; below 0, counted from the prompt's end.
+    /// Earlier ones may come from the cache. Default: 0.
+    #[prost(int32, optional, tag = "27")]
+    pub prompt_logits_start: ::core::option::Option<i32>,
+    /// The type of returned logits: "float32" (default), "float16" or "bfloat16".
+    #[prost(string, optional, tag = "28")]
+    pub logits_dtype: ::core::option::Option<::prost::alloc::string::String>,
 }
 /// How an output ended.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1450,7 +1502,7 @@ pub struct LogitsShape {
     /// Elements in a row: the size of the vocabulary.
     #[prost(uint32, tag = "2")]
     pub columns: u32,
-    /// The elements' type: "float32".
+    /// The elements' type, as in `logits_dtype`.
     #[prost(string, tag = "3")]
     pub dtype: ::prost::alloc::string::String,
 }
@@ -1493,7 +1545,8 @@ pub struct LogitsChunk {
     #[prost(bytes = "vec", tag = "2")]
     pub data: ::prost::alloc::vec::Vec<u8>,
 }
-/// Rows of prompt logprobs. Row i scores prompt token i + 1, and the last row the first generated token.
+/// Rows of prompt logprobs. Row i scores prompt token prompt_logits_start + i + 1, and the last row the
+/// first generated token.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct PromptLogprobs {
     /// Which output, from 0.
@@ -2269,7 +2322,7 @@ pub struct BlocksStored {
     /// The SHA-256 of the request's cache_salt, in lowercase hex. Empty: no salt.
     #[prost(string, tag = "3")]
     pub salt_digest: ::prost::alloc::string::String,
-    /// The adapter that computed the blocks. Empty: the base model.
+    /// The adapter that computed the blocks, as NAME@DIGEST; the digest is of its files. Empty: the base model.
     #[prost(string, tag = "4")]
     pub adapter: ::prost::alloc::string::String,
 }
