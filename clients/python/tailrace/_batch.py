@@ -137,8 +137,12 @@ def run_rows(
 ) -> tuple[list[RequestOutput | None], dict[int, RequestError]]:
     results: list[RequestOutput | None] = [None] * count
     errors: dict[int, RequestError] = {}
+
+    def end_leases() -> None:  # Nobody would see the tickets.
+        proxy.abort([each._state for each in results if each])
+
     with closing(stream_rows(proxy, rows)) as stream, ExitStack() as undo:
-        undo.callback(lambda: [each.abort() for each in results if each])  # Nobody would see their tickets.
+        undo.callback(end_leases)
         outcomes: Iterable[Outcome] = stream
         if show_progress:
             outcomes = tqdm(stream, total=count, desc="Processed requests", unit="req", dynamic_ncols=True)

@@ -75,15 +75,14 @@ class Proxy:
         self.transport.submit(requests)
 
     def abort(self, states: list[RequestState]) -> None:
-        self._end_leases(states)
-        if states := [state for state in states if state.id and not state.done and not state.aborted]:
+        if splits := [state for state in states if state.context_only]:
             self.ledger.check_process()
             with self.ledger.lock:
-                for state in (
-                    state for state in states if state.context_only
-                ):  # It may finish before the abort arrives.
+                for state in (state for state in splits if not state.done):  # It may finish before the abort arrives.
                     state.on_done.append(partial(self._end_leases, [state]))
-            self._end_leases(states)
+            self._end_leases(splits)
+        if states := [state for state in states if state.id and not state.done and not state.aborted]:
+            self.ledger.check_process()
             for state in states:
                 state.aborted = True
             with contextlib.suppress(RequestError):  # The connection has closed, which ends them too.
@@ -106,7 +105,6 @@ class Proxy:
     def _end_leases(self, states: list[RequestState]) -> None:
         finishes = (state.tracks[0].finish for state in states if state.done)
         if (tickets := [each.ticket for each in finishes if each and each.ticket]) and not self.ledger.death:
-            self.ledger.check_process()
             with contextlib.suppress(RequestError):  # If this is lost, the leases run out by themselves.
                 self._calls.add(call := self.channel.start(methods.ABORT, AbortRequest(tickets=tickets), CALL_SECONDS))
                 call.add_done_callback(self._calls.discard)
