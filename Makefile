@@ -5,15 +5,17 @@ BIN := $(VENV)/bin
 TOOLS := $(CURDIR)/.tools
 PROMPT ?= Explain in two sentences what a tailrace is.
 
-.PHONY: run test lint format stubs wheel soak fuzz clean
+BREAKING = $(TOOLS)/buf breaking --against protos/released.binpb
+
+.PHONY: run test lint format stubs promise wheel soak fuzz clean
 
 run: $(VENV)/.installed
 	@$(BIN)/tailrace generate "$(PROMPT)"
 
-# Tests that need Go, Rust or grpcurl skip where those are missing, except in CI. Two run at a time,
-# with one torch thread each: more threads than cores spin against each other.
+# Tests that need Go, Rust or grpcurl skip where those are missing, except in CI. Three run at a time,
+# since many wait, with one torch thread each: more threads than cores spin against each other.
 test: $(VENV)/.installed $(if $(shell command -v go),$(TOOLS)/grpcurl)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.installed $(TOOLS)/buf
 	$(BIN)/ruff check
@@ -22,6 +24,7 @@ lint: $(VENV)/.installed $(TOOLS)/buf
 	$(BIN)/lint-imports
 	$(TOOLS)/buf lint
 	$(TOOLS)/buf format --diff --exit-code
+	$(BREAKING)
 	$(BIN)/python tools/generate_stubs.py --check
 	$(MAKE) -C clients/go lint
 	$(MAKE) -C clients/rust lint
@@ -34,6 +37,12 @@ stubs: $(VENV)/.installed $(TOOLS)/buf
 	$(BIN)/python tools/generate_stubs.py
 	$(MAKE) -C clients/go stubs
 	$(MAKE) -C clients/rust stubs
+
+# Adds what is public now to what can never change.
+promise: $(VENV)/.installed $(TOOLS)/buf
+	$(BREAKING)
+	$(TOOLS)/buf build --path protos/tailrace/v1 --exclude-source-info -o protos/released.binpb
+	$(BIN)/python -m tests.test_surface
 
 wheel: $(VENV)/.installed
 	$(BIN)/uv build --wheel

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import os
 
 import pytest
@@ -21,13 +23,24 @@ def own_config_folder(tmp_path_factory):
     os.environ.pop("TAILRACE_KEY_FILE", None)
 
 
+@pytest.fixture(scope="session")
+def echo_servers():
+    """Each starts once. pytest would end one whenever it turned to the other."""
+
+    @functools.cache
+    def start(postprocess_workers):
+        flags = ["--max-batch-size", 16, "--num-postprocess-workers", postprocess_workers]
+        flags += [f"--post-processor={name}={reference}" for name, reference in POST_PROCESSORS.items()]
+        return stack.enter_context(serving(*scripted_flags(pace=0.002, tokenizer=SMOL), *flags))
+
+    with contextlib.ExitStack() as stack:
+        yield start
+
+
 @pytest.fixture(scope="session", params=[0, 2], ids=["inline", "pool"])
-def echo_server(request):
+def echo_server(request, echo_servers):
     """A worker with a real tokenizer, whose output is its prompt over and over."""
-    flags = ["--max-batch-size", 16, "--num-postprocess-workers", request.param]
-    flags += [f"--post-processor={name}={reference}" for name, reference in POST_PROCESSORS.items()]
-    with serving(*scripted_flags(pace=0.002, tokenizer=SMOL), *flags) as server:
-        yield server
+    return echo_servers(request.param)
 
 
 @pytest.fixture(scope="session", params=["zmq", "grpc"])

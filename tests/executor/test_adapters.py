@@ -86,6 +86,30 @@ def test_more_adapters_than_may_be_loaded_under_preemption(tiny_llama, tmp_path)
     assert [max(column) for column in zip(*seen, strict=True)] == [2, 3, 1]
 
 
+def test_a_slow_load_holds_up_no_other_request_and_a_failed_one_is_tried_again(tiny_llama, good, monkeypatch):
+    gate, woken = threading.Event(), threading.Event()
+
+    def slow(path, base):
+        gate.wait(20)
+        raise OSError("the hub is down")
+
+    monkeypatch.setattr("tailrace_executor.engine.adapters.read_adapter", slow)
+    engine = TorchEngine(
+        resolve_config(WorkerConfig(model=tiny_llama, max_batch_size=2)), EngineContext(wake=woken.set)
+    )
+    for number in range(5):
+        engine.add(SequenceRequest(number, [5], 1, adapter=AdapterSource("a", good) if number < 4 else None))
+    assert list(engine.step().finished) == [4] and engine.step().blocked
+    for number in range(4):
+        engine.abort(number)
+    gate.set()
+    assert woken.wait(20)
+    woken.clear()
+    monkeypatch.undo()
+    engine.add(SequenceRequest(5, [5], 1, adapter=AdapterSource("a", good)))
+    assert engine.step().finished or (woken.wait(20) and engine.step().finished)
+
+
 @pytest.fixture(scope="module")
 def good(tiny_llama, tmp_path_factory):
     return save_adapter(tiny_llama, tmp_path_factory.mktemp("adapter"))
@@ -122,6 +146,9 @@ def edit_tensors(edit):
         (set_option(some_later_option={"a": 1}), "option some_later_option"),
         (set_option(peft_type="IA3"), "only LORA"),
         (set_option(r=16), r"rank is 16; .* max_lora_rank \(8\)"),
+        (set_option(target_modules=["q_proj"]), "which its options do not target"),
+        (set_option(target_modules=["q_proj", "v_proj"], layers_to_transform=0), "do not target"),
+        (set_option(base_model_name_or_path="gpt2"), "made for the base model 'gpt2'"),
         (set_option(r=2), "has factors of"),
         (set_option(lora_alpha="8"), "lora_alpha must be a number"),
         (set_option(rank_pattern={"(": 1}), "rank_pattern must map"),
@@ -146,9 +173,10 @@ def test_a_bad_adapter_is_refused_with_its_cause(good, base, tmp_path, damage, c
         read_adapter(str(folder), base)
 
 
-@pytest.mark.parametrize("changes", [{"hidden_size": 64}, {"num_hidden_layers": 3}])
+@pytest.mark.parametrize("changes", [{"hidden_size": 64}, {"num_hidden_layers": 3}, {"num_hidden_layers": 1}])
 def test_an_adapter_for_a_model_of_another_shape(base, tmp_path, changes):
-    other = save_adapter(save_tiny_model("llama", tmp_path / "other", **changes), tmp_path / "adapter")
+    model = save_tiny_model("llama", tmp_path / "other", **changes)
+    other = save_adapter(model, tmp_path / "adapter", target_modules=["q_proj"])
     with pytest.raises(ValueError, match="is it for another base model"):
         read_adapter(other, base)
 

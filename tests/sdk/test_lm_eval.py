@@ -6,6 +6,7 @@ import sys
 
 import pytest
 from lm_eval import simple_evaluate
+from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
@@ -75,6 +76,12 @@ def flat(value):
 def test_every_kind_of_request_scores_as_with_hf(folder, reference):
     with LLM(GPT2, max_seq_len=LENGTH, device="cpu") as llm:
         ours, theirs = evaluate(TailraceLM(llm), folder), evaluate(reference, folder)
+        with pytest.raises(ValueError, match="a continuation must have from 1"):
+            TailraceLM(llm).loglikelihood([Instance("loglikelihood", {}, ("Hel", "lo"), 0)])
+        with pytest.raises(ValueError, match="num_beams=4 is not supported"):
+            TailraceLM(llm).generate_until(
+                [Instance("generate_until", {}, ("Hi", {"num_beams": 4, "max_gen_toks": 2}), 0)]
+            )
     for name in TASKS:
         answers = [flat([sample["resps"] for sample in each["samples"][name]]) for each in (ours, theirs)]
         assert len(answers[0]) >= len(DOCUMENTS) and answers[0] == pytest.approx(answers[1], abs=2e-3)

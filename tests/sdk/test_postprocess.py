@@ -126,7 +126,7 @@ def test_the_pool_shares_the_work_and_imports_no_torch():
         assert llm.generate([15496], SamplingParams(max_tokens=1)).outputs[0].text == "Hello"
         assert all(own == own[:1] * 5 and not own[0]["torch"] for own in calls)
         assert {own[0]["pid"] for own in calls} == set(llm.info.pids[1:]) and len(llm.info.pids) == 3
-        assert llm.get_totals()["finished"] == {"stop": 0, "length": 5, "cancelled": 0, "error": 0}
+        assert llm.get_totals()["finished"] == {"stop": 0, "length": 5, "cancelled": 0, "not_finished": 0, "error": 0}
     wait_until(lambda: all(map(is_gone, llm.info.pids)), 2)
 
 

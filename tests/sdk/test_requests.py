@@ -173,10 +173,9 @@ def test_logprobs_and_what_was_not_asked_for(echo):
 def test_more_logprobs_than_one_frame_or_message_holds(echo):
     prompt = [40_000 + n % 7 for n in range(40_000)]
     output = echo.generate(prompt, SamplingParams(max_tokens=1, prompt_logprobs=256))
-    scores = output._state.tracks[0].prompt_logprobs  # As dicts, they would take gigabytes.
-    assert (
-        scores.ByteSize() > echo.info.limits["max_frame_bytes"] and scores.token_ids[::257] == prompt[1:] + prompt[:1]
-    )
+    scores = output.outputs[0].prompt_logprob_tensors  # As dicts, they would take gigabytes.
+    assert sum(each.nbytes for each in scores) > echo.info.limits["max_frame_bytes"]
+    assert scores.token_ids.tolist() == prompt[1:] + prompt[:1]
 
 
 def test_changing_the_prompts_ids_changes_nothing_else(echo):

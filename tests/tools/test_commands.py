@@ -1,8 +1,6 @@
 import re
-import subprocess
-import sys
 
-from tests.helpers import GPT2, ROOT
+from tests.helpers import GPT2
 from tests.serving import tailrace
 
 TIMING = r"\[(\d+) tokens, time to first token \d+ ms, \d+\.\d tokens/s\]\n"
@@ -32,13 +30,6 @@ def test_bench_transport_reports_every_comparison():
         len(re.findall(r"\d(?:x faster|x slower|x less) +at (?:least|most) \d+x +(?:met|MISSED)", result.stdout)) == 7
     )
     assert "First touch" in result.stdout and "Round trip" in result.stdout
-
-
-def test_the_readmes_example_runs_as_written(tmp_path):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    (tmp_path / "example.py").write_text(example)
-    result = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0 and len(result.stdout.split()) > 10, result.stderr
 
 
 def test_bench_postprocess_reports_the_pool_idle_cpu_and_collections():

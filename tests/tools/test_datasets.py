@@ -68,7 +68,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form):
         ('{"input_ids": [[1]], "output_tokens": 1}', r"input_ids\[0\] must be"),
         ('{"input_ids": 4, "output_tokens": 1}', "input_ids must be a list"),
         ('{"prompt": "a", "output_tokens": 1, "media_paths": ["a.png"]}', "media_paths is set, and images"),
-        ('{"prompt": "a", "output_tokens": 1, "lora_request": {"lora_path": "x"}}', "needs lora_name"),
+        ('{"prompt": "a", "output_tokens": 1, "lora_request": {"lora_path": "x"}}', "lora_request needs lora_name"),
         ('{"prompt": "a", "output_tokens": 1, "lora_request": 7}', "lora_request must be an object"),
         ('{"hash_ids": [1], "input_length": 513, "output_length": 1}', "hash_ids has 1 ids"),
         ('{"prompt": "a", "output_tokens": 1', "not JSON"),

@@ -15,8 +15,7 @@ import grpc
 import pytest
 from grpc import StatusCode
 
-from tailrace import LLM, KvCacheConfig, RequestError, SamplingParams
-from tailrace._llm import _FIXED_OPTIONS
+from tailrace import LLM, KvCacheConfig, LoraConfig, RequestError, SamplingParams
 from tailrace_rpc import methods
 from tailrace_rpc.keys import Key, load_key
 from tailrace_rpc.signing import Verifier, make_token, sign_call
@@ -171,9 +170,15 @@ def test_two_workers_share_neither_a_port_nor_a_signed_call():
 
 
 def test_every_option_of_llm_is_a_flag():
-    options = {*inspect.signature(LLM).parameters, *(field.name for field in fields(KvCacheConfig))}
+    options = {
+        *inspect.signature(LLM).parameters,
+        *(field.name for each in (KvCacheConfig, LoraConfig) for field in fields(each)),
+    }
     flags = {parameter.name for parameter in serve.params}
-    assert options - flags - set(_FIXED_OPTIONS) == {"kv_cache_config", "max_tokens"} and "kv_cache_max_tokens" in flags
+    assert (
+        options - flags == {"backend", "kv_cache_config", "lora_config", "max_tokens"}
+        and "kv_cache_max_tokens" in flags
+    )
 
 
 def test_the_key_and_token_commands(tmp_path):

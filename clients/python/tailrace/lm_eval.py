@@ -5,6 +5,7 @@ Importing this registers it as `tailrace`. `python -m tailrace.lm_eval` is the h
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from lm_eval.api.registry import register_model
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm.auto import tqdm
+from transformers import GenerationConfig
 
 from tailrace import LLM, LoRARequest, RequestError, RequestOutput, SamplingParams
 
@@ -106,10 +108,11 @@ class TailraceLM(TemplateLM):  # type: ignore[misc]
         """A continuation's last token is scored from logits, so choices that differ only there share a request."""
         members: defaultdict[tuple[tuple[int, ...], int], list[int]] = defaultdict(list)
         for number, (_, context, continuation) in enumerate(requests):
-            if len(continuation) > self.max_length:
-                raise ValueError(f"a continuation has {len(continuation)} tokens; max_length is {self.max_length}")
-            if continuation:
-                members[tuple((context + continuation)[-self.max_length - 1 : -1]), len(continuation)].append(number)
+            if not 0 < len(continuation) <= self.max_length:
+                raise ValueError(
+                    f"a continuation must have from 1 to {self.max_length} tokens, not {len(continuation)}"
+                )
+            members[tuple((context + continuation)[-self.max_length - 1 : -1]), len(continuation)].append(number)
         keys = sorted(members)  # Those that share a prefix run while it is cached.
         shared: dict[str, Any] = {"max_tokens": 1, "detokenize": False, "return_generation_logits": True}
         params = [SamplingParams(prompt_logprobs=0, prompt_logits_start=-count, **shared) for _, count in keys]
@@ -131,16 +134,32 @@ class TailraceLM(TemplateLM):  # type: ignore[misc]
         count, until = options.pop("max_gen_toks"), options.pop("until", None)
         if count >= self.max_length:
             raise ValueError(f"max_gen_toks is {count}, which leaves no room in max_length ({self.max_length})")
-        if options.pop("do_sample"):
-            options["temperature"] = options.get("temperature") or 1.0
-        else:
-            options["temperature"] = 0
-        if options.get("num_beams") == 1:
-            del options["num_beams"]
-        stop = [each for each in handle_stop_sequences(until, self.tokenizer.eos_token) if each]
-        options["stop"] = stop
-        options.setdefault("stop_token_ids", [self.eot_token_id])
+        samples, stop = (
+            options.pop("do_sample"),
+            list(filter(None, handle_stop_sequences(until, self.tokenizer.eos_token))),
+        )
+        options["temperature"] = (options.get("temperature") or self._defaults.temperature or 1.0) if samples else 0
+        for name in ("repetition_penalty", "top_k", "top_p") if samples else ("repetition_penalty",):
+            options.setdefault(name, getattr(self._defaults, name))
+        if "min_new_tokens" in options:
+            options["min_tokens"] = options.pop("min_new_tokens")
+        for name in (name for name in ("num_beams", "num_return_sequences") if options.get(name) == 1):
+            del options[name]
+        if unknown := sorted(options.keys() - SamplingParams.__dataclass_fields__.keys()):
+            raise ValueError(f"the generation argument {unknown[0]}={options[unknown[0]]!r} is not supported")
+        # Special tokens leave no text for a stop string to match.
+        added = self.tokenizer.added_tokens_decoder
+        special = [number for number, token in added.items() if token.special and token.content in stop]
+        options.update(stop=stop, stop_token_ids=[self.eot_token_id, *special])
         return SamplingParams(max_tokens=count, truncate_prompt_tokens=self.max_length - count, **options)
+
+    @cached_property
+    def _defaults(self) -> Any:
+        """The model's own settings, which the `hf` back end applies too."""
+        try:
+            return GenerationConfig.from_pretrained(self.llm.info.model, revision=self.llm.info.revision or None)
+        except OSError:
+            return GenerationConfig()
 
     def _run(
         self, prompts: Iterable[Any], params: list[SamplingParams], quiet: bool

@@ -79,7 +79,9 @@ def read_adapter(path: str, base: Base) -> tuple[str, dict[str, Factors]]:
         raise ValueError(f"{_WEIGHTS} has no tensors")
     digest = hashlib.sha256(config_bytes)
     digest.update(weight_bytes)
-    return digest.hexdigest(), {layer: _factors(layer, pair, config, base) for layer, pair in sides.items()}
+    factors = {layer: _factors(layer, pair, config, base) for layer, pair in sides.items()}
+    _check_targets(config, set(factors), base)
+    return digest.hexdigest(), factors
 
 
 def _read(path: str, name: str) -> bytes:
@@ -109,13 +111,41 @@ def _check_options(config: Any, base: Base) -> None:
         if value and name not in _KNOWN_OPTIONS and value not in _PLAIN_VALUES.get(name, ()):
             raise ValueError(f"the PEFT option {name}={json.dumps(value):.60} is not supported")
     # Folders are copied and renamed, so only two names on the Hub can show that models of one shape differ.
-    names = [str(config.get("base_model_name_or_path")), base.name]
-    on_hub = all(_HUB_NAME.fullmatch(name) and not os.path.exists(name) for name in names)
-    if on_hub and len({name.split("/")[1].lower() for name in names}) > 1:
+    names = [str(config.get("base_model_name_or_path") or ""), base.name]
+    on_hub = all(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and not os.path.exists(name) for name in names)
+    if on_hub and len({name.split("/")[-1].lower() for name in names}) > 1:  # A mirror has another owner.
         raise ValueError(
             f"it was made for the base model {names[0]!r}, not {names[1]!r}; "
             f"to use it all the same, set base_model_name_or_path to null in {_CONFIG}"
         )
+
+
+def _check_targets(config: dict[str, Any], adapted: set[str], base: Base) -> None:
+    """`peft` goes by the options and not by the tensors, so the two must agree."""
+    targets, only = config.get("target_modules"), config.get("layers_to_transform")
+    if not targets or targets == "all-linear":
+        return
+
+    def is_among(layer: str, names: str | list[str] | None) -> bool:
+        if isinstance(names, str):
+            return bool(re.fullmatch(names, layer))
+        return any(f".{layer}".endswith(f".{name}") for name in names or ())
+
+    def is_in_blocks(layer: str) -> bool:
+        if only in (None, []) or isinstance(targets, str) or layer in targets:
+            return True
+        found = re.search(r"\.([0-9]+)\.", layer)
+        return bool(found and int(found[1]) in ([only] if isinstance(only, int) else only))
+
+    try:
+        chosen = (each for each in base.linears if is_among(each, targets) and is_in_blocks(each))
+        wanted = {each for each in chosen if not is_among(each, config.get("exclude_modules"))}
+    except (TypeError, re.error) as error:
+        raise ValueError(f"target_modules, exclude_modules or layers_to_transform is not valid: {error}") from None
+    if missing := wanted - adapted:
+        raise ValueError(f"it targets {min(missing)} and has no weights for it; is it for another base model?")
+    if extra := adapted - wanted:
+        raise ValueError(f"it has weights for {min(extra)}, which its options do not target")
 
 
 def _factors(layer: str, pair: dict[str, Tensor], config: dict[str, Any], base: Base) -> Factors:

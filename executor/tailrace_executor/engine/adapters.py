@@ -64,11 +64,11 @@ class Adapters:
         if entry := self._held.pop(sequence_id, None):
             entry.users -= 1
             self._entries.move_to_end(entry.key)
-            if not entry.users and entry.loading.done() and entry.loading.exception():
-                del self._entries[entry.key]  # The next request tries again.
 
     def _hold(self, sequence_id: int, source: AdapterSource) -> bool:
         key = (source.path, version_of(source.path))
+        if (old := self._entries.get(key)) and not old.users and old.loading.done() and old.loading.exception():
+            del self._entries[key]  # The cause may have passed.
         busy = [each for each in self._entries.values() if each.users or not each.loading.done()]
         if (entry := self._entries.get(key)) not in busy and len(busy) >= self._config.max_loras:
             return False

@@ -16,6 +16,7 @@ from tailrace_executor.engine.api import SequenceRequest, SequenceState
 from tailrace_executor.engine.block_pool import BlockPool, BlockTable
 
 _MAX_WAITING_STATES = 1024
+_MAX_PASSED = 1024  # Sequences that wait for their adapters. It bounds what a long queue costs a step.
 
 
 class Sequence:
@@ -157,11 +158,14 @@ class Scheduler:
         # A sequence whose next block another is computing lets that one go first, and then hits.
         under_way = {self._next_digest(chunk.sequence) for chunk in batch.chunks if not chunk.is_decode}
         room = self._max_batch_size - len(self.running) - len(self.receiving)
-        for sequence in list(islice(self.waiting.values(), room)):
+        for sequence in list(islice(self.waiting.values(), room and room + _MAX_PASSED)):
+            if not room:
+                break
             if not batch.token_budget or (readiness := self._prepare(sequence)) is Readiness.NO_ROOM:
                 break
             if readiness is Readiness.NOT_YET:
                 continue
+            room -= 1
             length = len(sequence.tokens)
             hits, missed = self.pool.match(sequence.table, sequence.tokens, sequence.next_row)
             if missed is not None and missed in under_way:

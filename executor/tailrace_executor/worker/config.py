@@ -83,5 +83,6 @@ def _resolve_adapters(config: WorkerConfig) -> None:
     if lora.lora_dir and config.tensor_parallel_size > 1:
         raise LoadError("lora_dir does not combine with tensor_parallel_size above 1")
     for name, path in lora.lora_dir.items():
-        if not name or not (os.path.isdir(path) or re.fullmatch(HUB_NAME, path)):
+        on_hub = re.fullmatch(HUB_NAME, path) and not os.path.isdir(os.path.dirname(path))
+        if not name or not (os.path.isdir(path) or on_hub):
             raise LoadError(f"lora_dir needs a name, and a folder or a Hugging Face name; it has {name!r}: {path!r}")
