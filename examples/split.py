@@ -14,6 +14,5 @@ with LLM(MODEL, key_file=KEY) as context, LLM(MODEL, key_file=KEY) as generation
     print(generation.chat(messages, params, disaggregated_params=split).outputs[0].text)
 
     computed = sum(step["inflightBatchingStats"]["numCtxTokens"] for step in generation.get_stats())
-    print(
-        f"The second worker got {generation.get_totals()['kvTransferBytes']} bytes, and computed {computed} of the prompt."
-    )
+    received = generation.get_totals()["kvTransferBytes"]
+    print(f"The second worker got {received} bytes, and computed {computed} of the prompt.")

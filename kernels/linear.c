@@ -100,14 +100,42 @@ void team_linear(const Linear *linear, const float *x, int64_t rows, const float
     }
 }
 
+// An update has so few inputs that a tile is over at once. So its sums start from y, and one call does all panels.
+INLINE void raise_rows(const Linear *up, const float *x, const int rows, float *y, int64_t width) {
+    const float *weights = up->weights;
+    for (int64_t column = 0; column < up->outputs; column += 2 * LANES) {
+        vec sums[TILE_ROWS][2];
+        UNROLLED for (int row = 0; row < rows; row++)
+            sums[row][0] = load(y + row * width + column), sums[row][1] = load(y + row * width + column + LANES);
+        for (int64_t input = 0; input < up->inputs; input++, weights += 2 * LANES) {
+            vec first = load(weights), second = load(weights + LANES);
+            __builtin_prefetch(weights + 1024, 0, 2);
+            UNROLLED for (int row = 0; row < rows; row++) {
+                float value = x[row * up->inputs + input];
+                sums[row][0] += first * value, sums[row][1] += second * value;
+            }
+        }
+        UNROLLED for (int row = 0; row < rows; row++)
+            for (int half = 0; half < 2; half++) store_some(y + row * width + column + half * LANES, sums[row][half], LANES);
+    }
+}
+
 void add_update(const Update *update, const float *x, int64_t rows, float *y, int64_t width) {
-    int64_t rank = update->down->outputs;
-    float narrow[rows * rank];
-    for (int64_t panel = 0; panel < pieces(rank, 2 * LANES); panel++)
-        run_panel(update->down, panel, x, rows, NULL, narrow, rank);
+    const Linear *up = update->up;
+    float narrow[rows * up->inputs];
+    for (int64_t panel = 0; panel < pieces(up->inputs, 2 * LANES); panel++)
+        run_panel(update->down, panel, x, rows, NULL, narrow, up->inputs);
     y += update->column;
-    for (int64_t panel = 0; panel < pieces(update->up->outputs, 2 * LANES); panel++)
-        run_panel(update->up, panel, narrow, rows, y, y, width);
+    if (up->format != FLOAT32 || up->outputs % (2 * LANES)) {
+        for (int64_t panel = 0; panel < pieces(up->outputs, 2 * LANES); panel++)
+            run_panel(up, panel, narrow, rows, y, y, width);
+        return;
+    }
+    for (int64_t row = 0; row < rows; row += TILE_ROWS) {
+#define RAISE(count) \
+    if (count <= TILE_ROWS && least(rows - row, TILE_ROWS) == count) raise_rows(up, narrow + row * up->inputs, count, y + row * width, width);
+        RAISE(1) RAISE(2) RAISE(3) RAISE(4) RAISE(5) RAISE(6) RAISE(7) RAISE(8)
+    }
 }
 
 EXPORT void linear(const Linear *linear, const float *x, int64_t rows, float *y) {

@@ -10,7 +10,7 @@ import pytest
 from tailrace import SamplingParams
 from tailrace_shm.writer import WARM_BYTES
 from tailrace_tools.bench.null_engine import VOCAB_SIZE
-from tests.helpers import arenas, names_held, scripted_llm, still_there, wait_until
+from tests.helpers import arenas, names_held, script, scripted_llm, still_there, wait_until
 
 ROW = 4 * VOCAB_SIZE
 
@@ -93,8 +93,13 @@ def test_after_shutdown_a_kept_tensor_holds_only_its_own_pages():
     assert set(arenas()) <= before
 
 
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 def test_a_forked_childs_tensor_stays_as_it_was():
+    """In a program of its own: pytest's process has the threads of earlier tests' gRPC servers, which a fork can trip."""
+    with script("from tests.sdk.test_logits import keep_across_fork\nkeep_across_fork()") as process:
+        assert process.wait(120) == 0
+
+
+def keep_across_fork():
     context = multiprocessing.get_context("fork")
     with scripted_llm() as llm:
         array, overwritten = logits(llm, 5).numpy(), context.Event()

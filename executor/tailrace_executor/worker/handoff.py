@@ -47,7 +47,7 @@ class Handoff:
 
     def __init__(self, loaded: Loaded, site: Site, mailbox: Mailbox, stats: Stats) -> None:
         config, self._engine = loaded.config, cast(BlockMover, loaded.engine)
-        pool = Pool(available_memory() // 4)
+        self._pool = pool = Pool(available_memory() // 4)
         backend = Backend(config.transfer_backend, config.transfer_host, config.transfer_timeout, pool)
         self.tickets = Tickets(site.key, loaded)
         self.leases = Leases(loaded, pool, mailbox, stats)
@@ -72,9 +72,10 @@ class Handoff:
         size, began = self._engine.export_size(len(lacks)), time.monotonic()
 
         def fetch(peer: Peer) -> Bytes:
-            data = np.empty(
-                size, np.uint8
-            )  # Those that wait for the loop are no larger than the blocks that they will fill.
+            try:
+                data = self._pool.take(size)  # Its pages are warm.
+            except RequestError:  # What waits for the loop is no larger than the blocks that it will fill.
+                data = np.empty(size, np.uint8)
             peer.move(MoveRequest(id=ticket.lease_id, start=lacks.start), data)
             return data
 
@@ -98,6 +99,9 @@ class Handoff:
         """The sequence has left the engine. Bytes that are on their way to it are dropped when they come."""
         if pull := self._pulls.pop(sequence_id, None):
             pull.cancel()
+
+    def sweep(self) -> None:
+        self._pool.sweep()
 
     def give_up(self, ticket: Ticket) -> None:
         """Tells the context worker. If that fails, its lease runs out by itself."""

@@ -69,6 +69,7 @@ class Loop:
         dispatcher, post, leases = self._dispatcher, self._post, self.handoff.leases
         while True:
             patience = leases.expire()
+            self.handoff.sweep()
             # An abort changes the stats, so it is followed by a step even if nothing is left to run.
             self._receive(0 if (dispatcher.running and not self._blocked) or self.stats.is_stale else patience)
             if post.urgent and dispatcher.running:
