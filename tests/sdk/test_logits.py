@@ -94,7 +94,7 @@ def test_after_shutdown_a_kept_tensor_holds_only_its_own_pages():
 
 
 def test_a_forked_childs_tensor_stays_as_it_was():
-    """In a program of its own: pytest's process has the threads of earlier tests' gRPC servers, which a fork can trip."""
+    """In a program of its own, since pytest's process has the threads of other tests' libraries."""
     with script("from tests.sdk.test_logits import keep_across_fork\nkeep_across_fork()") as process:
         assert process.wait(120) == 0
 
