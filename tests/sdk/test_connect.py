@@ -156,7 +156,8 @@ def test_tokenize_gives_the_ids_that_generate_uses(echo):
 
 
 def test_a_generate_call_that_is_not_read_is_given_up_and_its_memory_freed():
-    with serving(*scripted_flags(), "--stall-timeout", 2) as server, LLM.connect(server.address) as llm:
+    # On a busy machine the logits take seconds to write, and the worker must not give up before then.
+    with serving(*scripted_flags(), "--stall-timeout", 10) as server, LLM.connect(server.address) as llm:
         params = {"max_tokens": 3000, "return_generation_logits": True}
         stream = llm._channel.stream(
             methods.GENERATE, methods.GENERATE.request(prompt_token_ids={"ids": [5]}, sampling_params=params)

@@ -38,6 +38,6 @@ class Mailbox:
 
     def run(self) -> None:
         """Blocks until there are calls, and makes them."""
-        os.eventfd_read(self.descriptor)
+        os.read(self.descriptor, 8)  # Unlike eventfd_read, it goes on after a signal.
         for _ in range(len(self._calls)):
             self._calls.popleft()()
