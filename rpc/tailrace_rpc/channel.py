@@ -85,6 +85,7 @@ class Channel:
         self.address = address
         self.key = key
         self._instance_id = ""
+        self._started: set[object] = set()  # Dropping a call's future would cancel the call.
         self._credentials = tls_credentials(tls)
         self._channel: grpc.Channel = self._open(grpc)
 
@@ -113,11 +114,13 @@ class Channel:
         return self._call(method, request, timeout, None, False)
 
     def start(self, method: Method[In, Out], request: In, timeout: float | None) -> "grpc.Future[Out]":
-        """Starts a unary call. Dropping the future cancels it."""
+        """Starts a unary call, which goes on whether or not the caller keeps the future."""
         body, metadata = self.sign(method, request)
         with _as_request_error():
             stub: Any = self._channel.unary_unary(method.path, None, method.response.FromString)
             future: grpc.Future[Out] = stub.future(body, timeout, metadata)
+        self._started.add(future)
+        future.add_done_callback(self._started.discard)
         return future
 
     def stream(self, method: Method[In, Out], request: In) -> Stream[Out]:

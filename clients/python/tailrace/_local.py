@@ -33,7 +33,6 @@ class LocalTransport:
         self._context = new_context()
         self._results = Receiver(self._context)
         self._link: Link | None = None
-        self._aborts: set[object] = set()  # Dropping a call's future would cancel the call.
         self.offer = DataPathOffer(
             frame_version=FRAME_VERSION, result_address=self._results.address, nonce=secrets.token_bytes(16)
         )
@@ -55,11 +54,9 @@ class LocalTransport:
     def abort(self, states: list[RequestState]) -> None:
         request = AbortRequest(attachment_id=self._attachment_id, request_ids=[state.id for state in states])
         call = self._channel.start(methods.ABORT, request, CALL_SECONDS)
-        self._aborts.add(call)
         call.add_done_callback(partial(self._abort_answered, states))
 
     def _abort_answered(self, states: list[RequestState], call: "grpc.Future[Any]") -> None:
-        self._aborts.discard(call)
         if not call.cancelled() and call.exception() and not self._ledger.death:
             logger.warning("an abort did not reach the worker: %s", call.exception())
             for state in states:

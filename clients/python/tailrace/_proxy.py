@@ -58,7 +58,6 @@ class Proxy:
         self._name = f"the worker (pid {child.pid})" if child else f"the worker at {channel.address}"
         self._beat = Heartbeat()
         self._beats = 0
-        self._calls: set[object] = set()  # Dropping a call's future would cancel the call.
         self._ending = threading.Event()
         self._orderly = False
         with contextlib.ExitStack() as undo:
@@ -106,8 +105,7 @@ class Proxy:
         finishes = (state.tracks[0].finish for state in states if state.done)
         if (tickets := [each.ticket for each in finishes if each and each.ticket]) and not self.ledger.death:
             with contextlib.suppress(RequestError):  # If this is lost, the leases run out by themselves.
-                self._calls.add(call := self.channel.start(methods.ABORT, AbortRequest(tickets=tickets), CALL_SECONDS))
-                call.add_done_callback(self._calls.discard)
+                self.channel.start(methods.ABORT, AbortRequest(tickets=tickets), CALL_SECONDS)
 
     def _attach(self, wanted: str) -> Transport:
         if wanted != "grpc":

@@ -158,10 +158,9 @@ class Scheduler:
         # A sequence whose next block another is computing lets that one go first, and then hits.
         under_way = {self._next_digest(chunk.sequence) for chunk in batch.chunks if not chunk.is_decode}
         room = self._max_batch_size - len(self.running) - len(self.receiving)
-        for sequence in list(islice(self.waiting.values(), room and room + _MAX_PASSED)):
-            if not room:
-                break
-            if not batch.token_budget or (readiness := self._prepare(sequence)) is Readiness.NO_ROOM:
+        admitted = []
+        for sequence in islice(self.waiting.values(), room + _MAX_PASSED):
+            if not (room and batch.token_budget) or (readiness := self._prepare(sequence)) is Readiness.NO_ROOM:
                 break
             if readiness is Readiness.NOT_YET:
                 continue
@@ -176,18 +175,20 @@ class Scheduler:
             if not self.pool.admit(sequence.table, hits, length):
                 break
             sequence.computed = cached
-            number = sequence.request.id
+            admitted.append(number := sequence.request.id)
             if is_new := sequence.cached_tokens is None:
                 sequence.cached_tokens = cached
                 sequence.tokens = list(sequence.tokens)
                 batch.started.append(number)
             if is_new and sequence.request.first_token is not None:
-                self.receiving[number] = self.waiting.pop(number)
+                self.receiving[number] = sequence
                 batch.wanted[number] = cached
             else:
-                self.running[number] = self.waiting.pop(number)
+                self.running[number] = sequence
                 self._run(sequence, batch)
                 under_way.add(missed)
+        for number in admitted:
+            del self.waiting[number]
 
     def _next_digest(self, sequence: Sequence) -> bytes | None:
         digests, index = sequence.table.digests, sequence.computed // self.pool.tokens_per_block

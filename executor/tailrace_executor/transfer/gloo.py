@@ -7,7 +7,7 @@ import torch
 from torch.distributed import Store
 
 from tailrace_executor.network import gloo_group
-from tailrace_executor.transfer.link import Backend, Exchange, Greeting, Link, pieces
+from tailrace_executor.transfer.link import Backend, Exchange, Greeting, pieces
 from tailrace_executor.transfer.pool import Bytes
 
 
@@ -31,7 +31,7 @@ class _Greetings(Store):
         pass
 
 
-class _GlooLink:
+class GlooLink:
     def __init__(self, backend: Backend, exchange: Exchange, dialing: bool) -> None:
         self._store = _Greetings(exchange)  # The group does not keep its Python half alive.
         self._group = gloo_group(self._store, int(dialing), 2, backend.host, backend.timeout)
@@ -57,7 +57,3 @@ class _GlooLink:
         start = self._group.send if sending else self._group.recv
         for work in [start([torch.from_numpy(piece)], self._other, 0) for _, piece in pieces(data)]:
             work.wait(self._timeout)
-
-
-def open_link(backend: Backend, exchange: Exchange, dialing: bool) -> Link:
-    return _GlooLink(backend, exchange, dialing)

@@ -3,12 +3,12 @@
 Any error leaves a link unusable.
 """
 
-import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
+from tailrace_executor.imports import import_object
 from tailrace_executor.network import interface_of
 from tailrace_executor.transfer.pool import Bytes, Pool
 
@@ -17,7 +17,7 @@ Exchange = Callable[[Greeting], Greeting]  # Gives ours to the other side, and r
 
 IDLE_SECONDS = 60.0
 _PIECE_BYTES = 16 << 20  # Each piece has the whole timeout, so a large tensor needs no longer one.
-_BACKENDS = {"torch": "gloo", "ucx": "ucx"}
+_BACKENDS = {"torch": "gloo:GlooLink", "ucx": "ucx:UcxLink"}
 
 
 class Link(Protocol):
@@ -55,8 +55,8 @@ class Backend:
 
     def prepare(self) -> Callable[["Backend", Exchange, bool], Link]:
         """Imports the library, which takes seconds."""
-        module = importlib.import_module(f"{__package__}.{_BACKENDS[self.name]}")
-        make: Callable[[Backend, Exchange, bool], Link] = module.open_link
+        reference = f"{__package__}.{_BACKENDS[self.name]}"
+        make: Callable[[Backend, Exchange, bool], Link] = import_object("the transfer back end", reference)
         return make
 
     def open(self, exchange: Exchange, *, dialing: bool) -> Link:

@@ -15,7 +15,7 @@ from typing import Any
 from nixl_cu13._api import nixl_agent, nixl_agent_config
 
 from tailrace_executor.network import interface_of
-from tailrace_executor.transfer.link import Backend, Exchange, Link, pieces
+from tailrace_executor.transfer.link import Backend, Exchange, pieces
 from tailrace_executor.transfer.pool import Bytes
 
 _BUSY_SECONDS = 0.1  # A piece that takes longer is waiting for the network, so polling pauses from then on.
@@ -36,7 +36,7 @@ def new_agent(host: str) -> Any:
     return agent
 
 
-class _UcxLink:
+class UcxLink:
     def __init__(self, backend: Backend, exchange: Exchange, dialing: bool) -> None:
         self._timeout = backend.timeout
         self._agent = new_agent(backend.host)
@@ -106,7 +106,3 @@ class _UcxLink:
                 time.sleep(0.0002)
             else:
                 _give_way()
-
-
-def open_link(backend: Backend, exchange: Exchange, dialing: bool) -> Link:
-    return _UcxLink(backend, exchange, dialing)

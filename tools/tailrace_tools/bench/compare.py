@@ -19,7 +19,7 @@ from typing import Any
 
 import click
 
-from tailrace_tools.bench.measure import print_table
+from tailrace_tools.bench.measure import print_table, ratio
 from tailrace_tools.datasets.rows import Row, read_rows
 from tailrace_tools.options import DEFAULT_MODEL, config_from_flags, llm_arguments, worker_flags
 
@@ -175,9 +175,8 @@ def _race(
 def _report(name: str, rates: dict[_Contender, list[float]], *, greedy: bool) -> None:
     first, lines = next(iter(rates)), []
     for each, own in rates.items():
-        ratio = median(ours / theirs for ours, theirs in zip(rates[first], own, strict=True))
         same = sum(ours == theirs for ours, theirs in zip(first.outputs, each.outputs, strict=True))
-        speed = [f"{median(own):.1f}", f"{min(own):.1f} to {max(own):.1f}", f"{ratio:.2f}x"]
+        speed = [f"{median(own):.1f}", f"{min(own):.1f} to {max(own):.1f}", f"{ratio(rates[first], own):.2f}x"]
         costs = [f"{median(each.launches):.1f}", f"{each.peak_memory() >> 20}"]
         lines.append([each.name, *speed, *costs, f"{same} of {len(first.outputs)}" if greedy else ""])
     header = ["", "median", "range", "tailrace is", "launch, s", "peak MiB", "same outputs"]

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from tailrace import LLM, DisaggregatedParams, SamplingParams
-from tailrace_tools.bench.measure import print_table, scratch_key, seconds, verdict
+from tailrace_tools.bench.measure import print_table, ratio, scratch_key, seconds, verdict
 from tailrace_tools.options import DEFAULT_MODEL
 
 
@@ -59,7 +59,7 @@ def _tensors(backend: str, key_file: Path, mib: tuple[int, ...], rounds: int) ->
                     raise click.ClickException(f"{size} bytes did not arrive whole on {backend}")
             pairs = [(bare.fetch(size), get(size)) for _ in range(rounds)]
             rates = [f"{size / median(times) / 1e9:.2f}" for times in zip(*pairs, strict=True)]
-            share = 100 * median(theirs / ours for theirs, ours in pairs)
+            share = 100 * ratio(*zip(*pairs, strict=True))
             lines.append(
                 [backend, str(size >> 20), *rates, f"{share:.0f}%", *verdict(share, 80, at_least=True, unit="%")]
             )
@@ -82,5 +82,5 @@ def _handoff(backend: str, key_file: Path, model: str, tokens: int, rounds: int)
         size = generation.get_totals()["kvTransferBytes"] / len(pairs)
     del pairs[0]  # The workers met in it.
     times = [f"{1000 * median(each):.0f}" for each in zip(*pairs, strict=True)]
-    share = 100 * median(handoff / again for handoff, again in pairs)
+    share = 100 * ratio(*zip(*pairs, strict=True))
     return [backend, f"{size / 2**20:.0f}", *times, f"{share:.1f}%", *verdict(share, 10, at_least=False, unit="%")]
