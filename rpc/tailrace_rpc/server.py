@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import ipaddress
 import logging
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
@@ -67,21 +66,6 @@ def make_health_server(health_service: health_pb2_grpc.HealthServicer) -> grpc.a
     server = grpc.aio.server(options=_OPTIONS[:1])
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     return server
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
-def is_wildcard(host: str) -> bool:
-    return host in ("0.0.0.0", "::", "[::]")
-
-
-def join_address(host: str, port: int | str) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None = None) -> str:

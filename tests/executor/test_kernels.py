@@ -12,10 +12,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace_executor.engine.attention import KvCache, LayerShape, PagedAttention, Span
+from tailrace_executor.engine.attention import PagedAttention
 from tailrace_executor.engine.kernels.attention import KernelAttention
 from tailrace_executor.engine.kernels.library import Library, load, usable_builds
 from tailrace_executor.engine.kernels.linear import PackedLinear
+from tailrace_executor.engine.kv_cache import KvCache, LayerShape, Span
 
 ROOT = Path(__file__).parents[2]
 

@@ -18,7 +18,7 @@ from tailrace import (
     RequestError,
     SamplingParams,
 )
-from tailrace._llm import worker_config
+from tailrace._config import worker_config
 from tailrace.v1 import inference_pb2, inference_pb2_grpc
 from tailrace_rpc.keys import load_key, write_key
 from tailrace_rpc.signing import make_token

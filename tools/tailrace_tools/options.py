@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from tailrace import LLM
-from tailrace._llm import worker_config
-from tailrace._params import adapters_by_name
+from tailrace._config import adapters_by_name, worker_config
 from tailrace_rpc.channel import Channel
 from tailrace_rpc.keys import KEY_FILE_VARIABLE, load_key
 from tailrace_rpc.v1.control_pb2 import KvCacheConfig, LoraConfig, WorkerConfig

@@ -18,8 +18,8 @@ from tailrace_executor.engine.launcher import Launch, find_launch
 from tailrace_executor.worker.app import Worker
 from tailrace_executor.worker.config import resolve_config
 from tailrace_executor.worker.site import Site
+from tailrace_rpc.addresses import is_loopback
 from tailrace_rpc.keys import KEY_FILE_VARIABLE, SCOPES, load_key
-from tailrace_rpc.server import is_loopback
 from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
 from tailrace_tools.options import DEFAULT_ADDRESS, config_from_flags, key_file_flag, llm_arguments, worker_flags
 

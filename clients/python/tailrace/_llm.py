@@ -1,36 +1,24 @@
 """`LLM`, the SDK's front door."""
 
 import contextlib
-import os
 import tempfile
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from dataclasses import asdict
 from functools import cached_property
 from typing import Any, Literal, Self, cast, overload
 
 from tailrace._batch import BatchError, run_rows, stream_rows
+from tailrace._config import KvCacheConfig, LoraConfig, worker_config
 from tailrace._info import WorkerInfo, describe_worker
 from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs
 from tailrace._launch import launch, reach
 from tailrace._monitor import LogReader
-from tailrace._params import (
-    DisaggregatedParams,
-    KvCacheConfig,
-    LoraConfig,
-    LoRARequest,
-    PostprocParams,
-    SamplingParams,
-    adapters_by_name,
-    function_reference,
-    write_fields,
-)
+from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
 from tailrace._proxy import Proxy
 from tailrace._results import RequestOutput
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.keys import Key, StrPath, load_key
 from tailrace_rpc.ledger import RequestState
-from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.telemetry_pb2 import Cursor
 
 EachParams = SamplingParams | Sequence[SamplingParams | None] | None
@@ -334,26 +322,3 @@ class LLM(LogReader):
             raise errors.pop(0) if single else BatchError(results, errors)
         outputs = cast(list[RequestOutput], results)
         return outputs[0] if single else outputs
-
-
-def _as_fields(name: str, value: Any, kind: Any) -> dict[str, Any]:
-    if not isinstance(value := value or {}, kind | Mapping):
-        raise TypeError(f"{name} must be a tailrace.{kind.__name__} or a dict, not {type(value).__name__}")
-    return asdict(value if isinstance(value, kind) else kind(**value))
-
-
-def worker_config(options: Mapping[str, Any]) -> WorkerConfig:
-    """The message for those of `LLM`'s arguments that the worker takes."""
-    values = {name: options.get(name) for name in WorkerConfig.DESCRIPTOR.fields_by_name}
-    values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
-    for name in ("dtype", "device"):  # These may be torch's own objects.
-        values[name] = values[name] and str(values[name]).removeprefix("torch.")
-    cache = _as_fields("kv_cache_config", values.pop("kv_cache_config"), KvCacheConfig)
-    lora = _as_fields("lora_config", values.pop("lora_config"), LoraConfig)
-    functions = values.pop("post_processors") or {}
-    config = WorkerConfig(post_processors={name: function_reference(name, each) for name, each in functions.items()})
-    write_fields(config, values)
-    write_fields(config.kv_cache_config, cache)
-    config.lora_config.lora_dir.update(adapters_by_name(lora.pop("lora_dir")))
-    write_fields(config.lora_config, lora)
-    return config

@@ -1,9 +1,7 @@
-"""The caller's options, and their messages. Ranges are the worker's to check, for every language alike."""
+"""A request's options, and their messages. Ranges are the worker's to check, for every language alike."""
 
-import functools
 import os
-import sys
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -63,17 +61,6 @@ class SamplingParams:
             raise ValueError(refusal)
 
 
-@dataclass(kw_only=True, slots=True)
-class KvCacheConfig:
-    """The paged KV cache. With `max_tokens=None` its size follows the model and free memory."""
-
-    enable_block_reuse: bool = True
-    max_tokens: int | None = None
-    free_gpu_memory_fraction: float = 0.9
-    tokens_per_block: int = 32
-    event_buffer_max_size: int | None = None
-
-
 @dataclass(frozen=True)
 class PostprocParams:
     """Picks one of the `LLM`'s `post_processors` by name. `args` is anything that JSON can hold."""
@@ -94,30 +81,10 @@ class LoRARequest:
     lora_path: StrPath = ""
 
 
-@dataclass(kw_only=True, slots=True)
-class LoraConfig:
-    """`lora_dir` has the adapters that any client may pick. In a list, each is named after its path's last part."""
-
-    lora_dir: Mapping[str, StrPath] | Sequence[StrPath] = ()
-    max_lora_rank: int | None = None
-    max_loras: int | None = None
-    max_cpu_loras: int | None = None
-
-
 def adapter_path(path: StrPath | None) -> str:
     """The worker's current folder need not be the caller's."""
     path = os.path.expanduser(path or "")
     return os.path.abspath(path) if os.path.isdir(path) else path
-
-
-def adapters_by_name(lora_dir: Mapping[str, StrPath] | Sequence[StrPath] | None) -> dict[str, str]:
-    if isinstance(lora_dir, Mapping):
-        return {name: adapter_path(path) for name, path in lora_dir.items()}
-    paths = list(map(adapter_path, [lora_dir] if isinstance(lora_dir, str | os.PathLike) else lora_dir or ()))
-    named = {os.path.basename(path): path for path in paths}
-    if len(named) < len(set(paths)):
-        raise ValueError("two paths in lora_dir end alike; give it as a dict of names and paths")
-    return named
 
 
 @dataclass(slots=True)
@@ -143,21 +110,6 @@ def write_disaggregated_params(params: DisaggregatedParams, message: inference_p
         raise ValueError('it has a ticket already; set request_type = "generation_only" to use that')
     else:
         message.context_only = True
-
-
-def function_reference(name: str, function: str | Callable[..., Any]) -> str:
-    """The "module:function" by which the worker imports a post-processor. No code is sent to it."""
-    module, path = getattr(function, "__module__", None), getattr(function, "__qualname__", "")
-    reference = function if isinstance(function, str) else f"{module}:{path}"
-    found: Any = functools.reduce(
-        lambda parent, part: getattr(parent, part, None), path.split("."), sys.modules.get(module or "")
-    )
-    if reference.startswith("__main__:") or not (isinstance(function, str) or found == function):
-        raise ValueError(
-            f"post_processors[{name!r}] is {reference}, which the worker cannot import: define it with `def` at the "
-            "top level of a module other than the script that you run, and pass its settings in PostprocParams.args"
-        )
-    return reference
 
 
 _ON_THE_WIRE = [

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 import torch
 
 from tailrace_executor.engine import hf, sharding, sizing
-from tailrace_executor.engine.attention import KvCache, LayerShape, PagedAttention
+from tailrace_executor.engine.attention import PagedAttention
 from tailrace_executor.engine.group import Group, Place
 from tailrace_executor.engine.kernels import library
 from tailrace_executor.engine.kernels.attention import KernelAttention
 from tailrace_executor.engine.kernels.decoder import FusedDecoder
 from tailrace_executor.engine.kernels.linear import PackedLinear
+from tailrace_executor.engine.kv_cache import KvCache, LayerShape
 from tailrace_executor.engine.model_check import Probe, check_config, check_layers
 from tailrace_executor.engine.stock_route import MakeAttention, StockRoute
 from tailrace_executor.memory import release_free_memory

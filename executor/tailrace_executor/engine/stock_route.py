@@ -9,7 +9,7 @@ from torch import Tensor
 
 from tailrace_executor.engine import hf
 from tailrace_executor.engine.adapter_files import Factors
-from tailrace_executor.engine.attention import KvCache, Packed, Span
+from tailrace_executor.engine.kv_cache import KvCache, Packed, Span
 
 MakeAttention = Callable[[KvCache, Sequence[Span], Callable[[], None]], hf.Attend]
 

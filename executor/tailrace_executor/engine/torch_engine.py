@@ -19,8 +19,8 @@ from tailrace_executor.engine.api import (
     StepOutput,
     StepStats,
 )
-from tailrace_executor.engine.attention import Adapted, Packed, Span
 from tailrace_executor.engine.block_pool import BlockPool
+from tailrace_executor.engine.kv_cache import Adapted, Packed, Span
 from tailrace_executor.engine.runner import check_checkpoint, load_runner
 from tailrace_executor.engine.sampler import NO_TOKEN, SamplerState, sample
 from tailrace_executor.engine.scheduler import Batch, Chunk, Scheduler

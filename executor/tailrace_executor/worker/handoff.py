@@ -21,10 +21,10 @@ from tailrace_executor.worker.mailbox import Mailbox
 from tailrace_executor.worker.site import Site
 from tailrace_executor.worker.stats import Stats
 from tailrace_executor.worker.tickets import Tickets
+from tailrace_rpc.addresses import is_loopback, is_wildcard, join_address
 from tailrace_rpc.channel import tls_credentials
 from tailrace_rpc.errors import LoadError, RequestError, describe
 from tailrace_rpc.internal.v1.ticket_pb2 import Ticket
-from tailrace_rpc.server import is_loopback, is_wildcard, join_address
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.transfer_pb2 import MoveRequest
 

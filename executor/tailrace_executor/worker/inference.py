@@ -90,7 +90,7 @@ class InferenceService:
             raise RequestError("the request needs a prompt or chat")
         same = pb.GenerateRequest(**{kind: getattr(request, kind)})
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        ids = await asyncio.to_thread(self._worker.loop.intake.tokenize, same, special)
+        ids = await asyncio.to_thread(self._worker.loop.intake.prompts.tokenize, same, special)
         if len(ids) > _MAX_TOKENIZED:
             raise RequestError(f"the text has {len(ids)} tokens; Tokenize returns at most {_MAX_TOKENIZED}")
         return pb.TokenizeResponse(token_ids=ids)

@@ -1,8 +1,6 @@
-"""Checks a request and tokenizes its prompt. Every error names the field and its limit."""
+"""Checks a request, and fills in its defaults. Every error names the field and its limit."""
 
-import json
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,13 +10,14 @@ from tailrace_executor.engine import AdapterSource, Sampling
 from tailrace_executor.memory import format_bytes
 from tailrace_executor.worker.adapter_names import find_adapter
 from tailrace_executor.worker.loader import Loaded
+from tailrace_executor.worker.prompts import Prompts, parse_json
 from tailrace_executor.worker.tickets import Tickets
-from tailrace_rpc.errors import RequestError, describe
+from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
 from tailrace_rpc.internal.v1.ticket_pb2 import Ticket
 from tailrace_rpc.limits import ITEM_BYTES, MAX_LOGPROBS, MAX_N, MAX_STOP_BYTES, MAX_STOP_STRINGS
 from tailrace_rpc.logprobs import row_type
-from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
+from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 from tailrace_rpc.wire import check_request_size
 
 _DEFAULT_MAX_TOKENS = 32
@@ -55,22 +54,11 @@ class Intake:
     def __init__(self, loaded: Loaded, tickets: Tickets) -> None:
         self._loaded = loaded
         self._tickets = tickets
-        self._tokenizer = loaded.tokenizer
+        self.prompts = Prompts(loaded)
         self._has_decoder = loaded.decoder is not None
         self._post_processors = list(loaded.info.post_processors)
         self._model = model = loaded.engine.info
-        limits = loaded.info.limits
-        self._max_logits_bytes = limits.max_logits_bytes
-        cache_tokens = model.num_blocks * model.tokens_per_block or model.max_seq_len
-        self._max_total = min(model.max_seq_len, cache_tokens)
-        prompt_limits = [
-            (model.max_seq_len, "max_seq_len"),
-            (limits.max_input_len, "max_input_len"),
-            (cache_tokens, "the whole KV cache (kv_cache_config.max_tokens)"),
-        ]
-        if not loaded.config.enable_chunked_prefill:
-            prompt_limits.append((model.max_num_tokens, "max_num_tokens without chunked prefill"))
-        self._prompt_limit = min(prompt_limits, key=lambda limit: limit[0])
+        self._max_logits_bytes = loaded.info.limits.max_logits_bytes
         most_logprobs, last_token = min(MAX_LOGPROBS, model.vocab_size), model.vocab_size - 1
         self._ranges: dict[str, tuple[float, float]] = {
             "max_tokens": (1, math.inf),
@@ -95,12 +83,12 @@ class Intake:
         adapter = find_adapter(self._loaded, request, admin=admin)
         given: dict[str, Any] = {field.name: value for field, value in request.sampling_params.ListFields()}
         self._check_options(given)
-        prompt = self.tokenize(
+        prompt = self.prompts.tokenize(
             request, given.get("add_special_tokens", True), must_fit="truncate_prompt_tokens" not in given
         )
         whole_length = len(prompt)
         prompt = prompt[-given.get("truncate_prompt_tokens", whole_length) :]
-        self._check_prompt(prompt)
+        self.prompts.check(prompt)
         half = self._half(request, given)
         if context_only := half == "context_only":  # The generation worker sees this token too, and stops at it.
             given = {name: value for name, value in given.items() if name != "stop"} | {"max_tokens": 1}
@@ -108,7 +96,7 @@ class Intake:
 
         n = given.get("n", 1)
         # A prompt that fills the context still gets one token, which needs no position of its own.
-        max_tokens = min(given.get("max_tokens", _DEFAULT_MAX_TOKENS), max(self._max_total - len(prompt), 1))
+        max_tokens = min(given.get("max_tokens", _DEFAULT_MAX_TOKENS), max(self.prompts.max_total - len(prompt), 1))
         stop_token_ids = frozenset(given.get("stop_token_ids", ()))
         model_ends = (given["end_id"],) if "end_id" in given else self._model.end_token_ids
         end_token_ids = stop_token_ids.union(() if "ignore_eos" in given else model_ends)
@@ -148,25 +136,6 @@ class Intake:
             ticket=self._tickets.accept(ticket, prompt) if half == "generation_ticket" else None,
         )
 
-    def tokenize(self, request: GenerateRequest, add_special_tokens: bool, *, must_fit: bool = False) -> list[int]:
-        """Any thread may call this."""
-        kind = request.WhichOneof("input")
-        if kind is None:
-            raise RequestError("the request needs a prompt, prompt_token_ids or chat")
-        if kind == "prompt_token_ids":
-            return list(request.prompt_token_ids.ids)
-        if self._tokenizer is None:
-            raise RequestError(f"{kind} needs a tokenizer, and skip_tokenizer_init is set; send prompt_token_ids")
-        text = self._render(request.chat) if kind == "chat" else request.prompt
-        most, name = self._prompt_limit
-        # Megabytes take seconds to tokenize, during which no stream would move.
-        if must_fit and len(text) > 8 * most and len(text) > most * self._tokenizer.longest_token:
-            raise RequestError(
-                f"the prompt has {len(text)} characters, too many for the {most} tokens that {name} allows"
-            )
-        # A chat template writes the special tokens itself.
-        return self._tokenizer.encode(text, add_special_tokens and kind != "chat") if text else []
-
     def _half(self, request: GenerateRequest, given: dict[str, Any]) -> str | None:
         """Which half of a split request this is, if any."""
         if not request.HasField("disaggregated_params"):
@@ -184,23 +153,6 @@ class Intake:
                 raise RequestError(f"a generation-only request computes no prompt: ask the context worker for {name}")
         return half
 
-    def _render(self, chat: Chat) -> str:
-        assert self._tokenizer
-        if not self._tokenizer.has_chat_template:
-            raise RequestError(f"chat needs a chat template, and {self._tokenizer.source!r} has none; send a prompt")
-        if not chat.messages:
-            raise RequestError("chat.messages is empty; it needs at least 1 message")
-        messages = [
-            _json_object("extra_json", message.extra_json) | {"role": message.role, "content": message.content}
-            for message in chat.messages
-        ]
-        variables = _json_object("template_kwargs_json", chat.template_kwargs_json)
-        add_generation_prompt = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
-        try:
-            return self._tokenizer.render_chat(messages, add_generation_prompt, variables)
-        except Exception as error:  # Templates raise whatever they like.
-            raise RequestError(f"the chat template refused the messages: {describe(error)}") from error
-
     def _check_options(self, given: dict[str, Any]) -> None:
         for name in given.keys() & self._ranges.keys():
             (least, most), value = self._ranges[name], given[name]
@@ -212,26 +164,13 @@ class Intake:
         if (dtype := given.get("logits_dtype", "float32")) not in ITEM_BYTES:
             raise RequestError(f"logits_dtype must be one of {', '.join(ITEM_BYTES)}, not {dtype!r:.40}")
         for name in ("stop_token_ids", "bad_token_ids"):
-            self._check_token_ids(name, given.get(name, ()))
+            self.prompts.check_token_ids(name, given.get(name, ()))
         stops = given.get("stop", ())
         if len(stops) > MAX_STOP_STRINGS:
             raise RequestError(f"stop has {len(stops)} strings; max_stop_strings is {MAX_STOP_STRINGS}")
         for stop in stops:
             if not 0 < (size := len(stop.encode())) <= MAX_STOP_BYTES:
                 raise RequestError(f"a stop string must have from 1 to {MAX_STOP_BYTES} bytes, not {size}")
-
-    def _check_prompt(self, prompt: list[int]) -> None:
-        most, name = self._prompt_limit
-        if not prompt:
-            raise RequestError("the prompt is empty; it needs at least 1 token")
-        if len(prompt) > most:
-            raise RequestError(f"the prompt has {len(prompt)} tokens; {name} allows {most}")
-        self._check_token_ids("prompt_token_ids", prompt)
-
-    def _check_token_ids(self, name: str, ids: Sequence[int]) -> None:
-        for token in (min(ids), max(ids)) if ids else ():
-            if not 0 <= token < self._model.vocab_size:
-                raise RequestError(f"{name} holds {token}; token ids are from 0 to {self._model.vocab_size - 1}")
 
     def _text_job(
         self, request: GenerateRequest, given: dict[str, Any], end_token_ids: frozenset[int], prompt_length: int
@@ -246,7 +185,7 @@ class Intake:
                 raise RequestError(
                     f"postproc_params names {custom.name!r}; post_processors has {self._post_processors}"
                 )
-            _json("args_json", custom.args_json or "null")
+            parse_json("args_json", custom.args_json or "null")
         elif not detokenize:
             return None
         return TextJob(
@@ -282,16 +221,3 @@ def _prompt_logits_start(given: dict[str, Any], length: int) -> int:
     if not -length <= start < length:
         raise RequestError(f"prompt_logits_start must be from {-length} to {length - 1} for this prompt, not {start}")
     return start % length
-
-
-def _json(name: str, text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise RequestError(f"{name} is not JSON: {error}") from None
-
-
-def _json_object(name: str, text: str) -> dict[str, Any]:
-    if not isinstance(value := _json(name, text or "{}"), dict):
-        raise RequestError(f"{name} must be a JSON object")
-    return value

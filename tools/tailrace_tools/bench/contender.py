@@ -44,7 +44,7 @@ def tailrace(model: str, top_p: float | None, options: dict[str, Any], logits: b
 
 
 def engine(model: str, top_p: float | None, options: dict[str, Any]) -> Generate:
-    from tailrace._llm import worker_config
+    from tailrace._config import worker_config
     from tailrace_executor.engine import EngineContext, Sampling, SequenceRequest
     from tailrace_executor.imports import import_object
     from tailrace_executor.worker.config import resolve_config

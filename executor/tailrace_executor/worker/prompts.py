@@ -1,0 +1,89 @@
+"""From a request's text, chat or ids to a prompt that the model can take."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tailrace_executor.worker.loader import Loaded
+from tailrace_rpc.errors import RequestError, describe
+from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
+
+
+class Prompts:
+    """Safe from many threads."""
+
+    def __init__(self, loaded: Loaded) -> None:
+        model, limits = loaded.engine.info, loaded.info.limits
+        self._tokenizer = loaded.tokenizer
+        self._vocab_size = model.vocab_size
+        cache_tokens = model.num_blocks * model.tokens_per_block or model.max_seq_len
+        self.max_total = min(model.max_seq_len, cache_tokens)  # Of a prompt and its output.
+        prompt_limits = [
+            (model.max_seq_len, "max_seq_len"),
+            (limits.max_input_len, "max_input_len"),
+            (cache_tokens, "the whole KV cache (kv_cache_config.max_tokens)"),
+        ]
+        if not loaded.config.enable_chunked_prefill:
+            prompt_limits.append((model.max_num_tokens, "max_num_tokens without chunked prefill"))
+        self._prompt_limit = min(prompt_limits, key=lambda limit: limit[0])
+
+    def tokenize(self, request: GenerateRequest, add_special_tokens: bool, *, must_fit: bool = False) -> list[int]:
+        kind = request.WhichOneof("input")
+        if kind is None:
+            raise RequestError("the request needs a prompt, prompt_token_ids or chat")
+        if kind == "prompt_token_ids":
+            return list(request.prompt_token_ids.ids)
+        if self._tokenizer is None:
+            raise RequestError(f"{kind} needs a tokenizer, and skip_tokenizer_init is set; send prompt_token_ids")
+        text = self._render(request.chat) if kind == "chat" else request.prompt
+        most, name = self._prompt_limit
+        # Megabytes take seconds to tokenize, during which no stream would move.
+        if must_fit and len(text) > 8 * most and len(text) > most * self._tokenizer.longest_token:
+            raise RequestError(
+                f"the prompt has {len(text)} characters, too many for the {most} tokens that {name} allows"
+            )
+        # A chat template writes the special tokens itself.
+        return self._tokenizer.encode(text, add_special_tokens and kind != "chat") if text else []
+
+    def check(self, prompt: list[int]) -> None:
+        most, name = self._prompt_limit
+        if not prompt:
+            raise RequestError("the prompt is empty; it needs at least 1 token")
+        if len(prompt) > most:
+            raise RequestError(f"the prompt has {len(prompt)} tokens; {name} allows {most}")
+        self.check_token_ids("prompt_token_ids", prompt)
+
+    def check_token_ids(self, name: str, ids: Sequence[int]) -> None:
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self._vocab_size:
+                raise RequestError(f"{name} holds {token}; token ids are from 0 to {self._vocab_size - 1}")
+
+    def _render(self, chat: Chat) -> str:
+        assert self._tokenizer
+        if not self._tokenizer.has_chat_template:
+            raise RequestError(f"chat needs a chat template, and {self._tokenizer.source!r} has none; send a prompt")
+        if not chat.messages:
+            raise RequestError("chat.messages is empty; it needs at least 1 message")
+        messages = [
+            _json_object("extra_json", message.extra_json) | {"role": message.role, "content": message.content}
+            for message in chat.messages
+        ]
+        variables = _json_object("template_kwargs_json", chat.template_kwargs_json)
+        add_generation_prompt = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
+        try:
+            return self._tokenizer.render_chat(messages, add_generation_prompt, variables)
+        except Exception as error:  # Templates raise whatever they like.
+            raise RequestError(f"the chat template refused the messages: {describe(error)}") from error
+
+
+def parse_json(name: str, text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is not JSON: {error}") from None
+
+
+def _json_object(name: str, text: str) -> dict[str, Any]:
+    if not isinstance(value := parse_json(name, text or "{}"), dict):
+        raise RequestError(f"{name} must be a JSON object")
+    return value
