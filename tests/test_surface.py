@@ -1,6 +1,7 @@
 """What is public stays as it is. `python -m tests.test_surface` adds what is new to the snapshot, and drops nothing."""
 
 import dataclasses
+import dis
 import importlib
 import inspect
 from pathlib import Path
@@ -40,6 +41,9 @@ def members(name, thing):
         ):
             yield from parameters(name, thing)
         fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+        inits = [vars(base)["__init__"] for base in ours if "__init__" in vars(base)]
+        steps = [step for init in inits for step in dis.get_instructions(init)]
+        fields += [step.argval for step in steps if step.opname == "STORE_ATTR" and step.argval[0] != "_"]
         protocols = ("__enter__", "__await__", "__iter__", "__aiter__", "__next__", "__anext__")
         for own in {*fields, *(each for base in ours for each in vars(base) if each[0] != "_" or each in protocols)}:
             method = getattr(thing, own, None) if own not in fields else None

@@ -1,1 +1,1 @@
-"""The worker side. Public here is the `Engine` seam, in `tailrace_executor.engine`."""
+"""The worker side. Public here are `engine`, the seam for other engines, and `transfer.DataPlane`."""

@@ -6,7 +6,7 @@ from typing import Any
 from tailrace_rpc.logprobs import Logprob
 
 
-@dataclass(slots=True)
+@dataclass(kw_only=True, slots=True)
 class PostprocOutput:
     """One output so far, with the names of `CompletionOutput`. A `_diff` is what is new since the last call."""
 
@@ -20,7 +20,7 @@ class PostprocOutput:
     stop_reason: int | str | None = None
 
 
-@dataclass(slots=True)
+@dataclass(kw_only=True, slots=True)
 class PostprocState:
     """Shared by all the calls for one request."""
 

@@ -8,7 +8,9 @@ from tailrace_executor.engine.scores import score
 
 
 def state(prompt=(0,), index=0, ends=(), **options):
-    request = SequenceRequest(0, list(prompt), 9, index, Sampling(**options), frozenset(ends))
+    request = SequenceRequest(
+        0, list(prompt), 9, index=index, sampling=Sampling(**options), end_token_ids=frozenset(ends)
+    )
     return SamplerState(request)
 
 

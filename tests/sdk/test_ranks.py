@@ -155,9 +155,13 @@ def test_each_launchers_environment():
     slurm = {"SLURM_PROCID": "5", "SLURM_STEP_NUM_TASKS": "8", "SLURM_LOCALID": "1"}
     slurm |= {"SLURM_STEP_TASKS_PER_NODE": "4(x2)", "MASTER_ADDR": "a"}
     assert find_launch(slurm) == find_launch(slurm | {"PMI_RANK": "5", "PMI_SIZE": "8"})
-    assert find_launch(slurm) == Launch(5, 8, 1, 4, "a", 29500, None)
+    assert find_launch(slurm) == Launch(
+        rank=5, size=8, local_rank=1, local_size=4, master_host="a", master_port=29500, attempt=None
+    )
     hydra = {"PMI_RANK": "1", "PMI_SIZE": "2", "MPI_LOCALRANKID": "1", "MPI_LOCALNRANKS": "2", "MASTER_PORT": "7"}
-    assert find_launch(hydra) == Launch(1, 2, 1, 2, "127.0.0.1", 7, None)
+    assert find_launch(hydra) == Launch(
+        rank=1, size=2, local_rank=1, local_size=2, master_host="127.0.0.1", master_port=7, attempt=None
+    )
     assert find_launch(slurm | {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0"}).size == 2
     # A batch script is not a step, and one rank is no group.
     assert find_launch({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}) is None

@@ -11,9 +11,9 @@ from tests.serving import tailrace
 @pytest.mark.parametrize(
     "arguments, title",
     [
-        ("distill --documents 1 --tokens 9 --top 2 --long-run 10", "Top-k prompt logprobs"),
+        ("distill --documents 1 --tokens 9 --top-k 2 --long-run 10", "Top-k prompt logprobs"),
         ("adapters --dataset d.jsonl --adapters 2 --rank 2", "2 adapters of rank 2"),
-        ("transfer --backend ucx --mib 1 --prompt-tokens 9", "handoff, ms"),
+        ("transfer --transfer-backend ucx --mib 1 --prompt-tokens 9", "handoff, ms"),
         (f"scoring --model {GPT2} --questions 1 --shots 1 --batch-size 2", "hf, batch 2"),
     ],
 )

@@ -76,7 +76,7 @@ def drive(
     """
     tally = Tally(len(rows))
     feeder: asyncio.Task[None] | None = None
-    most = int(llm.info.limits["max_queued_requests"])
+    most = llm.info.limits["max_queued_requests"]
     slots = asyncio.Semaphore(min(concurrency or most, most))
 
     def fail(row: Row, error: RequestError | EngineDeadError) -> None:

@@ -89,4 +89,4 @@ def _run_file(llm: LLM, rows: list[Row], params: SamplingParams, file: IO[str], 
             raise
         write(row, text=output.text, output_ids=output.token_ids, finish_reason=output.finish_reason)
 
-    return drive(llm, rows, one, concurrency=4 * int(info.limits["max_batch_size"]))
+    return drive(llm, rows, one, concurrency=4 * info.limits["max_batch_size"])

@@ -1,6 +1,7 @@
 """What `llm.info` returns."""
 
 from dataclasses import dataclass, fields
+from typing import Any
 
 from tailrace_rpc.v1 import control_pb2
 
@@ -31,7 +32,7 @@ class WorkerInfo:
     post_processors: list[str]
     adapters: list[str]
     versions: dict[str, str]
-    limits: dict[str, float]
+    limits: dict[str, Any]  # Whole numbers, but for `stall_timeout`.
 
 
 def describe_worker(info: control_pb2.WorkerInfo, transport: str, pids: list[int]) -> WorkerInfo:

@@ -50,7 +50,7 @@ class TailraceLM(TemplateLM):  # type: ignore[misc]
         self.tokenizer = self.llm.tokenizer
         if self.tokenizer is None:
             raise ValueError("the harness needs a tokenizer, and skip_tokenizer_init is set")
-        self.max_length = max_length or int(self.llm.info.limits["max_input_len"])
+        self.max_length = max_length or self.llm.info.limits["max_input_len"]
         self.max_gen_toks = max_gen_toks
         self._add_bos_token = add_bos_token
         self._prefix_token_id = self.tokenizer.bos_token_id if prefix_token_id is None else prefix_token_id

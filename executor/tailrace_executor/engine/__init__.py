@@ -13,6 +13,7 @@ from tailrace_executor.engine.api import (
     StepOutput,
     StepStats,
 )
+from tailrace_executor.engine.launcher import Launch
 from tailrace_rpc.logprobs import logprob_rows
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "Engine",
     "EngineContext",
     "EngineInfo",
+    "Launch",
     "LogitsRows",
     "Sampling",
     "SequenceRequest",

@@ -5,7 +5,7 @@ from one thread. The engine ends each sequence once, in `finished` or `failed`, 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from tailrace_executor.engine.launcher import Launch
@@ -14,7 +14,7 @@ from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.telemetry_pb2 import KvCacheEvent
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EngineContext:
     """The worker's services to an engine."""
 
@@ -32,7 +32,7 @@ class EngineContext:
     launch: Launch | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EngineInfo:
     vocab_size: int
     max_seq_len: int
@@ -50,7 +50,7 @@ class EngineInfo:
     takes_adapters: bool = False
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Sampling:
     """How to choose a token, with every default filled in."""
 
@@ -95,6 +95,7 @@ class SequenceRequest:
     id: int
     prompt: list[int]  # Shared by the sequences of a request: do not change it.
     max_tokens: int
+    _: KW_ONLY
     index: int = 0  # Which output of its request it is. Outputs share a seed, and must still differ.
     sampling: Sampling = Sampling()
     end_token_ids: frozenset[int] = frozenset()
@@ -121,7 +122,7 @@ class SequenceState(NamedTuple):
     paused: bool
 
 
-@dataclass(slots=True)
+@dataclass(kw_only=True, slots=True)
 class StepStats:
     """The engine's part of `tailrace.v1.IterationStats`."""
 
@@ -139,7 +140,7 @@ class StepStats:
     sequences: list[SequenceState] = field(default_factory=list)  # With enable_iter_req_stats only.
 
 
-@dataclass(slots=True)
+@dataclass(kw_only=True, slots=True)
 class StepOutput:
     """What one step did. Keys, and `ids`, are sequence ids."""
 

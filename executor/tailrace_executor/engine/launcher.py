@@ -17,8 +17,10 @@ _VARIABLES = [
 ]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Launch:
+    """This process's place among the ranks that a launcher started, and where they meet."""
+
     rank: int
     size: int
     local_rank: int

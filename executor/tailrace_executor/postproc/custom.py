@@ -38,8 +38,8 @@ class CustomRequest:
         self._function = toolkit.functions[self.name]
         self._tokenizer = toolkit.tokenizer
         self._args = json.loads(job.custom.args_json or "null")
-        self._state = PostprocState(job.prompt_length, job.n, job.custom.streaming)
-        self._outputs = [PostprocOutput(index) for index in range(job.n)]
+        self._state = PostprocState(prompt_length=job.prompt_length, n=job.n, streaming=job.custom.streaming)
+        self._outputs = [PostprocOutput(index=index) for index in range(job.n)]
         self.scores = [LogprobTable(job.top_logprobs) for _ in range(job.n)]
 
     def advance(self, index: int, tokens: list[int], text: str, finish: Finish | None) -> PostprocResult | None:

@@ -133,7 +133,14 @@ class Lifecycle:
                 timeline = undo.enter_context(contextlib.closing(Timeline(config.trace)))
                 trace = timeline.tracer.wrap if timeline.tracer.enabled else None
                 fail = self.from_any_thread(lambda cause: self.end(cause, 1))
-                context = EngineContext(report, self._pulse.beat, trace, fail, self.mailbox.wake, site.launch)
+                context = EngineContext(
+                    report=report,
+                    progress=self._pulse.beat,
+                    trace=trace,
+                    fail=fail,
+                    wake=self.mailbox.wake,
+                    launch=site.launch,
+                )
                 loop = Loop(load(config, context, undo), site, self.mailbox, self._pulse, timeline)
                 publisher.start(loop.events, loop.loaded.info)
                 undo.pop_all()

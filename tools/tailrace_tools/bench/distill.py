@@ -18,7 +18,7 @@ from tailrace_tools.options import DEFAULT_MODEL
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
 @click.option("--documents", type=click.IntRange(1), default=4, show_default=True, help="In each timed round.")
 @click.option("--tokens", type=click.IntRange(2), default=1024, show_default=True, help="In each document.")
-@click.option("--top", type=click.IntRange(1, 256), default=64, show_default=True)
+@click.option("--top-k", "top", type=click.IntRange(1, 256), default=64, show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 @click.option("--long-run", type=click.IntRange(10), default=10_000, show_default=True, help="Documents, for memory.")
 def distill(model: str, documents: int, tokens: int, top: int, rounds: int, long_run: int) -> None:

@@ -62,7 +62,7 @@ def trace_arrivals(rows: Sequence[Row], speed: float) -> Iterator[float]:
 def warm_up(llm: LLM, count: int) -> None:
     """With prompts of its own, under a salt of its own, so that no measured prompt is cached."""
     info, pick = llm.info, random.Random()
-    length = min(16, int(info.limits["max_input_len"]), int(info.limits["max_num_tokens"]))
+    length = min(16, info.limits["max_input_len"], info.limits["max_num_tokens"])
     prompts = [pick.choices(range(info.vocab_size), k=length) for _ in range(count)]
     llm.generate(
         prompts, SamplingParams(max_tokens=4, ignore_eos=True), use_tqdm=False, cache_salt=secrets.token_hex(8)

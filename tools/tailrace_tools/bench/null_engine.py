@@ -30,7 +30,7 @@ class NullEngine:
     """
 
     def __init__(self, config: WorkerConfig, context: EngineContext) -> None:
-        self.info = EngineInfo(VOCAB_SIZE, max_seq_len=config.max_seq_len or 1 << 20, max_num_tokens=1 << 20)
+        self.info = EngineInfo(vocab_size=VOCAB_SIZE, max_seq_len=config.max_seq_len or 1 << 20, max_num_tokens=1 << 20)
         self._max_batch_size = config.max_batch_size
         self._waiting: OrderedDict[int, SequenceRequest] = OrderedDict()
         # Each running sequence's remaining tokens, the next one last.

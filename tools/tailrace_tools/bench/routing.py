@@ -30,7 +30,7 @@ _CACHE_TOKENS = 6 * _PREFIX_TOKENS
     "--router", required=True, type=click.Path(exists=True, dir_okay=False), help="The tailrace-router program."
 )
 @click.option("--model", default="distilbert/distilgpt2", show_default=True)
-@click.option("--requests", "count", type=click.IntRange(1), default=128, show_default=True)
+@click.option("--num-requests", "count", type=click.IntRange(1), default=128, show_default=True)
 def routing(router: str, model: str, count: int) -> None:
     """Send prompts that share a few long prefixes through the router, with each of its policies."""
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 2) // 2, 1)))  # The workers share the host.

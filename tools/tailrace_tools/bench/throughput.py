@@ -158,7 +158,7 @@ def _open_llm(flags: SimpleNamespace) -> LLM:
 
 
 def _built_in_rows(llm: LLM, count: int) -> list[Row]:
-    unit = max(min(16, int(llm.info.limits["max_seq_len"]) // 9, int(llm.info.limits["max_input_len"]) // 6), 1)
+    unit = max(min(16, llm.info.limits["max_seq_len"] // 9, llm.info.limits["max_input_len"] // 6), 1)
     inputs, outputs = (lambda pick: pick.randint(2 * unit, 6 * unit)), (lambda pick: pick.randint(unit, 3 * unit))
     return list(make_rows(count or 16, inputs, outputs, llm.info.vocab_size))
 

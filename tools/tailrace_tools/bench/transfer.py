@@ -16,7 +16,7 @@ from tailrace_tools.options import DEFAULT_MODEL
 @click.command()
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
 @click.option(
-    "--backend", "backends", multiple=True, type=click.Choice(["torch", "ucx"]), help="Default: all installed."
+    "--transfer-backend", "backends", multiple=True, type=click.Choice(["torch", "ucx"]), help="Default: all installed."
 )
 @click.option("--mib", multiple=True, type=click.IntRange(1), default=[16, 256], show_default=True)
 @click.option("--prompt-tokens", type=click.IntRange(1), default=1000, show_default=True)
@@ -25,7 +25,7 @@ def transfer(model: str, backends: tuple[str, ...], mib: tuple[int, ...], prompt
     """Time tensors between two processes, and a prompt's KV blocks between two workers."""
     installed = ("torch", "ucx") if importlib.util.find_spec("nixl_cu13") else ("torch",)
     if missing := set(backends) - set(installed):
-        raise click.UsageError(f"--backend {missing.pop()} needs NIXL: pip install 'tailrace[ucx]'")
+        raise click.UsageError(f"--transfer-backend {missing.pop()} needs NIXL: pip install 'tailrace[ucx]'")
     backends = backends or installed
     with scratch_key() as key_file:
         lines = [line for backend in backends for line in _tensors(backend, key_file, mib, 5 * rounds)]
