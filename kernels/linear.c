@@ -5,6 +5,7 @@
 
 #define TILE_ROWS (LANES == 16 ? 8 : 6)  // Two sums for each row, and the weights, fill the registers.
 #define BLOCK_BYTES (192 << 10)          // Of x. It stays in the second-level cache while the panels pass.
+#define STRETCH 192                      // Inputs that are summed apart.
 
 // Bytes of a panel for one input.
 INLINE int64_t line_bytes(int64_t format) { return 2 * LANES * (format == FLOAT32 ? 4 : 2); }
@@ -27,18 +28,23 @@ typedef struct {
     int64_t inputs, stride;
 } Tile;
 
+// One running sum over all inputs would round several times as much as torch does, so each stretch has its own.
 INLINE void multiply(Tile tile, const int rows, const int format, vec out[][2]) {
-    vec sums[TILE_ROWS][2] = {0};
-    _Pragma("GCC unroll 2") for (int64_t input = 0; input < tile.inputs; input++) {
-        vec first, second;
-        widen(tile.panel + input * line_bytes(format), format, &first, &second);
-        __builtin_prefetch(tile.ahead + input * tile.stride, 0, 2);
-        UNROLLED for (int row = 0; row < rows; row++) {
-            float value = tile.x[row * tile.inputs + input];
-            sums[row][0] += first * value, sums[row][1] += second * value;
+    UNROLLED for (int row = 0; row < rows; row++) out[row][0] = out[row][1] = splat(0);
+    for (int64_t start = 0; start < tile.inputs; start += STRETCH) {
+        vec sums[TILE_ROWS][2] = {0};
+        int64_t stop = least(start + STRETCH, tile.inputs);
+        _Pragma("GCC unroll 2") for (int64_t input = start; input < stop; input++) {
+            vec first, second;
+            widen(tile.panel + input * line_bytes(format), format, &first, &second);
+            __builtin_prefetch(tile.ahead + input * tile.stride, 0, 2);
+            UNROLLED for (int row = 0; row < rows; row++) {
+                float value = tile.x[row * tile.inputs + input];
+                sums[row][0] += first * value, sums[row][1] += second * value;
+            }
         }
+        UNROLLED for (int row = 0; row < rows; row++) out[row][0] += sums[row][0], out[row][1] += sums[row][1];
     }
-    UNROLLED for (int row = 0; row < rows; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
 }
 
 // A copy of the loop for each format and number of rows keeps the sums in registers.

@@ -60,6 +60,13 @@ def test_a_packed_linear_layer_agrees_with_float64(library, rows, inputs, output
     torch.testing.assert_close(actual, expected.float(), atol=2e-5, rtol=2e-5)
 
 
+def test_rounding_does_not_pile_up_over_many_inputs(library):
+    torch.manual_seed(0)
+    weight, x = torch.randn(64, 16384) / 128, torch.randn(7, 16384)
+    error = PackedLinear(library, weight, None)(x) - x.double() @ weight.double().T
+    assert error.std() < 6e-7  # One running sum gives 2e-6.
+
+
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16])
 def test_every_finite_sixteen_bit_weight_stays_sixteen_bits_and_exact(library, stored):
     weight = torch.arange(-(2**15), 2**15).to(torch.int16).view(stored).float()
@@ -73,6 +80,14 @@ def test_one_weight_that_needs_more_bits_keeps_them(library):
         weight = torch.ones(300_000, 1)
         weight[-1] = odd
         assert torch.equal(PackedLinear(library, weight, None)(torch.ones(1, 1)), weight.T)
+
+
+def test_kernels_that_are_there_and_do_not_load_are_reported(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(f"{load.__module__}._file", lambda build: tmp_path / f"lib{build}.so")
+    monkeypatch.setattr(f"{load.__module__}.load", load.__wrapped__)
+    assert usable_builds() == () and not caplog.text
+    (tmp_path / "libportable.so").write_bytes(b"cut short")
+    assert usable_builds() == () and "libportable.so" in caplog.text
 
 
 def test_input_of_the_wrong_width_never_reaches_the_kernel(library):

@@ -3,9 +3,13 @@
 import ctypes
 import functools
 import importlib.resources
+import logging
 from ctypes import c_double, c_int64, c_void_p
+from importlib.resources.abc import Traversable
 
 from torch import Tensor
+
+logger = logging.getLogger("tailrace.engine")
 
 BUILDS = ("portable", "avx2", "avx512")  # Each needs more of the CPU than the one before.
 
@@ -63,15 +67,21 @@ def address(tensor: Tensor | None) -> int | None:
     return None if tensor is None else tensor.data_ptr()
 
 
+def _file(build: str) -> Traversable:
+    # In an editable install the libraries are not beside this file.
+    return importlib.resources.files(__package__) / f"lib{build}.so"
+
+
 @functools.cache
 def load(build: str) -> Library:
-    # In an editable install the libraries are not beside this file.
-    return Library(str(importlib.resources.files(__package__) / f"lib{build}.so"))
+    return Library(str(_file(build)))
 
 
 def usable_builds() -> tuple[str, ...]:
     """The builds that are installed and that this CPU can run, the fastest last."""
     try:
         return BUILDS[: load("portable").instruction_sets()]
-    except OSError:
+    except OSError as error:
+        if _file("portable").is_file():
+            logger.warning("the CPU kernels do not load, so only plain torch can run, more slowly: %s", error)
         return ()
