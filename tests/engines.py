@@ -21,9 +21,9 @@ class ScriptedEngine(NullEngine):
     def __init__(self, config, context):
         super().__init__(config, context)
         settings = json.loads(config.model)
-        self._pace = settings["pace"]
+        self._pace = settings.get("pace", 0)
         self._context = context
-        if settings["load_seconds"]:
+        if settings.get("load_seconds"):
             context.report("taking its time")
             time.sleep(settings["load_seconds"])
 
@@ -64,26 +64,29 @@ class BackwardEngine(ScriptedEngine):
         self._waiting.move_to_end(request.id, last=False)
 
 
-class CachingEngine(NullEngine):
-    """Keeps prompts in a real block pool, without torch. It lists its blocks in the file that is its model's name."""
+class CachingEngine(ScriptedEngine):
+    """Keeps prompts in a real block pool, without torch. With the setting "listing", it lists its blocks there."""
 
     def __init__(self, config, context):
         super().__init__(config, context)
         size = config.kv_cache_config.tokens_per_block
         self._pool = BlockPool(config.kv_cache_config.max_tokens // size, size)
-        self._path = Path(config.model)
+        self._listing = json.loads(config.model).get("listing")
         self.info = replace(self.info, tokens_per_block=size, num_blocks=self._pool.num_blocks)
         self.reset_prefix_cache = self._pool.reset
 
     def step(self):
         output = super().step()
         output.kv_events = self._pool.take_events()
-        self._path.write_text(json.dumps([wire_hash(digest) for digest in self._pool._block_of]))
+        if self._listing:
+            Path(self._listing).write_text(json.dumps([wire_hash(digest) for digest in self._pool._block_of]))
         return output
 
     def _start(self, request, output):
         super()._start(request, output)
         table, prompt = BlockTable(request.cache_salt), request.prompt
-        self._pool.admit(table, self._pool.match(table, prompt, len(prompt))[0], len(prompt))
+        hits, _ = self._pool.match(table, prompt, len(prompt) - 1)
+        output.prefilled[request.id] = len(hits) * self._pool.tokens_per_block
+        self._pool.admit(table, hits, len(prompt))
         self._pool.publish(table, prompt, len(prompt))
         self._pool.release(table)

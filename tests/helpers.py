@@ -100,15 +100,19 @@ def idle_stats(llm):
 
 
 @contextlib.contextmanager
-def script(source, *arguments, prefix=(), **options):
-    """Runs Python source as a user's program, with its output on a pipe."""
-    prelude = "import os, sys, time\nfrom tailrace import *\nfrom tests.helpers import *\n"
-    command = [*prefix, sys.executable, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, **options) as process:
+def running(*command, **options):
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, **options) as process:
         try:
             yield process
         finally:
             process.kill()
+
+
+def script(source, *arguments, prefix=(), **options):
+    """Runs Python source as a user's program, with its output on a pipe."""
+    prelude = "import os, sys, time\nfrom tailrace import *\nfrom tests.helpers import *\n"
+    command = [*prefix, sys.executable, "-u", "-c", prelude + textwrap.dedent(source), *map(str, arguments)]
+    return running(*command, cwd=ROOT, **options)
 
 
 class CacheCopy:

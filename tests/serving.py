@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from tests.helpers import ROOT, TAILRACE, scripted
+from tests.helpers import ROOT, TAILRACE, running, scripted
 
 
 def need_tool(name):
@@ -62,15 +62,12 @@ class Server:
 def serving(*flags, listen="127.0.0.1:0", ready=True, prefix=()):
     """A worker on loopback. With `ready`, it has loaded its model, or waits for one."""
     command = [*prefix, TAILRACE, "serve", "--listen", listen, *map(str, flags)]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            server = Server(process, "", [])
-            server.address = re.search(r"on (\S+)", server.read_until("Listening"))[1]
-            if ready:
-                server.read_until("  grpcurl")
-            yield server
-        finally:
-            process.kill()
+    with running(*command, cwd=ROOT) as process:
+        server = Server(process, "", [])
+        server.address = re.search(r"on (\S+)", server.read_until("Listening"))[1]
+        if ready:
+            server.read_until("  grpcurl")
+        yield server
 
 
 def health(address, service):

@@ -1,6 +1,5 @@
 """The README's code and the examples, run as users would run them."""
 
-import contextlib
 import os
 import re
 import socket
@@ -11,7 +10,7 @@ from pathlib import Path
 from safetensors.torch import load_file
 
 from tailrace import LLM
-from tests.helpers import ROOT
+from tests.helpers import ROOT, running
 from tests.serving import need_tool, serving, tailrace
 
 
@@ -27,15 +26,6 @@ def run(*command, **options):
 
 def example(name, *arguments):
     return [sys.executable, ROOT / "examples" / name, *arguments]
-
-
-@contextlib.contextmanager
-def running(command):
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def test_the_readmes_python(tmp_path):
@@ -55,7 +45,7 @@ def test_the_readmes_commands_and_a_sidecar():
         lines = [line.replace("127.0.0.1:50051", server.address) for line in others]
         stats, top = (run("bash", "-c", line, env=os.environ | {"PATH": path}).stdout for line in lines)
         assert '"promptTokens": "70"' in stats and "SmolLM2" in top
-        with running(example("follow_cache.py", server.address)) as sidecar:
+        with running(*example("follow_cache.py", server.address)) as sidecar:
             assert re.fullmatch(r"[23] blocks, (64|96) tokens\n", sidecar.stdout.readline())
             tailrace("reset-cache", server.address)
             assert sidecar.stdout.readline() == "0 blocks, 0 tokens\n"
@@ -76,7 +66,7 @@ def test_score():
 
 
 def test_stream_service():
-    with running(example("stream_service.py", "0")) as service:
+    with running(*example("stream_service.py", "0")) as service:
         address = ("127.0.0.1", int(service.stdout.readline().split()[-1]))
         with socket.create_connection(address) as leaving:
             leaving.sendall(b"Tell me a long story.\n")

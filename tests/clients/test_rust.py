@@ -5,13 +5,10 @@ import json
 import os
 import random
 import signal
-import socket
 import subprocess
-import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import grpc
 import pytest
@@ -22,19 +19,27 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from tailrace import Monitor
 from tailrace_rpc.keys import Key, load_key, write_key
-from tailrace_rpc.signing import make_token, sign_call
-from tailrace_rpc.v1.inference_pb2 import GenerateRequest, TokenizeRequest
-from tailrace_rpc.v1.inference_pb2_grpc import InferenceStub
+from tailrace_rpc.signing import sign_call
+from tailrace_rpc.v1.inference_pb2 import TokenizeRequest
+from tests.clients.rust_programs import (
+    CRATE,
+    EXAMPLES,
+    ROUTER,
+    Cable,
+    Caller,
+    Follower,
+    request,
+    routing,
+    token,
+    worker_of,
+)
 from tests.engines import HANG
-from tests.helpers import FOREVER, ROOT, SMOL, CacheCopy, wait_until
-from tests.serving import Server, need_tool, scripted_flags, serving, tailrace, tiny_flags
+from tests.helpers import FOREVER, SMOL, CacheCopy, wait_until
+from tests.serving import need_tool, scripted_flags, serving, tailrace, tiny_flags
 
 # Whichever test comes first pays for the build.
 pytestmark = [pytest.mark.timeout(900), pytest.mark.usefixtures("built")]
 
-CRATE = ROOT / "clients" / "rust"
-ROUTER = CRATE / "target" / "debug" / "tailrace-router"
-EXAMPLES = ROUTER.with_name("examples")
 TINY_LOG = ("--event-buffer-max-size", 8)
 # After this the router no longer goes by what it sent, only by the workers' events.
 EVENT_LAG = 0.7
@@ -50,64 +55,11 @@ def built():
 
 def caching_flags(pace=0.005, blocks=1024, tokens_per_block=4, **options):
     cache = ["--kv-cache-max-tokens", blocks * tokens_per_block, "--tokens-per-block", tokens_per_block]
-    return [*scripted_flags(pace, **options), "--engine", "tests.clients.caching_engine:CachingEngine", *cache]
+    return [*scripted_flags(pace, **options), "--engine", "tests.engines:CachingEngine", *cache]
 
 
 def new_tokens(count, among=range(3, 49000)):
     return draw.choices(among, k=count)
-
-
-def token(scopes=("generate",), seconds=600, key=None):
-    return make_token((key or load_key()).derive(scopes), int(time.time()) + seconds)
-
-
-def request(prompt, salt="", max_tokens=1, **params):
-    field = {str: "prompt", dict: "chat", list: "prompt_token_ids"}[type(prompt)]
-    given = {field: {"ids": prompt} if isinstance(prompt, list) else prompt}
-    return GenerateRequest(**given, cache_salt=salt, sampling_params={"max_tokens": max_tokens, **params})
-
-
-class Served(NamedTuple):
-    worker: str | None
-    cached_tokens: int
-    tokens: list
-
-
-class Caller:
-    """Calls Inference with a token, on a worker or a router alike."""
-
-    def __init__(self, address, ca=None):
-        # With its probes, gRPC would buffer whole replies for a caller that reads nothing.
-        options = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1), ("grpc.http2.bdp_probe", 0)]
-        if ca:
-            self.channel = grpc.secure_channel(address, grpc.ssl_channel_credentials(ca.read_bytes()), options)
-        else:
-            self.channel = grpc.insecure_channel(address, options)
-        self.stub = InferenceStub(self.channel)
-        self.metadata = [("authorization", token())]
-
-    def start(self, *arguments, **params):
-        return self.stub.Generate(request(*arguments, **params), metadata=self.metadata, timeout=60)
-
-    def hold(self, prompt):
-        """A request that runs until it is cancelled."""
-        call = self.start(prompt, max_tokens=FOREVER, ignore_eos=True)
-        next(call)
-        return call
-
-    def generate(self, *arguments, **params):
-        call = self.start(*arguments, **params)
-        replies = list(call)
-        tokens = [token for reply in replies for token in reply.delta.token_ids]
-        return Served(worker_of(call), sum(reply.computed.cached_tokens for reply in replies), tokens)
-
-    def is_ready(self, service=""):
-        reply = HealthStub(self.channel).Check(HealthCheckRequest(service=service), timeout=10)
-        return reply.status == HealthCheckResponse.SERVING
-
-
-def worker_of(call):
-    return dict(call.initial_metadata()).get("tailrace-worker")
 
 
 @contextlib.contextmanager
@@ -115,28 +67,6 @@ def refused(code, words):
     with pytest.raises(grpc.RpcError) as caught:
         yield
     assert caught.value.code() == code and words in caught.value.details()
-
-
-@contextlib.contextmanager
-def running(*command, **options):
-    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextlib.contextmanager
-def routing(workers, *flags, ca=None):
-    """A router that is ready, with a `caller` connected to it."""
-    named = [word for worker in workers for word in ("--worker", worker.address)]
-    with running(ROUTER, *named, "--listen", "127.0.0.1:0", *flags) as process:
-        router = Server(process, "", [])
-        router.address = router.read_until("Listening on ").split()[-1]
-        router.read_until("Ready")
-        router.caller = Caller(router.address, ca)
-        with router.caller.channel:
-            yield router
 
 
 @pytest.fixture
@@ -178,55 +108,6 @@ def test_cargo_test():
 
 
 # Following a cache
-
-
-class Follower:
-    """The `follow` example."""
-
-    def __init__(self, stack, address):
-        self.process = stack.enter_context(running(EXAMPLES / "follow", address, stdin=subprocess.PIPE))
-
-    def view(self):
-        print(file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
-
-    def holds(self, blocks):
-        view = self.view()
-        return view["current"] and {name: (parent, tokens) for name, parent, tokens in view["blocks"]} == blocks
-
-
-class Cable:
-    """A TCP relay to a worker, which a test can cut and mend."""
-
-    def __init__(self, stack, address):
-        self._target = ("127.0.0.1", int(address.rpartition(":")[2]))
-        self._listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
-        stack.callback(self._listener.shutdown, socket.SHUT_RDWR)
-        self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
-        self.bytes_per_connection = float("inf")  # In each direction; then it is cut.
-        self.cuts = 0
-        threading.Thread(target=self._accept, daemon=True).start()
-
-    def _accept(self):
-        with contextlib.suppress(OSError):
-            while True:
-                threading.Thread(target=self._join, args=self._listener.accept()[:1], daemon=True).start()
-
-    def _join(self, near):
-        with contextlib.suppress(OSError), near, socket.create_connection(self._target) as far:
-            threading.Thread(target=self._pump, args=(near, far), daemon=True).start()
-            self._pump(far, near)
-
-    def _pump(self, source, sink):
-        carried = 0
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                if (carried := carried + len(data)) > self.bytes_per_connection:
-                    self.cuts += 1
-                    break
-                sink.sendall(data)
-        with contextlib.suppress(OSError):
-            sink.shutdown(socket.SHUT_RDWR)
 
 
 def assert_exact(followers, worker):

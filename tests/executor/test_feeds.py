@@ -27,7 +27,13 @@ pick = random.Random(0)
 class Worker:
     def __init__(self, stack, truth, *flags, blocks=32, size=4, log=8, listen="127.0.0.1:0"):
         self._truth, self._size = truth, size
-        flags += ("--model", truth, "--engine", "tests.engines:CachingEngine", "--skip-tokenizer-init")
+        flags += (
+            "--model",
+            json.dumps({"listing": str(truth)}),
+            "--engine",
+            "tests.engines:CachingEngine",
+            "--skip-tokenizer-init",
+        )
         flags += ("--kv-cache-max-tokens", blocks * size, "--tokens-per-block", size)
         flags += ("--event-buffer-max-size", log, "--iter-stats-max-iterations", log)
         self.server = stack.enter_context(serving(*flags, listen=listen))

@@ -12,7 +12,7 @@ import click
 from tailrace import LLM, LoRARequest, SamplingParams
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_tools.bench.load import warm_up
-from tailrace_tools.bench.measure import in_turns, print_table, ratio, verdict
+from tailrace_tools.bench.measure import print_table, ratio, time_in_turns, verdict
 from tailrace_tools.datasets.rows import read_rows
 from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH
 
@@ -45,7 +45,7 @@ def adapters(model: str, dataset: Path, count: int, rank: int, rounds: int) -> N
             "adapters loaded, none used": partial(run, llm, None),
             f"{count} adapters of rank {rank}": partial(run, llm, [made[n % count] for n in range(len(rows))]),
         }
-        times = in_turns(calls, rounds)
+        times = time_in_turns(calls, rounds)
     tokens, base = sum(row.output_tokens for row in rows), times["enable_lora=False"]
     lines = [[name, f"{tokens / median(each):.1f}", f"{100 * ratio(base, each):.0f}%"] for name, each in times.items()]
     lines[2] += verdict(100 * ratio(base, times[lines[2][0]]), 80, at_least=True, unit="%")

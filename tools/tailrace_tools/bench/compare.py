@@ -13,13 +13,15 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 import click
+import psutil
 
-from tailrace_tools.bench.measure import print_table, ratio
+from tailrace_tools.bench.measure import print_table, ratio, take_turns
 from tailrace_tools.datasets.rows import Row, read_rows
 from tailrace_tools.options import DEFAULT_MODEL, config_from_flags, llm_arguments, worker_flags
 
@@ -67,14 +69,10 @@ class _Contender:
         return sum(counts) / float(seconds)
 
     def peak_memory(self) -> int:
-        return _peak_memory(self._process.pid)
-
-
-def _peak_memory(pid: int) -> int:
-    """The sum of the resident high-water marks of a process and its descendants."""
-    found = re.search(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())
-    children = [child for file in Path(f"/proc/{pid}/task").glob("*/children") for child in file.read_text().split()]
-    return (int(found[1]) << 10 if found else 0) + sum(_peak_memory(int(child)) for child in children)
+        """The sum of the resident high-water marks of the process and its descendants."""
+        leader = psutil.Process(self._process.pid)
+        statuses = (Path(f"/proc/{each.pid}/status").read_text() for each in (leader, *leader.children(recursive=True)))
+        return sum(int(kib) << 10 for status in statuses for kib in re.findall(r"VmHWM:\s*(\d+) kB", status))
 
 
 @click.command()
@@ -157,19 +155,15 @@ def compare(
             stack.enter_context(each.running(others[0][:8]))
             each.run(others, [min(count, 8) for count in workloads[0][1][:4]])
         for dataset, workload in zip(datasets, workloads, strict=True):
-            _report(Path(dataset).name, _race(contenders, *workload, rounds), greedy=not top_p)
+            rates = take_turns({each: partial(_turn, each, *workload) for each in contenders}, rounds)
+            _report(Path(dataset).name, rates, greedy=not top_p)
             click.echo(describe_limit(checkpoint, *workload))
 
 
-def _race(
-    contenders: list[_Contender], prompts: list[list[int]], counts: list[int], rounds: int
-) -> dict[_Contender, list[float]]:
-    rates: dict[_Contender, list[float]] = {each: [] for each in contenders}
-    for number in range(rounds):
-        for each in contenders[:: -1 if number % 2 else 1]:  # A machine that drifts favours none.
-            rates[each].append(each.run(prompts, counts))
-            click.echo(f"Round {number + 1}, {each.name}: {rates[each][-1]:.1f} tokens/s", err=True)
-    return rates
+def _turn(contender: _Contender, prompts: list[list[int]], counts: list[int]) -> float:
+    rate = contender.run(prompts, counts)
+    click.echo(f"{contender.name}: {rate:.1f} tokens/s", err=True)
+    return rate
 
 
 def _report(name: str, rates: dict[_Contender, list[float]], *, greedy: bool) -> None:

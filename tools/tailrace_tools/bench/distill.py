@@ -9,7 +9,7 @@ import click
 
 from tailrace import LLM, LogprobTensors, RequestError, RequestOutput, SamplingParams
 from tailrace_executor.memory import resident_memory
-from tailrace_tools.bench.measure import in_turns, print_table, ratio, verdict
+from tailrace_tools.bench.measure import print_table, ratio, time_in_turns, verdict
 from tailrace_tools.bench.null_engine import NULL_ENGINE
 from tailrace_tools.options import DEFAULT_MODEL
 
@@ -74,8 +74,8 @@ def _speed(model: str, params: SamplingParams, count: int, tokens: int, rounds: 
                 ]
 
         calls = {"tailrace": ours, "transformers": theirs}
-        in_turns(calls, 1)
-        times = in_turns(calls, rounds)
+        time_in_turns(calls, 1)
+        times = time_in_turns(calls, rounds)
     cost = ratio(times["tailrace"], times["transformers"])
     error = (torch.stack(values["ours"]) - torch.stack(values["theirs"])).abs().max()
     lines = [[name, f"{count * tokens / median(each):.0f}"] for name, each in times.items()]

@@ -4,15 +4,18 @@ import contextlib
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from tailrace_rpc.keys import Key, write_key
+
+K = TypeVar("K")
 
 
 def cpu_seconds(pid: int) -> float:
@@ -26,13 +29,17 @@ def seconds(call: Callable[..., object], *arguments: Any, **options: Any) -> flo
     return time.perf_counter() - began
 
 
-def in_turns(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
-    """The seconds of each call in each round. Every other round goes backwards, so that drift favours none."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
+def take_turns(measures: Mapping[K, Callable[[], float]], rounds: int) -> dict[K, list[float]]:
+    """Each one's figure in each round. Every other round goes backwards, so that drift favours none."""
+    figures: dict[K, list[float]] = {name: [] for name in measures}
     for number in range(rounds):
-        for name in list(calls)[:: -1 if number % 2 else 1]:
-            times[name].append(seconds(calls[name]))
-    return times
+        for name in list(measures)[:: -1 if number % 2 else 1]:
+            figures[name].append(measures[name]())
+    return figures
+
+
+def time_in_turns(calls: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, list[float]]:
+    return take_turns({name: partial(seconds, call) for name, call in calls.items()}, rounds)
 
 
 def ratio(tops: Sequence[float], bottoms: Sequence[float]) -> float:

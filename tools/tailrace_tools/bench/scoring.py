@@ -11,7 +11,7 @@ import click
 from tailrace import LLM
 from tailrace_rpc import methods
 from tailrace_rpc.v1.control_pb2 import ResetPrefixCacheRequest
-from tailrace_tools.bench.measure import in_turns, print_table, ratio, verdict
+from tailrace_tools.bench.measure import print_table, ratio, time_in_turns, verdict
 from tailrace_tools.options import DEFAULT_MODEL
 
 _WORDS = "water wheel mill stream stone grain bridge valley river gate flows turns under beside slowly the a of and"
@@ -58,8 +58,8 @@ def scoring(model: str, questions: int, shots: int, sizes: tuple[int, ...], roun
             llm._proxy.channel.call(methods.RESET_PREFIX_CACHE, ResetPrefixCacheRequest())
             scores[name] = [likelihood for likelihood, _ in models[name].loglikelihood(some, disable_tqdm=True)]
 
-        in_turns({name: partial(run, name, requests[:4]) for name in models}, 1)
-        times = in_turns({name: partial(run, name, requests) for name in models}, rounds)
+        time_in_turns({name: partial(run, name, requests[:4]) for name in models}, 1)
+        times = time_in_turns({name: partial(run, name, requests) for name in models}, rounds)
     lines = [[name, f"{questions / median(each):.2f}"] for name, each in times.items()]
     ours = times.pop("tailrace")
     best = min(times, key=lambda name: median(times[name]))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from tailrace import LLM, RequestOutput, SamplingParams
-from tailrace_tools.bench.measure import cpu_seconds, print_table, verdict
+from tailrace_tools.bench.measure import cpu_seconds, print_table, seconds, verdict
 from tailrace_tools.bench.null_engine import VOCAB_SIZE
 
 if TYPE_CHECKING:
@@ -33,18 +33,12 @@ def transport(rounds: int) -> None:
     with start_baselines() as baselines, LLM("none", engine=HANDOVER_ENGINE, skip_tokenizer_init=True) as llm:
         _compare_logits(llm, baselines, rounds)
         _compare_tokens(llm, baselines, rounds)
-        trips = sorted(_timed(partial(llm.generate, [1], _ONE_TOKEN)) for _ in range(200 * rounds))
+        trips = sorted(seconds(llm.generate, [1], _ONE_TOKEN) for _ in range(200 * rounds))
     p50, p99 = (trips[int(len(trips) * share)] * 1e6 for share in (0.5, 0.99))
     click.echo(f"Round trip of a one-token request: median {p50:.0f} µs, p99 {p99:.0f} µs")
 
 
-def _timed(call: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    call()
-    return time.perf_counter() - began
-
-
-def _in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int, repeats: int) -> dict[str, float]:
+def _rested_medians(contenders: Mapping[str, Callable[[], float]], rounds: int, repeats: int) -> dict[str, float]:
     """Medians. Taking turns spreads the machine's noise evenly; each turn's first try is a warm-up."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
@@ -71,10 +65,10 @@ def _compare_logits(llm: LLM, baselines: "Baselines", rounds: int) -> None:
         # First, while the arena has no warm pages of this size: logits that are kept leave none.
         kept: list[RequestOutput] = []
         first_touch = {"ours": partial(_hand_over, llm, rows, kept), "copy": partial(baselines.cold_copy, rows)}
-        cold = _in_turns(first_touch, min(rounds, 3), repeats=2)
+        cold = _rested_medians(first_touch, min(rounds, 3), repeats=2)
         kept.clear()
         contenders = {name: partial(getattr(baselines, name), rows) for name in ("segment", "frames", "copy")}
-        times = _in_turns(
+        times = _rested_medians(
             {"ours": partial(_hand_over, llm, rows), **contenders}, rounds, repeats=5 if rows > 100 else 20
         )
         size, ours = f"{rows * VOCAB_SIZE * 4 >> 20} MiB", times["ours"]
@@ -112,7 +106,7 @@ def _compare_tokens(llm: LLM, baselines: "Baselines", rounds: int) -> None:
         "ours": partial(cpu_per_token, through_tailrace, llm.info.pids[0]),
         "pickle": partial(cpu_per_token, partial(baselines.tokens, _REQUESTS, _STEPS), baselines.pid),
     }
-    cost = _in_turns(contenders, rounds, repeats=1)
+    cost = _rested_medians(contenders, rounds, repeats=1)
     ratio = cost["pickle"] / cost["ours"]
     lines = [
         ["Tailrace, submitting and the engine included", f"{cost['ours'] * 1e6:.2f}"],

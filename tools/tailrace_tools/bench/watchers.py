@@ -1,9 +1,10 @@
 """`tailrace bench watchers`: what open Watch streams cost a busy engine."""
 
 import contextlib
+import secrets
 import threading
-import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -16,37 +17,31 @@ from tailrace_rpc.channel import Channel, Stream
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.keys import load_key
 from tailrace_tools.bench.load import warm_up
-from tailrace_tools.bench.measure import print_table, scratch_key, verdict
+from tailrace_tools.bench.measure import print_table, ratio, scratch_key, seconds, take_turns, verdict
 from tailrace_tools.datasets.rows import read_rows
-from tailrace_tools.options import DEFAULT_MODEL
+from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH
 
 
 @click.command()
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
-@click.option(
-    "--dataset",
-    required=True,
-    type=click.Path(exists=True, dir_okay=False, path_type=Path),
-    help="As for `bench throughput`.",
-)
+@click.option("--dataset", required=True, type=FILE_PATH, help="All its rows are sent at once.")
 @click.option("--watchers", "count", type=click.IntRange(1), default=8, show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=4, show_default=True)
 def watchers(model: str, dataset: Path, count: int, rounds: int) -> None:
     """Compare tokens per second with and without watchers, half on stats and half on KV events."""
     rows = read_rows(dataset)
     params = [SamplingParams(max_tokens=row.output_tokens, ignore_eos=True) for row in rows]
-    rates: dict[int, list[float]] = {0: [], count: []}
     with scratch_key() as key_file, LLM(model, key_file=key_file) as llm:
         prompts = [row.prompt(llm.info.vocab_size) for row in rows]
         warm_up(llm, 4)
-        # Without, with, with, without: a machine that drifts favours neither.
-        for turn, open_streams in enumerate(([0, count, count, 0] * rounds)[: 2 * rounds]):
-            with _watching(llm.info.address, key_file, open_streams):
-                began = time.perf_counter()
-                outputs = llm.generate(prompts, params, use_tqdm=False, cache_salt=str(turn))
-                tokens = sum(output.outputs[0].length for output in outputs)
-                rates[open_streams].append(tokens / (time.perf_counter() - began))
-    cost = 100 * (1 - median(rates[count]) / median(rates[0]))
+
+        def rate(streams: int) -> float:
+            with _watching(llm.info.address, key_file, streams):
+                took = seconds(llm.generate, prompts, params, use_tqdm=False, cache_salt=secrets.token_hex(8))
+            return sum(row.output_tokens for row in rows) / took
+
+        rates = take_turns({streams: partial(rate, streams) for streams in (0, count)}, rounds)
+    cost = 100 * (1 - ratio(rates[count], rates[0]))
     lines = [[str(key), f"{median(each):.1f}", f"{min(each):.1f} to {max(each):.1f}"] for key, each in rates.items()]
     lines[1] += [f"{cost:.1f}%", *verdict(cost, 3, at_least=False, unit="%")]
     print_table("Output tokens per second", ["watchers", "median", "range", "cost", "target", ""], lines)
