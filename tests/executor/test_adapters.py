@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 import threading
+from concurrent import futures
 
 import pytest
 import torch
@@ -37,6 +38,8 @@ def run(model, prompts, paths, on_step=lambda engine, step: None, **options):
         woken.clear()
         step = engine.step()
         assert not step.failed and (not step.blocked or woken.wait(20))
+        # A load takes one step however busy the machine is, so that the same sequences meet in a batch.
+        assert not futures.wait([entry.loading for entry in engine._adapters._entries.values()], 20).not_done
         on_step(engine, step)
         for number, token in zip(step.ids, step.tokens, strict=True):
             tokens[number].append(token)

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
@@ -156,15 +157,15 @@ def test_tokenize_gives_the_ids_that_generate_uses(echo):
 
 
 def test_a_generate_call_that_is_not_read_is_given_up_and_its_memory_freed():
-    # On a busy machine the logits take seconds to write, and the worker must not give up before then.
     with serving(*scripted_flags(), "--stall-timeout", 10) as server, LLM.connect(server.address) as llm:
         params = {"max_tokens": 3000, "return_generation_logits": True}
         stream = llm._channel.stream(
             methods.GENERATE, methods.GENERATE.request(prompt_token_ids={"ids": [5]}, sampling_params=params)
         )
-        next(stream)
-        wait_until(lambda: sum(arenas(server.process.pid).values()) > 500 << 20)
-        wait_until(lambda: sum(arenas(server.process.pid).values()) <= 256 << 20)
+        while sum(arenas(server.process.pid).values()) < 500 << 20:
+            next(stream)  # A trickle keeps the call alive for however long the logits take to write.
+            time.sleep(0.2)
+        wait_until(lambda: sum(arenas(server.process.pid).values()) <= 256 << 20, 60)
         with pytest.raises(RequestError, match="read nothing") as caught:
             list(stream)
         assert caught.value.code == StatusCode.RESOURCE_EXHAUSTED
