@@ -1,5 +1,6 @@
 """The README's code and the examples, run as users would run them."""
 
+import itertools
 import os
 import re
 import socket
@@ -7,9 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from safetensors.torch import load_file
 
-from tailrace import LLM
+from tailrace import LLM, BatchError, SamplingParams
 from tests.helpers import ROOT, running
 from tests.serving import need_tool, serving, tailrace
 
@@ -49,6 +51,20 @@ def test_the_readmes_commands_and_a_sidecar():
             assert re.fullmatch(r"[23] blocks, (64|96) tokens\n", sidecar.stdout.readline())
             tailrace("reset-cache", server.address)
             assert sidecar.stdout.readline() == "0 blocks, 0 tokens\n"
+
+
+def test_the_docs_engine_runs_and_what_it_ignores_is_an_error(tmp_path, monkeypatch):
+    engine, use = blocks("docs/engines.md", "python")
+    (tmp_path / "counting.py").write_text(engine)
+    assert run(sys.executable, "-c", use, cwd=tmp_path).stdout == "[8, 9, 10]\n"
+    monkeypatch.syspath_prepend(tmp_path)
+    ignored = {"return_context_logits": True, "return_generation_logits": True, "logprobs": 0, "prompt_logprobs": 1}
+    with LLM("none", engine="counting:CountingEngine", skip_tokenizer_init=True) as llm:
+        for (option, value), count in itertools.product(ignored.items(), (1, 3)):
+            params = [SamplingParams(max_tokens=count, n=2, **{option: value}), SamplingParams(max_tokens=2)]
+            with pytest.raises(BatchError, match=f"row 0: this worker's engine ignores {option}$") as caught:
+                llm.generate([[1], [4]], params, use_tqdm=False)
+            assert caught.value.results[1].outputs[0].token_ids == [5, 6]
 
 
 def test_distill(tmp_path):

@@ -1,6 +1,5 @@
 """What is public stays as it is. `python -m tests.test_surface` adds what is new to the snapshot, and drops nothing."""
 
-import dataclasses
 import dis
 import importlib
 import inspect
@@ -8,7 +7,8 @@ from pathlib import Path
 
 import click
 
-from tailrace import CompletionOutput, RequestOutput
+from tailrace import BatchError, CompletionOutput, RequestOutput, WorkerInfo
+from tailrace_executor.engine import BlockMover
 from tailrace_tools.cli import main
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
@@ -16,6 +16,7 @@ MODULES = [
     *("tailrace", "tailrace.lm_eval", "tailrace.postprocessors", "tailrace.v1"),
     *("tailrace_executor.engine", "tailrace_executor.transfer"),
 ]
+NOT_MADE_BY_CALLERS = (BatchError, BlockMover, CompletionOutput, RequestOutput, WorkerInfo)
 
 
 def shown(value):
@@ -36,11 +37,9 @@ def members(name, thing):
     if inspect.isclass(thing):
         ours = [base for base in thing.__mro__ if base.__module__.startswith("tailrace")]
         yield from (f"{name} is {base.__name__}" for base in thing.__mro__[1:] if issubclass(base, Exception))
-        if thing not in (CompletionOutput, RequestOutput) and any(
-            {"__init__", "__new__"} & set(vars(base)) for base in ours
-        ):
+        if thing not in NOT_MADE_BY_CALLERS and any({"__init__", "__new__"} & set(vars(base)) for base in ours):
             yield from parameters(name, thing)
-        fields = [field.name for field in dataclasses.fields(thing)] if dataclasses.is_dataclass(thing) else []
+        fields = [each for base in ours for each in inspect.get_annotations(base) if each[0] != "_"]
         inits = [vars(base)["__init__"] for base in ours if "__init__" in vars(base)]
         steps = [step for init in inits for step in dis.get_instructions(init)]
         fields += [step.argval for step in steps if step.opname == "STORE_ATTR" and step.argval[0] != "_"]
@@ -50,7 +49,7 @@ def members(name, thing):
             yield from members(
                 f"{name}.{own}", method if inspect.isfunction(method) or inspect.ismethod(method) else None
             )
-    elif callable(thing):
+    elif inspect.isroutine(thing):
         yield from parameters(name, thing)
 
 

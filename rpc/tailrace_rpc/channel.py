@@ -103,9 +103,13 @@ class Channel:
         except RequestError as error:
             if error.code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED):
                 cause = str(error).rpartition("last error: ")[2]
+                if "Socket closed" in cause and not self._credentials:
+                    cause += " (does it take only TLS?)"
                 raise RequestError(
                     f"no worker answers at {self.address}: {cause}", grpc.StatusCode.UNAVAILABLE
                 ) from None
+            if error.code == grpc.StatusCode.UNIMPLEMENTED:
+                raise RequestError(f"{self.address} is no worker: it has no Control service", error.code) from None
             raise
         self._instance_id = info.instance_id
         return info

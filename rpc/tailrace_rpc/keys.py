@@ -64,6 +64,12 @@ class Key:
             raise KeyFileError(f"the key lacks the {missing[0]} scope; it has {', '.join(self.scopes)}")
         return Key(self.id, {scope: self.secrets[scope] for scope in wanted})
 
+    def check_for_worker(self) -> None:
+        if self.scopes != SCOPES:
+            raise KeyFileError(
+                f"a worker checks every scope, so it needs the root key; this has {', '.join(self.scopes)}"
+            )
+
     def signing_key(self) -> bytes:
         """The HMAC key for credentials that claim exactly this key's scopes."""
         return hkdf(self._joined(), "tailrace/v1/sign/" + "+".join(self.scopes))

@@ -1,6 +1,6 @@
 """Fixed limits, and the layout of output ids. Settable limits are fields of WorkerConfig."""
 
-MAX_PROMPT_BYTES = 4 << 20
+MAX_REQUEST_BYTES = 4 << 20
 MAX_STOP_STRINGS = 64
 MAX_STOP_BYTES = 1024
 MAX_LOGPROBS = 256

@@ -18,7 +18,7 @@ from grpc_reflection.v1alpha import reflection
 
 from tailrace_rpc.channel import FROM_WORKER, KEEPALIVE
 from tailrace_rpc.errors import EngineDeadError, RequestError, TailraceError, describe
-from tailrace_rpc.limits import MAX_PROMPT_BYTES
+from tailrace_rpc.limits import MAX_REQUEST_BYTES
 from tailrace_rpc.methods import SERVICES, Method
 from tailrace_rpc.signing import Grant, Verifier
 
@@ -32,7 +32,7 @@ caller: ContextVar[Grant] = ContextVar("caller")  # Within a handler: what its c
 
 _OPTIONS = [
     ("grpc.so_reuseport", 0),  # Otherwise two servers bind one port with no error.
-    ("grpc.max_receive_message_length", 2 * MAX_PROMPT_BYTES),
+    ("grpc.max_receive_message_length", 2 * MAX_REQUEST_BYTES),
     # By default, calls are cancelled at random once 1,000 wait for the event loop to pick them up.
     ("grpc.server.max_pending_requests", 1 << 17),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 17),

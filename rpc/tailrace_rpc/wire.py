@@ -6,7 +6,7 @@ from typing import Any
 from google.protobuf.message import Message
 
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.limits import MAX_PROMPT_BYTES
+from tailrace_rpc.limits import MAX_REQUEST_BYTES
 from tailrace_rpc.v1.inference_pb2 import (
     FINISH_REASON_CANCELLED,
     FINISH_REASON_LENGTH,
@@ -25,8 +25,8 @@ FINISH_REASONS: dict[int, str] = {
 
 
 def check_request_size(request: Message) -> None:
-    if (size := request.ByteSize()) > MAX_PROMPT_BYTES:
-        raise RequestError(f"the request has {size} bytes; max_prompt_bytes is {MAX_PROMPT_BYTES}")
+    if (size := request.ByteSize()) > MAX_REQUEST_BYTES:
+        raise RequestError(f"the request has {size} bytes; max_request_bytes is {MAX_REQUEST_BYTES}")
 
 
 def stop_reason(finish: Finish | None) -> int | str | None:

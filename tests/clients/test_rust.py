@@ -17,7 +17,7 @@ from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from tailrace import Monitor
+from tailrace import LLM, Monitor, RequestError
 from tailrace_rpc.keys import Key, load_key, write_key
 from tailrace_rpc.signing import sign_call
 from tailrace_rpc.v1.inference_pb2 import TokenizeRequest
@@ -260,6 +260,11 @@ def test_replies_and_errors_are_the_workers_own(pair, router):
         router.caller.generate([5], max_tokens=0)
     with refused(StatusCode.INVALID_ARGUMENT, "chat.messages is empty"):
         router.caller.generate({})
+
+
+def test_the_sdk_says_that_a_router_is_no_worker(router):
+    with pytest.raises(RequestError, match="is no worker"):
+        LLM.connect(router.address)
 
 
 def test_a_field_that_the_router_does_not_know_reaches_the_worker(router):

@@ -92,6 +92,6 @@ def test_every_kind_of_request_scores_as_with_hf(folder, reference):
 
 def test_the_harness_command_knows_the_model(folder):
     command = [sys.executable, "-m", "tailrace.lm_eval", "--model", "tailrace", "--model_args", f"pretrained={GPT2}"]
-    command += ["--device", "cpu", "--tasks", str(folder / "lastword.yaml")]
+    command += ["--tasks", str(folder / "lastword.yaml")]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 and "0.25" in result.stdout, result.stderr

@@ -128,7 +128,7 @@ def test_a_worker_that_takes_no_adapters_says_so(options, cause):
 def test_bad_settings(given):
     for options, cause in [
         ({"lora_config": LoraConfig(max_loras=4, max_cpu_loras=2)}, "max_cpu_loras must be at least"),
-        ({"lora_config": {"lora_dir": ["/no/such/folder"]}}, "lora_dir needs"),
+        ({"lora_config": {"lora_dir": ["/no/such/folder"]}}, "there is no folder /no/such/folder"),
         ({"lora_config": {"lora_dir": [given]}, "tensor_parallel_size": 2}, "does not combine"),
     ]:
         with pytest.raises(LoadError, match=cause):

@@ -64,7 +64,7 @@ def test_case_16_params_are_copied_when_submitted(echo):
         (None, {}, "not NoneType"),
         (b"bytes", {}, "not bytes"),
         ({"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data"),
-        ("x" * (5 << 20), {}, "max_prompt_bytes is 4194304"),
+        ("x" * (5 << 20), {}, "max_request_bytes is 4194304"),
         ([5], {"temperature": math.nan}, "temperature must be at least 0 and finite, not nan"),
         ([5], {"temperature": math.inf}, "temperature"),
         ([5], {"temperature": "hot"}, "temperature cannot be 'hot'"),

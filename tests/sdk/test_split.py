@@ -75,7 +75,7 @@ def test_the_single_workers_output_with_no_prefill(pair, length):
     split.request_type = "generation_only"
     ours, whole = finish(pair.generation, prompt, split, params), pair.context.generate(prompt, params).outputs[0]
 
-    assert ours.token_ids == whole.token_ids and ours.token_ids[:1] == split.first_gen_tokens
+    assert ours.token_ids == whole.token_ids and ours.token_ids[:1] == first.outputs[0].token_ids
     assert_close(ours.generation_logits, whole.generation_logits)
     assert [list(row) for row in ours.logprobs] == [list(row) for row in whole.logprobs]
     assert pair.context.get_totals()["leases"] == 0
@@ -92,8 +92,8 @@ def test_sampling_goes_on_from_the_first_token(pair):
     assert ours.token_ids == pair.context.generate(prompt, params).outputs[0].token_ids
     params.seed = None
     for _ in range(5):
-        split = begin(pair.context, prompt, params)
-        assert finish(pair.generation, prompt, split, params).token_ids[:1] == split.first_gen_tokens
+        first = pair.context.generate(prompt, params, disaggregated_params=CONTEXT)
+        assert finish(pair.generation, prompt, second_half(first), params).token_ids[:1] == first.outputs[0].token_ids
     stopping = SamplingParams(stop_token_ids=pair.context.generate(prompt).outputs[0].token_ids[:1])
     ended = finish(pair.generation, prompt, begin(pair.context, prompt, stopping), stopping)
     assert (ended.token_ids, ended.finish_reason) == (stopping.stop_token_ids, "stop")

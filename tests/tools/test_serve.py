@@ -139,6 +139,7 @@ def test_tls(tmp_path):
             with pytest.raises(RequestError, match="no worker answers"):
                 LLM.connect(address, tls=untrusting)
         assert paste(server.lines[-1], "/")["totals"]["generatedTokens"] == "64"
+        assert "does it take only TLS?" in tailrace("top", address).stderr
         assert tailrace("reset-cache", address, "--tls-ca", cert).returncode == 0
 
 
@@ -195,6 +196,7 @@ def test_the_key_and_token_commands(tmp_path):
     assert scopes("--key-file", root, later=500) == ("events", "stats") and scopes("--key-file", metrics) == ("stats",)
     with pytest.raises(RequestError, match="expired"):
         scopes("--key-file", root, later=601)
+    assert "needs the root key" in tailrace("serve", "--listen", "127.0.0.1:0", "--key-file", metrics).stderr
     assert "lacks the events scope" in tailrace("token", "--key-file", metrics, "--scopes", "events").stderr
     assert "unknown scope 'stat'" in tailrace("token", "--scopes", "stat").stderr
 

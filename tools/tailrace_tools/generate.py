@@ -25,6 +25,7 @@ from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH, start_llm, worker_f
 @click.option("--output", type=FILE_PATH, help="Where their results go, as JSON Lines. Default: standard output.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), default=256, show_default=True)
 @click.option("--temperature", type=float, help="Sample, rather than take the likeliest token.")
+@click.option("--top-k", type=int)
 @click.option("--top-p", type=float)
 @click.option("--seed", type=int)
 @worker_flags
@@ -35,7 +36,7 @@ def generate(prompt: str | None, model: str, raw: bool, source: Path | None, out
     """
     if (prompt is None) == (source is None) or (output and not source):
         raise click.UsageError("give either PROMPT, or --input FILE and perhaps --output FILE")
-    params = SamplingParams(**{name: flags[name] for name in ("max_tokens", "temperature", "top_p", "seed")})
+    params = SamplingParams(**{name: flags[name] for name in ("max_tokens", "temperature", "top_k", "top_p", "seed")})
     if source is None:
         text = sys.stdin.read() if prompt == "-" else prompt
         with start_llm(model, flags) as llm:

@@ -19,7 +19,7 @@ from tailrace_executor.worker.app import Worker
 from tailrace_executor.worker.config import resolve_config
 from tailrace_executor.worker.site import Site
 from tailrace_rpc.addresses import is_loopback
-from tailrace_rpc.keys import KEY_FILE_VARIABLE, SCOPES, load_key
+from tailrace_rpc.keys import KEY_FILE_VARIABLE, load_key
 from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
 from tailrace_tools.options import DEFAULT_ADDRESS, config_from_flags, key_file_flag, llm_arguments, worker_flags
 
@@ -79,7 +79,7 @@ def serve(
     if launch:
         _join(launch, config, trusted_network)
     key = load_key(key_file)
-    key.derive(SCOPES)
+    key.check_for_worker()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("tailrace").setLevel(log_level.upper())
     sys.path.append(os.getcwd())  # For --engine and --post-processor.

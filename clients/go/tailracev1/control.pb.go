@@ -877,7 +877,7 @@ type Limits struct {
 	// Unfinished requests of one client.
 	MaxQueuedRequests uint32 `protobuf:"varint,5,opt,name=max_queued_requests,json=maxQueuedRequests,proto3" json:"max_queued_requests,omitempty"`
 	// Bytes in one encoded request, prompt included.
-	MaxPromptBytes uint32 `protobuf:"varint,6,opt,name=max_prompt_bytes,json=maxPromptBytes,proto3" json:"max_prompt_bytes,omitempty"`
+	MaxRequestBytes uint32 `protobuf:"varint,6,opt,name=max_request_bytes,json=maxRequestBytes,proto3" json:"max_request_bytes,omitempty"`
 	// Stop strings in a request.
 	MaxStopStrings uint32 `protobuf:"varint,7,opt,name=max_stop_strings,json=maxStopStrings,proto3" json:"max_stop_strings,omitempty"`
 	// Bytes in one stop string.
@@ -963,9 +963,9 @@ func (x *Limits) GetMaxQueuedRequests() uint32 {
 	return 0
 }
 
-func (x *Limits) GetMaxPromptBytes() uint32 {
+func (x *Limits) GetMaxRequestBytes() uint32 {
 	if x != nil {
-		return x.MaxPromptBytes
+		return x.MaxRequestBytes
 	}
 	return 0
 }
@@ -2126,14 +2126,14 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\badapters\x18\x18 \x03(\tR\badapters\x1a;\n" +
 	"\rVersionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9b\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9d\x04\n" +
 	"\x06Limits\x12$\n" +
 	"\x0emax_batch_size\x18\x01 \x01(\rR\fmaxBatchSize\x12$\n" +
 	"\x0emax_num_tokens\x18\x02 \x01(\rR\fmaxNumTokens\x12\x1e\n" +
 	"\vmax_seq_len\x18\x03 \x01(\rR\tmaxSeqLen\x12\"\n" +
 	"\rmax_input_len\x18\x04 \x01(\rR\vmaxInputLen\x12.\n" +
-	"\x13max_queued_requests\x18\x05 \x01(\rR\x11maxQueuedRequests\x12(\n" +
-	"\x10max_prompt_bytes\x18\x06 \x01(\rR\x0emaxPromptBytes\x12(\n" +
+	"\x13max_queued_requests\x18\x05 \x01(\rR\x11maxQueuedRequests\x12*\n" +
+	"\x11max_request_bytes\x18\x06 \x01(\rR\x0fmaxRequestBytes\x12(\n" +
 	"\x10max_stop_strings\x18\a \x01(\rR\x0emaxStopStrings\x12$\n" +
 	"\x0emax_stop_bytes\x18\b \x01(\rR\fmaxStopBytes\x12\x13\n" +
 	"\x05max_n\x18\t \x01(\rR\x04maxN\x12!\n" +

@@ -7,6 +7,7 @@ from tailrace._llm import LLM
 from tailrace._monitor import Monitor
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
 from tailrace._results import CompletionOutput, LogprobTensors, RequestOutput
+from tailrace_rpc import VERSION as __version__
 from tailrace_rpc.errors import EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError
 from tailrace_rpc.logprobs import Logprob
 from tailrace_rpc.postproc import PostprocOutput, PostprocState
@@ -33,4 +34,8 @@ __all__ = [
     "SamplingParams",
     "TailraceError",
     "WorkerInfo",
+    "__version__",
 ]
+
+for _error in (BatchError, EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError):
+    _error.__module__ = __name__  # Tracebacks and pickles then have the public name.

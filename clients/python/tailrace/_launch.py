@@ -15,7 +15,7 @@ from tailrace_rpc.channel import Channel
 from tailrace_rpc.descriptors import check_descriptors
 from tailrace_rpc.errors import EngineDeadError, LoadError, RequestError
 from tailrace_rpc.internal.v1.processes_pb2 import WorkerLaunch, WorkerListening
-from tailrace_rpc.keys import SCOPES, Key, StrPath
+from tailrace_rpc.keys import Key, StrPath
 from tailrace_rpc.process import Child
 from tailrace_rpc.silence import Silence
 from tailrace_rpc.v1.control_pb2 import (
@@ -35,7 +35,7 @@ _SLOW_SECONDS = 10.0  # In a log file, only a load this slow shows progress, and
 
 def launch(config: WorkerConfig, key: Key) -> tuple[Child, Channel]:
     """A worker with its model loaded. On any error, Ctrl-C included, no process is left."""
-    key.derive(SCOPES)  # A worker must be able to check every scope.
+    key.check_for_worker()
     check_descriptors("this process")
     with contextlib.ExitStack() as undo:
         child = Child("tailrace_executor.worker")

@@ -95,7 +95,6 @@ class DisaggregatedParams:
     """
 
     request_type: str
-    first_gen_tokens: list[int] | None = None
     opaque_state: bytes | None = None
 
 

@@ -112,7 +112,7 @@ class CompletionOutput:
     def disaggregated_params(self) -> DisaggregatedParams | None:
         """After a context-only request: what the generation-only one needs."""
         if self._split is None and (finish := self._shown.finish) and finish.ticket:
-            self._split = DisaggregatedParams("context_only", self.token_ids, finish.ticket)
+            self._split = DisaggregatedParams("context_only", finish.ticket)
         return self._split
 
     @property

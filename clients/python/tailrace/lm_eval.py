@@ -9,15 +9,19 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from lm_eval.api.instance import Instance
-from lm_eval.api.model import TemplateLM
-from lm_eval.api.registry import register_model
-from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs
-from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
 from tailrace import LLM, LoRARequest, RequestError, RequestOutput, SamplingParams
+
+try:
+    from lm_eval.api.instance import Instance
+    from lm_eval.api.model import TemplateLM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs
+    from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"{error}: pip install 'tailrace[lm-eval]'", name=error.name) from None
 
 __all__ = ["TailraceLM"]
 
@@ -44,6 +48,8 @@ class TailraceLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         options = {name: value for name, value in options.items() if value is not None}
+        if options.get("device") == "cuda:0":  # The harness's default. Its `hf` back end takes the CPU if it must.
+            options["device"] = "auto"
         if isinstance(pretrained, LLM) and options:
             raise ValueError(f"{', '.join(options)} cannot change an LLM that is running")
         self.llm = pretrained if isinstance(pretrained, LLM) else LLM(pretrained, **options)

@@ -14,7 +14,7 @@ from tailrace_executor.engine.api import (
     StepStats,
 )
 from tailrace_executor.engine.launcher import Launch
-from tailrace_rpc.logprobs import logprob_rows
+from tailrace_rpc.logprobs import LogprobRows, logprob_rows
 
 __all__ = [
     "AdapterSource",
@@ -24,6 +24,7 @@ __all__ = [
     "EngineInfo",
     "Launch",
     "LogitsRows",
+    "LogprobRows",
     "Sampling",
     "SequenceRequest",
     "SequenceState",

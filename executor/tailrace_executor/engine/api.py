@@ -75,6 +75,10 @@ class LogitsRows:
         self._row_bytes = row_bytes
         self.filled_bytes = 0
 
+    @property
+    def is_full(self) -> bool:
+        return self.filled_bytes == len(self._memory)
+
     def next_rows(self, count: int) -> memoryview:
         """Fill these before the step returns, and do not keep them."""
         start = self.filled_bytes

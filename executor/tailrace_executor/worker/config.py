@@ -84,5 +84,9 @@ def _resolve_adapters(config: WorkerConfig) -> None:
         raise LoadError("lora_dir does not combine with tensor_parallel_size above 1")
     for name, path in lora.lora_dir.items():
         on_hub = re.fullmatch(HUB_NAME, path) and not os.path.isdir(os.path.dirname(path))
-        if not name or not (os.path.isdir(path) or on_hub):
-            raise LoadError(f"lora_dir needs a name, and a folder or a Hugging Face name; it has {name!r}: {path!r}")
+        if not name:
+            raise LoadError(f"lora_dir gives {path!r} an empty name")
+        if not (os.path.isdir(path) or on_hub):
+            raise LoadError(
+                f"lora_dir gives {name!r} the path {path!r}, and there is no folder {os.path.abspath(path)}"
+            )

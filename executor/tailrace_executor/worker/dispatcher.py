@@ -18,6 +18,7 @@ from tailrace_executor.worker.intake import Intake
 from tailrace_executor.worker.loader import Loaded
 from tailrace_executor.worker.post import Post
 from tailrace_executor.worker.stats import Stats
+from tailrace_executor.worker.step_check import fail_unanswered
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, RequestFrame, Submission
 from tailrace_rpc.limits import INDEX_BITS, MAX_N, REQUEST_BITS
@@ -116,6 +117,7 @@ class Dispatcher:
     def route(self, step: StepOutput, began: float) -> None:
         """Sorts a step's results into outboxes."""
         running, post = self.running, self._post
+        fail_unanswered(step, running, self._engine)
         for sequence_id in step.started:
             self._stats.count_start(began - running[sequence_id].arrived)
         for sequence_id, start in step.wanted.items():

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import importlib.metadata
 import logging
 import os
 import platform
@@ -24,6 +23,7 @@ from tailrace_executor.worker.mailbox import Mailbox
 from tailrace_executor.worker.site import Site
 from tailrace_executor.worker.timeline import Timeline
 from tailrace_executor.worker.vllm_publisher import Publisher
+from tailrace_rpc import VERSION
 from tailrace_rpc.errors import EngineDeadError, RequestError, describe
 from tailrace_rpc.v1 import control_pb2 as pb
 
@@ -64,7 +64,7 @@ class Lifecycle:
 
     def info(self) -> pb.WorkerInfo:
         info = pb.WorkerInfo(instance_id=self.instance_id, state=self.state, address=self.site.address)
-        info.versions.update(tailrace=_VERSION, python=platform.python_version())
+        info.versions.update(tailrace=VERSION, python=platform.python_version())
         if self._loop:
             info.MergeFrom(self._loop.loaded.info)
         info.pids.extend(self._loop.pids if self._loop else [os.getpid()])
@@ -179,13 +179,3 @@ class Lifecycle:
                 await asyncio.wait(under_way)
 
         await asyncio.wait([self.spawn(idle()), self.spawn(deadline)], return_when=asyncio.FIRST_COMPLETED)
-
-
-def _version() -> str:
-    try:
-        return importlib.metadata.version("tailrace")
-    except importlib.metadata.PackageNotFoundError:
-        return "unknown"
-
-
-_VERSION = _version()

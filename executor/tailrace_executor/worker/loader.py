@@ -63,7 +63,7 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
             max_seq_len=model.max_seq_len,
             max_input_len=min(config.max_input_len or model.max_seq_len, model.max_seq_len),
             max_queued_requests=config.max_queued_requests,
-            max_prompt_bytes=limits.MAX_PROMPT_BYTES,
+            max_request_bytes=limits.MAX_REQUEST_BYTES,
             max_stop_strings=limits.MAX_STOP_STRINGS,
             max_stop_bytes=limits.MAX_STOP_BYTES,
             max_n=limits.MAX_N,

@@ -647,7 +647,7 @@ class Limits(_message.Message):
     MAX_SEQ_LEN_FIELD_NUMBER: _builtins.int
     MAX_INPUT_LEN_FIELD_NUMBER: _builtins.int
     MAX_QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
-    MAX_PROMPT_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_REQUEST_BYTES_FIELD_NUMBER: _builtins.int
     MAX_STOP_STRINGS_FIELD_NUMBER: _builtins.int
     MAX_STOP_BYTES_FIELD_NUMBER: _builtins.int
     MAX_N_FIELD_NUMBER: _builtins.int
@@ -666,7 +666,7 @@ class Limits(_message.Message):
     """Tokens in a prompt."""
     max_queued_requests: _builtins.int
     """Unfinished requests of one client."""
-    max_prompt_bytes: _builtins.int
+    max_request_bytes: _builtins.int
     """Bytes in one encoded request, prompt included."""
     max_stop_strings: _builtins.int
     """Stop strings in a request."""
@@ -692,7 +692,7 @@ class Limits(_message.Message):
         max_seq_len: _builtins.int = ...,
         max_input_len: _builtins.int = ...,
         max_queued_requests: _builtins.int = ...,
-        max_prompt_bytes: _builtins.int = ...,
+        max_request_bytes: _builtins.int = ...,
         max_stop_strings: _builtins.int = ...,
         max_stop_bytes: _builtins.int = ...,
         max_n: _builtins.int = ...,
@@ -704,7 +704,7 @@ class Limits(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_frame_bytes", b"max_frame_bytes", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_logprobs", b"max_logprobs", "max_n", b"max_n", "max_num_tokens", b"max_num_tokens", "max_prompt_bytes", b"max_prompt_bytes", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_unread_bytes", b"max_unread_bytes", "stall_timeout", b"stall_timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_frame_bytes", b"max_frame_bytes", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_logprobs", b"max_logprobs", "max_n", b"max_n", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_request_bytes", b"max_request_bytes", "max_seq_len", b"max_seq_len", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_unread_bytes", b"max_unread_bytes", "stall_timeout", b"stall_timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tailrace.v1 import control_pb2
 from tailrace_executor.engine import (
     EngineContext,
     EngineInfo,
     LogitsRows,
+    LogprobRows,
     SequenceRequest,
     StepOutput,
     StepStats,
     logprob_rows,
 )
-from tailrace_rpc.logprobs import LogprobRows
-from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 NULL_ENGINE = f"{__name__}:NullEngine"
 VOCAB_SIZE = 49152
@@ -29,7 +29,7 @@ class NullEngine:
     A row of logits is filled with the token that it stands for. The model's name is not read.
     """
 
-    def __init__(self, config: WorkerConfig, context: EngineContext) -> None:
+    def __init__(self, config: control_pb2.WorkerConfig, context: EngineContext) -> None:
         self.info = EngineInfo(vocab_size=VOCAB_SIZE, max_seq_len=config.max_seq_len or 1 << 20, max_num_tokens=1 << 20)
         self._max_batch_size = config.max_batch_size
         self._waiting: OrderedDict[int, SequenceRequest] = OrderedDict()

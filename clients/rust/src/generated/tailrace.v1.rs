@@ -261,7 +261,7 @@ pub struct Limits {
     pub max_queued_requests: u32,
     /// Bytes in one encoded request, prompt included.
     #[prost(uint32, tag = "6")]
-    pub max_prompt_bytes: u32,
+    pub max_request_bytes: u32,
     /// Stop strings in a request.
     #[prost(uint32, tag = "7")]
     pub max_stop_strings: u32,
