@@ -7,6 +7,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+from tailrace_executor.engine import StepOutput
 from tailrace_executor.engine.block_pool import BlockPool, BlockTable, wire_hash
 from tailrace_rpc.errors import RequestError
 from tailrace_tools.bench.null_engine import NullEngine
@@ -56,6 +57,13 @@ class ClockworkEngine(NullEngine):
     def step(self):
         time.sleep(0.3 if self._waiting else 0.05 if self._scripts else 0)
         return super().step()
+
+
+class GatheringEngine(ScriptedEngine):
+    """Starts nothing until a full batch waits."""
+
+    def step(self):
+        return StepOutput(blocked=True) if 0 < len(self._waiting) < self._max_batch_size else super().step()
 
 
 class BackwardEngine(ScriptedEngine):

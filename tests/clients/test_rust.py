@@ -396,7 +396,7 @@ def test_a_workers_death_fails_only_requests_that_had_a_reply(stack, pair):
 
 
 def test_a_request_that_a_worker_refuses_as_unavailable_is_tried_on_another(stack, pair):
-    stuck = stack.enter_context(serving(*caching_flags(), "--stall-timeout", 1))
+    stuck = stack.enter_context(serving(*caching_flags(), "--stall-timeout", 4))
     router = stack.enter_context(routing([stuck, pair[0]], "--load-cost", 0))
     prompt, direct = new_tokens(64), Caller(stuck.address)
     assert router.caller.generate(prompt).worker == stuck.address

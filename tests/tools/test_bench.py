@@ -103,7 +103,8 @@ def test_the_generator_sleeps_while_it_waits():
 
 
 def test_ten_thousand_streams_at_once(tmp_path):
-    flags = [*scripted_flags(pace=0.25), "--max_batch_size", 10_000, "--iteration_log", tmp_path / "log"]
+    flags = [*scripted_flags(), "--engine", "tests.engines:GatheringEngine", "--max_batch_size", 10_000]
+    flags += ["--iteration_log", tmp_path / "log"]
     _, report, _, _ = bench(tmp_path, "throughput", *flags, *write_rows(tmp_path, *[([5], 50)] * 10_000), "--warmup", 0)
     assert report["request_info"]["num_requests"] == 10_000
     assert max(json.loads(line)["numActiveRequests"] for line in (tmp_path / "log").read_text().splitlines()) == 10_000
