@@ -30,7 +30,6 @@ typedef struct {
 
 // One running sum over all inputs would round several times as much as torch does, so each stretch has its own.
 INLINE void multiply(Tile tile, const int rows, const int format, vec out[][2]) {
-    UNROLLED for (int row = 0; row < rows; row++) out[row][0] = out[row][1] = splat(0);
     for (int64_t start = 0; start < tile.inputs; start += STRETCH) {
         vec sums[TILE_ROWS][2] = {0};
         int64_t stop = least(start + STRETCH, tile.inputs);
@@ -43,7 +42,9 @@ INLINE void multiply(Tile tile, const int rows, const int format, vec out[][2]) 
                 sums[row][0] += first * value, sums[row][1] += second * value;
             }
         }
-        UNROLLED for (int row = 0; row < rows; row++) out[row][0] += sums[row][0], out[row][1] += sums[row][1];
+        if (start)
+            UNROLLED for (int row = 0; row < rows; row++) sums[row][0] += out[row][0], sums[row][1] += out[row][1];
+        UNROLLED for (int row = 0; row < rows; row++) out[row][0] = sums[row][0], out[row][1] = sums[row][1];
     }
 }
 
