@@ -156,6 +156,24 @@ def test_tokenize_gives_the_ids_that_generate_uses(echo):
         tokenize(prompt="1" * 1_000_001)
 
 
+def test_a_forked_child_can_collect_what_a_closed_grpc_client_left(server):
+    source = """
+        import gc, signal
+        gc.disable()
+        with LLM.connect(sys.argv[1], transport="grpc") as llm:
+            llm.generate([5])
+        del llm
+        time.sleep(0.5)  # For its threads to let go of it.
+        if not (child := os.fork()):
+            signal.alarm(20)
+            gc.collect()
+            os._exit(0)
+        print(os.waitpid(child, 0)[1])
+    """
+    with script(source, server.address) as program:
+        assert program.communicate(timeout=60)[0] == "0\n"
+
+
 def test_a_generate_call_that_is_not_read_is_given_up_and_its_memory_freed():
     with serving(*scripted_flags(), "--stall-timeout", 10) as server, LLM.connect(server.address) as llm:
         params = {"max_tokens": 3000, "return_generation_logits": True}
