@@ -156,7 +156,7 @@ def test_tokenize_gives_the_ids_that_generate_uses(echo):
         tokenize(prompt="1" * 1_000_001)
 
 
-def test_a_forked_child_can_collect_what_a_closed_grpc_client_left(server):
+def test_a_fork_of_a_grpc_client_hangs_neither_in_collecting_nor_in_connecting(server):
     source = """
         import gc, signal
         gc.disable()
@@ -167,11 +167,15 @@ def test_a_forked_child_can_collect_what_a_closed_grpc_client_left(server):
         if not (child := os.fork()):
             signal.alarm(20)
             gc.collect()
+            try:
+                LLM.connect(sys.argv[1], transport="grpc").generate([6])
+            except TailraceError as error:
+                print("spawn" in str(error), LLM.connect(sys.argv[1]).generate([7]).finished)
             os._exit(0)
         print(os.waitpid(child, 0)[1])
     """
     with script(source, server.address) as program:
-        assert program.communicate(timeout=60)[0] == "0\n"
+        assert program.communicate(timeout=60)[0] == "True True\n0\n"
 
 
 def test_a_generate_call_that_is_not_read_is_given_up_and_its_memory_freed():
@@ -180,9 +184,13 @@ def test_a_generate_call_that_is_not_read_is_given_up_and_its_memory_freed():
         stream = llm._channel.stream(
             methods.GENERATE, methods.GENERATE.request(prompt_token_ids={"ids": [5]}, sampling_params=params)
         )
-        while sum(arenas(server.process.pid).values()) < 500 << 20:
+
+        def is_written():
             next(stream)  # A trickle keeps the call alive for however long the logits take to write.
             time.sleep(0.2)
+            return sum(arenas(server.process.pid).values()) > 500 << 20
+
+        wait_until(is_written, 100)
         wait_until(lambda: sum(arenas(server.process.pid).values()) <= 256 << 20, 60)
         with pytest.raises(RequestError, match="read nothing") as caught:
             list(stream)

@@ -38,4 +38,4 @@ __all__ = [
 ]
 
 for _error in (BatchError, EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError):
-    _error.__module__ = __name__  # Tracebacks and pickles then have the public name.
+    _error.__module__ = __name__  # Tracebacks then show the public name.

@@ -6,7 +6,6 @@ import math
 import os
 import secrets
 from collections.abc import Sequence
-from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import grpc
@@ -88,6 +87,7 @@ class DataPlane:
         for name, value in (("capacity", capacity), ("timeout", timeout)):
             if not 0 < value < math.inf:
                 raise ValueError(f"{name} must be above 0 and finite, not {value}")
+        self._loop = shared_loop()
         self._pool = Pool(capacity)
         settings = Backend(backend, host, timeout, self._pool)
         settings.check()
@@ -98,7 +98,7 @@ class DataPlane:
         self._peers = Peers(settings, key)
         self._closed = False
         self._pid = os.getpid()
-        self._server, self.address = _on_loop(self._listen(key, join_address(host, port))).result()
+        self._server, self.address = self._on_loop(self._listen(key, join_address(host, port)))
         atexit.register(self.close)
 
     def put(self, id: str, tensor: "torch.Tensor", peer: str | None = None) -> None:
@@ -155,7 +155,7 @@ class DataPlane:
             self._closed = True
             atexit.unregister(self.close)
             self._peers.close()
-            _on_loop(self._server.stop(1)).result()
+            self._on_loop(self._server.stop(1))
             self._service.close()
             self._tensors.stored.clear()
             self._pool.retired.clear()
@@ -167,9 +167,12 @@ class DataPlane:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _on_loop(self, coroutine: Any) -> Any:
+        return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
+
     def _check(self, id: str) -> None:
         if os.getpid() != self._pid:
-            raise TailraceError("this DataPlane belongs to the process that forked this one; make a new one here")
+            raise TailraceError("this DataPlane belongs to the process that forked this one")
         if self._closed:
             raise TailraceError("the data plane is closed")
         if not isinstance(id, str):
@@ -197,10 +200,6 @@ class DataPlane:
         info.address = bind(server, address)
         await server.start()
         return server, info.address
-
-
-def _on_loop(coroutine: Any) -> "Future[Any]":
-    return asyncio.run_coroutine_threadsafe(coroutine, shared_loop())
 
 
 def _kind(request: MoveRequest) -> str:
