@@ -146,15 +146,16 @@ def test_a_timeout_leaves_the_request_running(echo):
 
 
 def test_ctrl_c_in_generate_aborts_its_requests(echo):
+    idle_stats(echo)  # An earlier test's aborted requests may still run, and would bring the signal too soon.
     echo.get_stats(timeout=0)
 
     def interrupt():
-        wait_until(lambda: any(record["numActiveRequests"] for record in echo.get_stats()))
+        wait_until(lambda: echo._proxy.ledger.requests and any(each["numActiveRequests"] for each in echo.get_stats()))
         os.kill(os.getpid(), signal.SIGINT)
 
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    threading.Thread(target=interrupt).start()
     with pytest.raises(KeyboardInterrupt):
+        threading.Thread(target=interrupt).start()
         echo.generate([[5]] * 100, ENDLESS, use_tqdm=False)
     signal.signal(signal.SIGINT, previous)
     idle_stats(echo)
