@@ -11,14 +11,14 @@ from tailrace.v1.control_pb2 import WorkerConfig
 
 from tailrace import KeyFileError, RequestError
 from tailrace_executor.engine import EngineContext
-from tailrace_executor.worker.attachment import Attachment
 from tailrace_executor.worker.config import resolve_config
 from tailrace_executor.worker.health import Pulse
+from tailrace_executor.worker.identity import Site
 from tailrace_executor.worker.loader import load
 from tailrace_executor.worker.loop import Loop
-from tailrace_executor.worker.mailbox import Mailbox
-from tailrace_executor.worker.site import Site
-from tailrace_executor.worker.timeline import Timeline
+from tailrace_executor.worker.loop_calls import Mailbox
+from tailrace_executor.worker.requests.attachment import Attachment
+from tailrace_executor.worker.telemetry.timeline import Timeline
 from tailrace_rpc.internal.v1.frames_pb2 import Region, RequestFrame, ResultFrame
 from tailrace_rpc.keys import Key
 from tailrace_rpc.ledger import Matrix

@@ -17,7 +17,7 @@ from cryptography import x509
 from tailrace_executor.engine.launcher import Launch, find_launch
 from tailrace_executor.worker.app import Worker
 from tailrace_executor.worker.config import resolve_config
-from tailrace_executor.worker.site import Site
+from tailrace_executor.worker.identity import Site
 from tailrace_rpc.addresses import is_loopback
 from tailrace_rpc.keys import KEY_FILE_VARIABLE, load_key
 from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig

@@ -7,7 +7,7 @@ def main() -> None:
     parent = Parent()  # Before the slow imports, so that the worker is never without an owner.
 
     from tailrace_executor.worker.app import Worker
-    from tailrace_executor.worker.site import Site
+    from tailrace_executor.worker.identity import Site
     from tailrace_rpc.internal.v1.processes_pb2 import WorkerLaunch, WorkerListening
     from tailrace_rpc.keys import Key
 

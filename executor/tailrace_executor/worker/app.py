@@ -11,11 +11,11 @@ from typing import Any, NoReturn, TypeVar
 
 import grpc
 
-from tailrace_executor.worker.control import ControlService
-from tailrace_executor.worker.inference import InferenceService
+from tailrace_executor.worker.identity import Site
 from tailrace_executor.worker.lifecycle import Lifecycle
-from tailrace_executor.worker.site import Site
-from tailrace_executor.worker.telemetry import TelemetryService
+from tailrace_executor.worker.services.control import ControlService
+from tailrace_executor.worker.services.inference import InferenceService
+from tailrace_executor.worker.services.telemetry import TelemetryService
 from tailrace_rpc import methods
 from tailrace_rpc.descriptors import raise_descriptor_limit
 from tailrace_rpc.keys import Key

@@ -15,14 +15,14 @@ from grpc import StatusCode
 from tailrace_executor.engine import EngineContext
 from tailrace_executor.memory import lasting_objects
 from tailrace_executor.worker.config import resolve_config
-from tailrace_executor.worker.handoff import check_settings
+from tailrace_executor.worker.disaggregation.kv_transfer import check_settings
 from tailrace_executor.worker.health import Health, Pulse
+from tailrace_executor.worker.identity import Site
 from tailrace_executor.worker.loader import close_engine, load
 from tailrace_executor.worker.loop import Loop
-from tailrace_executor.worker.mailbox import Mailbox
-from tailrace_executor.worker.site import Site
-from tailrace_executor.worker.timeline import Timeline
-from tailrace_executor.worker.vllm_publisher import Publisher
+from tailrace_executor.worker.loop_calls import Mailbox
+from tailrace_executor.worker.telemetry.timeline import Timeline
+from tailrace_executor.worker.telemetry.vllm_publisher import Publisher
 from tailrace_rpc import VERSION
 from tailrace_rpc.errors import EngineDeadError, RequestError, describe
 from tailrace_rpc.v1 import control_pb2 as pb

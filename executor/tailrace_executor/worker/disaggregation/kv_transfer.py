@@ -15,12 +15,12 @@ from tailrace_executor.transfer.link import Backend
 from tailrace_executor.transfer.peers import Peer, Peers
 from tailrace_executor.transfer.pool import Bytes, Pool
 from tailrace_executor.transfer.service import TransferService
-from tailrace_executor.worker.leases import Leases
+from tailrace_executor.worker.disaggregation.leases import Leases
+from tailrace_executor.worker.disaggregation.tickets import Tickets
+from tailrace_executor.worker.identity import Site
 from tailrace_executor.worker.loader import Loaded
-from tailrace_executor.worker.mailbox import Mailbox
-from tailrace_executor.worker.site import Site
-from tailrace_executor.worker.stats import Stats
-from tailrace_executor.worker.tickets import Tickets
+from tailrace_executor.worker.loop_calls import Mailbox
+from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_rpc.addresses import is_loopback, is_wildcard, join_address
 from tailrace_rpc.channel import tls_credentials
 from tailrace_rpc.errors import LoadError, RequestError, describe

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import zmq
 
 from tailrace_executor.engine import LogitsRows
-from tailrace_executor.worker.intake import Plan
+from tailrace_executor.worker.requests.planning import Plan
 from tailrace_rpc.descriptors import check_descriptors
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Region
 from tailrace_rpc.internal.v1.processes_pb2 import Order

@@ -16,7 +16,7 @@ from typing import Any, Self
 import msgpack
 import zmq
 
-from tailrace_executor.worker.logs import KvEventLog
+from tailrace_executor.worker.telemetry.logs import KvEventLog
 from tailrace_rpc.addresses import is_loopback
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig, WorkerInfo

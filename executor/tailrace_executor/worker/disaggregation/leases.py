@@ -11,8 +11,8 @@ from grpc import StatusCode
 from tailrace_executor.engine import BlockMover
 from tailrace_executor.transfer.pool import Bytes, Pool
 from tailrace_executor.worker.loader import Loaded
-from tailrace_executor.worker.mailbox import Mailbox
-from tailrace_executor.worker.stats import Stats
+from tailrace_executor.worker.loop_calls import Mailbox
+from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.transfer_pb2 import MoveRequest
 

@@ -8,10 +8,10 @@ from collections.abc import AsyncGenerator
 from grpc import StatusCode
 
 from tailrace_executor.memory import format_bytes
-from tailrace_executor.worker.adapter_names import find_adapter
-from tailrace_executor.worker.attachment import Attachment
 from tailrace_executor.worker.lifecycle import Lifecycle
-from tailrace_executor.worker.responses import Responder
+from tailrace_executor.worker.requests.adapter_names import find_adapter
+from tailrace_executor.worker.requests.attachment import Attachment
+from tailrace_executor.worker.services.responses import Responder
 from tailrace_rpc.descriptors import check_descriptors
 from tailrace_rpc.errors import EngineDeadError, RequestError
 from tailrace_rpc.keys import Key

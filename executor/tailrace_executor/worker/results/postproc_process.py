@@ -13,7 +13,7 @@ from functools import partial
 
 import zmq
 
-from tailrace_executor.worker.mailbox import Mailbox
+from tailrace_executor.worker.loop_calls import Mailbox
 from tailrace_rpc.descriptors import check_descriptors
 from tailrace_rpc.errors import LoadError, TailraceError, describe
 from tailrace_rpc.internal.v1.processes_pb2 import Order, PostprocessorLaunch, PostprocessorReport, PostprocessorStarted

@@ -7,8 +7,8 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from grpc import StatusCode
 
-from tailrace_executor.worker.attachment import Attachment
 from tailrace_executor.worker.lifecycle import Lifecycle
+from tailrace_executor.worker.requests.attachment import Attachment
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.keys import Key
 from tailrace_rpc.limits import heartbeat_period

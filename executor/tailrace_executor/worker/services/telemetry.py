@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 from grpc import StatusCode
 
 from tailrace_executor.worker.lifecycle import Lifecycle
-from tailrace_executor.worker.logs import PAGE_ENTRIES, KvEventLog, Log, fill_page
-from tailrace_executor.worker.stats import Record
+from tailrace_executor.worker.telemetry.logs import PAGE_ENTRIES, KvEventLog, Log, fill_page
+from tailrace_executor.worker.telemetry.stats import Record
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.limits import MAX_WAIT_SECONDS
 from tailrace_rpc.v1 import telemetry_pb2 as pb

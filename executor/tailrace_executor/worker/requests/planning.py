@@ -8,10 +8,10 @@ from grpc import StatusCode
 
 from tailrace_executor.engine import AdapterSource, Sampling
 from tailrace_executor.memory import format_bytes
-from tailrace_executor.worker.adapter_names import find_adapter
+from tailrace_executor.worker.disaggregation.tickets import Tickets
 from tailrace_executor.worker.loader import Loaded
-from tailrace_executor.worker.prompts import Prompts, parse_json
-from tailrace_executor.worker.tickets import Tickets
+from tailrace_executor.worker.requests.adapter_names import find_adapter
+from tailrace_executor.worker.requests.prompts import Prompts, parse_json
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
 from tailrace_rpc.internal.v1.ticket_pb2 import Ticket

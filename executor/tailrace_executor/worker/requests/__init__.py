@@ -1,0 +1,1 @@
+"""The way in: a request is validated, planned, and admitted to the engine."""

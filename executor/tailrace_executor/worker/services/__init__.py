@@ -1,0 +1,1 @@
+"""The gRPC services. They run on the gRPC thread, and reach the engine loop through `LoopCalls`."""

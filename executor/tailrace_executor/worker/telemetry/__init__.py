@@ -1,0 +1,1 @@
+"""What the worker records for others to read: stats, KV-cache events and the timeline."""
