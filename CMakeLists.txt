@@ -18,7 +18,7 @@ function(add_kernels name)
   set_target_properties(${name} PROPERTIES PREFIX "lib" C_STANDARD 11 C_VISIBILITY_PRESET hidden)
   target_compile_options(${name} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -Wall -Wextra -Werror=implicit-function-declaration ${ARGN})
   target_link_libraries(${name} PRIVATE OpenMP::OpenMP_C m)
-  install(TARGETS ${name} DESTINATION tailrace_executor/engine/kernels)
+  install(TARGETS ${name} DESTINATION tailrace_executor/engine/routes/kernels)
 endfunction()
 
 add_kernels(portable)

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from tailrace_executor.engine import StepOutput
-from tailrace_executor.engine.block_pool import BlockPool, BlockTable, wire_hash
+from tailrace_executor.engine.scheduling.block_pool import BlockPool, BlockTable, wire_hash
 from tailrace_rpc.errors import RequestError
 from tailrace_tools.bench.null_engine import NullEngine
 

@@ -11,9 +11,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tailrace_executor.engine import AdapterSource, EngineContext, LogitsRows, SequenceRequest
-from tailrace_executor.engine.adapter_files import Base, read_adapter
-from tailrace_executor.engine.hf import Checkpoint
-from tailrace_executor.engine.kernels.library import usable_builds
+from tailrace_executor.engine.lora.adapter_files import Base, read_adapter
+from tailrace_executor.engine.model.checkpoint import Checkpoint
+from tailrace_executor.engine.routes.kernels.library import usable_builds
 from tailrace_executor.engine.torch_engine import TorchEngine
 from tailrace_executor.worker.config import resolve_config
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
@@ -96,7 +96,7 @@ def test_a_slow_load_holds_up_no_other_request_and_a_failed_one_is_tried_again(t
         gate.wait(20)
         raise OSError("the hub is down")
 
-    monkeypatch.setattr("tailrace_executor.engine.adapters.read_adapter", slow)
+    monkeypatch.setattr("tailrace_executor.engine.lora.adapters.read_adapter", slow)
     engine = TorchEngine(
         resolve_config(WorkerConfig(model=tiny_llama, max_batch_size=2)), EngineContext(wake=woken.set)
     )

@@ -12,11 +12,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace_executor.engine.attention import PagedAttention
-from tailrace_executor.engine.kernels.attention import KernelAttention
-from tailrace_executor.engine.kernels.library import Library, load, usable_builds
-from tailrace_executor.engine.kernels.linear import PackedLinear
 from tailrace_executor.engine.kv_cache import KvCache, LayerShape, Span
+from tailrace_executor.engine.routes.kernels.attention import KernelAttention
+from tailrace_executor.engine.routes.kernels.library import Library, load, usable_builds
+from tailrace_executor.engine.routes.kernels.linear import PackedLinear
+from tailrace_executor.engine.routes.torch_attention import PagedAttention
 
 ROOT = Path(__file__).parents[2]
 
@@ -128,7 +128,7 @@ def test_the_attention_kernel_agrees_with_plain_torch(library):
 TRITON_SCRIPT = """
 import sys
 from tailrace_executor.engine import runner
-from tailrace_executor.engine.kernels.triton_attention import TritonAttention
+from tailrace_executor.engine.routes.kernels.triton_attention import TritonAttention
 from tests.executor.test_kernels import compare_attention
 from tests.executor.test_models import make_engine
 
@@ -151,7 +151,7 @@ def test_the_triton_kernel_compiles_for_a_gpu(tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
 
-    from tailrace_executor.engine.kernels.triton_attention import _attend
+    from tailrace_executor.engine.routes.kernels.triton_attention import _attend
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     types = 5 * ["*bf16"] + 2 * ["*i64"] + ["fp32", "i32", "i32"] + 9 * ["constexpr"]

@@ -10,8 +10,8 @@ from transformers.models.llama import modeling_llama
 
 from tailrace import LoadError
 from tailrace_executor.engine import EngineContext, LogitsRows, SequenceRequest
-from tailrace_executor.engine.kernels import library
-from tailrace_executor.engine.kernels.library import usable_builds
+from tailrace_executor.engine.routes.kernels import library
+from tailrace_executor.engine.routes.kernels.library import usable_builds
 from tailrace_executor.engine.torch_engine import TorchEngine
 from tailrace_executor.worker.config import resolve_config
 from tests.tiny_models import (

@@ -3,8 +3,8 @@ import torch
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tailrace_executor.engine import Sampling, SequenceRequest
-from tailrace_executor.engine.sampler import NO_TOKEN, SamplerState, _truncate, sample
-from tailrace_executor.engine.scores import score
+from tailrace_executor.engine.sampling.sampler import NO_TOKEN, SamplerState, _truncate, sample
+from tailrace_executor.engine.sampling.scores import score
 
 
 def state(prompt=(0,), index=0, ends=(), **options):

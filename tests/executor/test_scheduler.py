@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace_executor.engine import SequenceRequest
-from tailrace_executor.engine.block_pool import BlockPool
-from tailrace_executor.engine.scheduler import Scheduler
+from tailrace_executor.engine.scheduling.block_pool import BlockPool
+from tailrace_executor.engine.scheduling.scheduler import Scheduler
 
 
 def next_token(tokens):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from tailrace import LLM, DisaggregatedParams, EngineDeadError, LoadError, LoRARequest, RequestError, SamplingParams
-from tailrace_executor.engine.launcher import Launch, find_launch
+from tailrace_executor.engine.parallel.launcher import Launch, find_launch
 from tests.helpers import GPT2, PYTHIA, SMOL, free_port, is_gone, scripted_llm, wait_until
 from tests.serving import need_tool, serving, tailrace, tiny_flags
 from tests.tiny_models import VOCAB, assert_close, load_reference, reference_answer, save_tiny_model

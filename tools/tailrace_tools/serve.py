@@ -14,7 +14,7 @@ import click
 import grpc
 from cryptography import x509
 
-from tailrace_executor.engine.launcher import Launch, find_launch
+from tailrace_executor.engine.parallel.launcher import Launch, find_launch
 from tailrace_executor.worker.app import Worker
 from tailrace_executor.worker.config import resolve_config
 from tailrace_executor.worker.identity import Site

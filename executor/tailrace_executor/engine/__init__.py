@@ -13,7 +13,7 @@ from tailrace_executor.engine.api import (
     StepOutput,
     StepStats,
 )
-from tailrace_executor.engine.launcher import Launch
+from tailrace_executor.engine.parallel.launcher import Launch
 from tailrace_rpc.logprobs import LogprobRows, logprob_rows
 
 __all__ = [

@@ -9,7 +9,7 @@ def main() -> None:
 
     with lasting_objects():
         from tailrace_executor.engine.follower import follow
-        from tailrace_executor.engine.ranks import join_parent
+        from tailrace_executor.engine.parallel.ranks import join_parent
         from tailrace_rpc.internal.v1.processes_pb2 import RankLaunch
 
     message = RankLaunch.FromString(parent.message)

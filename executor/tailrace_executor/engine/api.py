@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-from tailrace_executor.engine.launcher import Launch
+from tailrace_executor.engine.parallel.launcher import Launch
 from tailrace_rpc.logprobs import LogprobRows
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.telemetry_pb2 import KvCacheEvent

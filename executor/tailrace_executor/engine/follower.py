@@ -8,10 +8,10 @@ from typing import NoReturn
 
 import torch
 
-from tailrace_executor.engine import hf
-from tailrace_executor.engine.group import Group
-from tailrace_executor.engine.launcher import Launch
-from tailrace_executor.engine.ranks import join_launch
+from tailrace_executor.engine.model import checkpoint as hf
+from tailrace_executor.engine.parallel.group import Group
+from tailrace_executor.engine.parallel.launcher import Launch
+from tailrace_executor.engine.parallel.ranks import join_launch
 from tailrace_executor.engine.runner import check_checkpoint, load_runner
 from tailrace_rpc.errors import describe
 from tailrace_rpc.v1.control_pb2 import WorkerConfig

@@ -9,16 +9,18 @@ from dataclasses import dataclass
 
 import torch
 
-from tailrace_executor.engine import hf, sharding, sizing
-from tailrace_executor.engine.attention import PagedAttention
-from tailrace_executor.engine.group import Group, Place
-from tailrace_executor.engine.kernels import library
-from tailrace_executor.engine.kernels.attention import KernelAttention
-from tailrace_executor.engine.kernels.decoder import FusedDecoder
-from tailrace_executor.engine.kernels.linear import PackedLinear
+from tailrace_executor.engine import sizing
 from tailrace_executor.engine.kv_cache import KvCache, LayerShape
-from tailrace_executor.engine.model_check import Probe, check_config, check_layers
-from tailrace_executor.engine.stock_route import MakeAttention, StockRoute
+from tailrace_executor.engine.model import checkpoint as hf
+from tailrace_executor.engine.model.model_check import Probe, check_config, check_layers
+from tailrace_executor.engine.parallel import sharding
+from tailrace_executor.engine.parallel.group import Group, Place
+from tailrace_executor.engine.routes.fused import FusedDecoder
+from tailrace_executor.engine.routes.kernels import library
+from tailrace_executor.engine.routes.kernels.attention import KernelAttention
+from tailrace_executor.engine.routes.kernels.linear import PackedLinear
+from tailrace_executor.engine.routes.stock import MakeAttention, StockRoute
+from tailrace_executor.engine.routes.torch_attention import PagedAttention
 from tailrace_executor.memory import release_free_memory
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
@@ -116,7 +118,7 @@ def _pick_kernels(asked: str, dtype: torch.dtype, device: torch.device) -> str:
 def _route(model: hf.Model, shapes: list[LayerShape], kernels: str, group: Group | None) -> FusedDecoder | StockRoute:
     attention: MakeAttention = PagedAttention
     if kernels == "triton":
-        from tailrace_executor.engine.kernels.triton_attention import TritonAttention
+        from tailrace_executor.engine.routes.kernels.triton_attention import TritonAttention
 
         attention = TritonAttention
     elif kernels != "torch":

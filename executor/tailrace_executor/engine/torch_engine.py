@@ -9,9 +9,7 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine import hf, ranks, sizing
-from tailrace_executor.engine.adapter_files import Base
-from tailrace_executor.engine.adapters import Adapters
+from tailrace_executor.engine import sizing
 from tailrace_executor.engine.api import (
     EngineContext,
     EngineInfo,
@@ -19,12 +17,16 @@ from tailrace_executor.engine.api import (
     StepOutput,
     StepStats,
 )
-from tailrace_executor.engine.block_pool import BlockPool
 from tailrace_executor.engine.kv_cache import Adapted, Packed, Span
+from tailrace_executor.engine.lora.adapter_files import Base
+from tailrace_executor.engine.lora.adapters import Adapters
+from tailrace_executor.engine.model import checkpoint as hf
+from tailrace_executor.engine.parallel import ranks
 from tailrace_executor.engine.runner import check_checkpoint, load_runner
-from tailrace_executor.engine.sampler import NO_TOKEN, SamplerState, sample
-from tailrace_executor.engine.scheduler import Batch, Chunk, Scheduler
-from tailrace_executor.engine.scores import hand_out_context, hand_out_generation
+from tailrace_executor.engine.sampling.sampler import NO_TOKEN, SamplerState, sample
+from tailrace_executor.engine.sampling.scores import hand_out_context, hand_out_generation
+from tailrace_executor.engine.scheduling.block_pool import BlockPool
+from tailrace_executor.engine.scheduling.scheduler import Batch, Chunk, Scheduler
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 

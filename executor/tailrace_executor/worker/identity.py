@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tailrace_executor.engine.launcher import Launch
+from tailrace_executor.engine.parallel.launcher import Launch
 from tailrace_rpc.keys import Key
 
 

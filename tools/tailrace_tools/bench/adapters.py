@@ -56,7 +56,7 @@ def _write_adapters(model: str, folder: Path, count: int, rank: int) -> list[LoR
     import torch
     from safetensors.torch import save_file
 
-    from tailrace_executor.engine.hf import Checkpoint
+    from tailrace_executor.engine.model.checkpoint import Checkpoint
 
     linears, made = Checkpoint(WorkerConfig(model=model)).adaptable_linears(), []
     for number in range(count):

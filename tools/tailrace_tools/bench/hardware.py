@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from tailrace_executor.engine.hf import Checkpoint
+from tailrace_executor.engine.model.checkpoint import Checkpoint
 
 
 def describe_limit(checkpoint: Checkpoint, prompts: Sequence[Sequence[int]], counts: Sequence[int]) -> str:

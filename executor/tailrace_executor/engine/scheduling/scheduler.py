@@ -13,7 +13,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from tailrace_executor.engine.api import SequenceRequest, SequenceState
-from tailrace_executor.engine.block_pool import BlockPool, BlockTable
+from tailrace_executor.engine.scheduling.block_pool import BlockPool, BlockTable
 
 _MAX_WAITING_STATES = 1024
 _MAX_PASSED = 1024  # Sequences that wait for their adapters. It bounds what a long queue costs a step.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.kernels.library import Library, Linear, address
+from tailrace_executor.engine.routes.kernels.library import Library, Linear, address
 
 _FORMATS = (torch.float32, torch.bfloat16, torch.float16)  # In the order of the C enum.
 _PIECE = 1 << 18  # Elements converted at a time, so that they stay in the processor's cache.

@@ -9,8 +9,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tailrace_executor.engine.group import MEET_SECONDS, Group, Place
-from tailrace_executor.engine.launcher import Launch
+from tailrace_executor.engine.parallel.group import MEET_SECONDS, Group, Place
+from tailrace_executor.engine.parallel.launcher import Launch
 from tailrace_executor.network import address_towards
 from tailrace_rpc.errors import LoadError, describe
 from tailrace_rpc.internal.v1.processes_pb2 import RankLaunch

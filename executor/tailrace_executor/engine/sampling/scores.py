@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.api import LogitsRows, SequenceRequest, StepOutput
-from tailrace_executor.engine.scheduler import Chunk
+from tailrace_executor.engine.scheduling.scheduler import Chunk
 from tailrace_rpc.logprobs import LogprobRows, logprob_rows
 
 _PIECE = 1 << 20

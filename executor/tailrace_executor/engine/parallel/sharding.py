@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.hf import Checkpoint
+from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_rpc.errors import LoadError
 
 _WHOLE = ("embedding_rowwise", "replicated_with_grad_allreduce")

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from tailrace_executor.engine.adapter_files import Base, Factors, read_adapter, version_of
 from tailrace_executor.engine.api import AdapterSource
-from tailrace_executor.engine.scheduler import Readiness, Sequence
+from tailrace_executor.engine.lora.adapter_files import Base, Factors, read_adapter, version_of
+from tailrace_executor.engine.scheduling.scheduler import Readiness, Sequence
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.v1.control_pb2 import LoraConfig
 

@@ -1,0 +1,1 @@
+"""LoRA adapters: reading their files, and keeping those in use loaded."""
