@@ -12,8 +12,8 @@ import grpc
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 
-from tailrace_rpc.keys import load_key
-from tailrace_rpc.signing import make_token
+from tailrace_rpc.auth.keys import load_key
+from tailrace_rpc.auth.signing import make_token
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 from tailrace_rpc.v1.inference_pb2_grpc import InferenceStub
 from tests.helpers import FOREVER, ROOT, running

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tailrace import LLM, SamplingParams
-from tailrace_rpc.keys import Key, load_key, write_key
+from tailrace_rpc.auth.keys import Key, load_key, write_key
 from tests.helpers import FOREVER, ROOT, scripted, wait_until
 from tests.serving import need_tool, scripted_flags, self_signed, serving
 

@@ -18,8 +18,8 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from tailrace import LLM, Monitor, RequestError
-from tailrace_rpc.keys import Key, load_key, write_key
-from tailrace_rpc.signing import sign_call
+from tailrace_rpc.auth.keys import Key, load_key, write_key
+from tailrace_rpc.auth.signing import sign_call
 from tailrace_rpc.v1.inference_pb2 import TokenizeRequest
 from tests.clients.rust_programs import (
     CRATE,

@@ -17,7 +17,7 @@ from grpc import StatusCode
 from tailrace import RequestError, TailraceError
 from tailrace_executor.transfer import DataPlane
 from tailrace_executor.transfer.peers import Peer
-from tailrace_rpc.keys import Key, write_key
+from tailrace_rpc.auth.keys import Key, write_key
 from tests.helpers import BACKENDS, script, wait_until
 
 MIB = 1 << 20

@@ -14,9 +14,9 @@ from grpc import StatusCode
 
 from tailrace import LLM, LoadError, Monitor, RequestError, SamplingParams
 from tailrace._feeds import event_as_dict
-from tailrace_rpc.channel import Channel
-from tailrace_rpc.keys import load_key
-from tailrace_rpc.methods import FETCH_KV_CACHE_EVENTS, FETCH_STATS, WATCH_KV_CACHE_EVENTS, WATCH_STATS
+from tailrace_rpc.auth.keys import load_key
+from tailrace_rpc.control.channel import Channel
+from tailrace_rpc.control.methods import FETCH_KV_CACHE_EVENTS, FETCH_STATS, WATCH_KV_CACHE_EVENTS, WATCH_STATS
 from tests.helpers import FOREVER, CacheCopy, scripted_llm, wait_until
 from tests.serving import scripted_flags, serving, tailrace
 

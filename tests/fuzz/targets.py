@@ -19,11 +19,11 @@ from tailrace_executor.worker.loop import Loop
 from tailrace_executor.worker.loop_calls import Mailbox
 from tailrace_executor.worker.requests.attachment import Attachment
 from tailrace_executor.worker.telemetry.timeline import Timeline
+from tailrace_rpc.auth.keys import Key
+from tailrace_rpc.auth.signing import Verifier, make_token, sign_call
+from tailrace_rpc.datapath.ledger import Matrix
+from tailrace_rpc.datapath.pipes import FrameChecker, Receiver, seal
 from tailrace_rpc.internal.v1.frames_pb2 import Region, RequestFrame, ResultFrame
-from tailrace_rpc.keys import Key
-from tailrace_rpc.ledger import Matrix
-from tailrace_rpc.pipes import FrameChecker, Receiver, seal
-from tailrace_rpc.signing import Verifier, make_token, sign_call
 from tailrace_shm import ArenaReader, ArenaWriter
 from tailrace_tools.bench.null_engine import NULL_ENGINE
 

@@ -13,9 +13,9 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 
 from tailrace import RequestError
 from tailrace.v1 import control_pb2
-from tailrace_rpc.keys import SCOPES, Key, write_key
-from tailrace_rpc.methods import SERVICES
-from tailrace_rpc.signing import Verifier, make_token, sign_call
+from tailrace_rpc.auth.keys import SCOPES, Key, write_key
+from tailrace_rpc.auth.signing import Verifier, make_token, sign_call
+from tailrace_rpc.control.methods import SERVICES
 from tests.helpers import scripted_llm
 
 KEY = Key.generate()

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tailrace import KeyFileError
-from tailrace_rpc.keys import SCOPES, Key, default_key_file, load_key, write_key
+from tailrace_rpc.auth.keys import SCOPES, Key, default_key_file, load_key, write_key
 
 KEY = Key.from_root(bytes(range(32)))
 

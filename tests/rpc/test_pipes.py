@@ -5,10 +5,10 @@ import zmq
 from grpc import StatusCode
 
 from tailrace import RequestError, SamplingParams
+from tailrace_rpc.control.methods import FETCH_STATS
+from tailrace_rpc.datapath.pipes import FrameChecker, Receiver, Sender, seal
 from tailrace_rpc.internal.v1.frames_pb2 import RequestFrame, ResultFrame
 from tailrace_rpc.limits import INDEX_BITS, MAX_FRAME_BYTES
-from tailrace_rpc.methods import FETCH_STATS
-from tailrace_rpc.pipes import FrameChecker, Receiver, Sender, seal
 from tests.helpers import FOREVER, idle_stats, scripted_llm, wait_until
 
 KEY = bytes(32)

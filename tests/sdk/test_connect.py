@@ -12,8 +12,8 @@ import pytest
 from grpc import StatusCode
 
 from tailrace import LLM, EngineDeadError, KeyFileError, RequestError, SamplingParams
-from tailrace_rpc import methods
-from tailrace_rpc.keys import Key, load_key, write_key
+from tailrace_rpc.auth.keys import Key, load_key, write_key
+from tailrace_rpc.control import methods
 from tests.engines import CRASH
 from tests.helpers import FOREVER, arenas, idle_stats, script, wait_until
 from tests.serving import scripted_flags, serving

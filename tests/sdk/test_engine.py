@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from tailrace import LLM, KvCacheConfig, RequestError, SamplingParams
-from tailrace_rpc.methods import FETCH_STATS
+from tailrace_rpc.control.methods import FETCH_STATS
 from tests.helpers import CacheCopy, idle_stats, scripted_llm
 from tests.tiny_models import VOCAB, assert_close
 

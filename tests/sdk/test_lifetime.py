@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 from tailrace import LLM, EngineDeadError, KvCacheConfig, LoadError, SamplingParams
-from tailrace_rpc.methods import ABORT
+from tailrace_rpc.control.methods import ABORT
 from tests.engines import CRASH, SPAWN
 from tests.helpers import FOREVER, is_gone, names_held, script, scripted_llm, still_there, wait_until
 

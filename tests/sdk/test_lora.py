@@ -20,8 +20,8 @@ from tailrace import (
 )
 from tailrace._config import worker_config
 from tailrace.v1 import inference_pb2, inference_pb2_grpc
-from tailrace_rpc.keys import load_key, write_key
-from tailrace_rpc.signing import make_token
+from tailrace_rpc.auth.keys import load_key, write_key
+from tailrace_rpc.auth.signing import make_token
 from tests.adapters import load_adapted, save_adapter
 from tests.helpers import scripted_llm
 from tests.serving import serving, tailrace, tiny_flags

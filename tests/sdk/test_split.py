@@ -15,7 +15,7 @@ from grpc import StatusCode
 from safetensors.torch import load_file, save_file
 
 from tailrace import LLM, DisaggregatedParams, RequestError, SamplingParams
-from tailrace_rpc.keys import Key, default_key_file, load_key, write_key
+from tailrace_rpc.auth.keys import Key, default_key_file, load_key, write_key
 from tailrace_rpc.v1.control_pb2 import WORKER_STATE_DRAINING
 from tests.helpers import BACKENDS, PYTHIA, CacheCopy, idle_stats, scripted_llm, second_half, wait_until
 from tests.serving import self_signed, serving, tiny_flags

@@ -16,9 +16,9 @@ import pytest
 from grpc import StatusCode
 
 from tailrace import LLM, KvCacheConfig, LoraConfig, RequestError, SamplingParams
-from tailrace_rpc import methods
-from tailrace_rpc.keys import Key, load_key
-from tailrace_rpc.signing import Verifier, make_token, sign_call
+from tailrace_rpc.auth.keys import Key, load_key
+from tailrace_rpc.auth.signing import Verifier, make_token, sign_call
+from tailrace_rpc.control import methods
 from tailrace_tools.serve import serve
 from tests.helpers import FOREVER, ROOT, TAILRACE, wait_until
 from tests.serving import health, need_tool, scripted_flags, self_signed, serving, tailrace, tiny_flags

@@ -6,9 +6,9 @@ from typing import Any
 import click
 
 from tailrace._launch import init_worker
-from tailrace_rpc import methods
-from tailrace_rpc.keys import Key, load_key, parse_scopes, write_key
-from tailrace_rpc.signing import TOKEN_SECONDS, make_token
+from tailrace_rpc.auth.keys import Key, load_key, parse_scopes, write_key
+from tailrace_rpc.auth.signing import TOKEN_SECONDS, make_token
+from tailrace_rpc.control import methods
 from tailrace_rpc.v1.control_pb2 import ResetPrefixCacheRequest, ShutdownRequest
 from tailrace_tools.options import config_from_flags, key_file_flag, open_channel, worker_address, worker_flags
 

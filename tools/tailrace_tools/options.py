@@ -11,8 +11,8 @@ import click
 
 from tailrace import LLM
 from tailrace._config import adapters_by_name, worker_config
-from tailrace_rpc.channel import Channel
-from tailrace_rpc.keys import KEY_FILE_VARIABLE, load_key
+from tailrace_rpc.auth.keys import KEY_FILE_VARIABLE, load_key
+from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.v1.control_pb2 import KvCacheConfig, LoraConfig, WorkerConfig
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -18,8 +18,8 @@ from tailrace_executor.engine.parallel.launcher import Launch, find_launch
 from tailrace_executor.worker.app import Worker
 from tailrace_executor.worker.config import resolve_config
 from tailrace_executor.worker.identity import Site
-from tailrace_rpc.addresses import is_loopback
-from tailrace_rpc.keys import KEY_FILE_VARIABLE, load_key
+from tailrace_rpc.auth.keys import KEY_FILE_VARIABLE, load_key
+from tailrace_rpc.host.addresses import is_loopback
 from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
 from tailrace_tools.options import DEFAULT_ADDRESS, config_from_flags, key_file_flag, llm_arguments, worker_flags
 

@@ -16,8 +16,8 @@ from rich.table import Table
 from rich.text import Text
 
 from tailrace_executor.memory import format_bytes
-from tailrace_rpc import methods
-from tailrace_rpc.channel import Channel
+from tailrace_rpc.control import methods
+from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.control_pb2 import WorkerInfo, WorkerState
 from tailrace_rpc.v1.telemetry_pb2 import FetchStatsRequest, IterationStats, Totals

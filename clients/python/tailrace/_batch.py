@@ -12,8 +12,8 @@ from tqdm.auto import tqdm
 from tailrace._inputs import Options, build_request
 from tailrace._proxy import Proxy
 from tailrace._results import RequestOutput
+from tailrace_rpc.datapath.ledger import RequestState
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.ledger import RequestState
 from tailrace_rpc.limits import ITEM_BYTES
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from tailrace._params import adapter_path, write_fields
-from tailrace_rpc.keys import StrPath
+from tailrace_rpc.auth.keys import StrPath
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 

@@ -13,8 +13,8 @@ import grpc
 from google.protobuf.message import Message
 from google.protobuf.timestamp_pb2 import Timestamp
 
-from tailrace_rpc import methods
-from tailrace_rpc.channel import CALL_SECONDS, Channel, call_error
+from tailrace_rpc.control import methods
+from tailrace_rpc.control.channel import CALL_SECONDS, Channel, call_error
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1 import telemetry_pb2 as pb
 

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 
 from tqdm import tqdm
 
-from tailrace_rpc import methods
-from tailrace_rpc.channel import Channel
-from tailrace_rpc.descriptors import check_descriptors
+from tailrace_rpc.auth.keys import Key, StrPath
+from tailrace_rpc.control import methods
+from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.errors import EngineDeadError, LoadError, RequestError
+from tailrace_rpc.host.descriptors import check_descriptors
+from tailrace_rpc.host.process import Child
+from tailrace_rpc.host.silence import Silence
 from tailrace_rpc.internal.v1.processes_pb2 import WorkerLaunch, WorkerListening
-from tailrace_rpc.keys import Key, StrPath
-from tailrace_rpc.process import Child
-from tailrace_rpc.silence import Silence
 from tailrace_rpc.v1.control_pb2 import (
     WORKER_STATE_EMPTY,
     WORKER_STATE_LOADING,

@@ -16,9 +16,9 @@ from tailrace._monitor import LogReader
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
 from tailrace._proxy import Proxy
 from tailrace._results import RequestOutput
+from tailrace_rpc.auth.keys import Key, StrPath, load_key
+from tailrace_rpc.datapath.ledger import RequestState
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.keys import Key, StrPath, load_key
-from tailrace_rpc.ledger import RequestState
 from tailrace_rpc.v1.telemetry_pb2 import Cursor
 
 EachParams = SamplingParams | Sequence[SamplingParams | None] | None

@@ -8,11 +8,11 @@ from typing import Any
 
 import grpc
 
-from tailrace_rpc import methods
-from tailrace_rpc.channel import CALL_SECONDS, Channel
-from tailrace_rpc.ledger import Ledger, RequestState
-from tailrace_rpc.link import Link
-from tailrace_rpc.pipes import FRAME_VERSION, AttachmentKeys, Receiver, new_context
+from tailrace_rpc.control import methods
+from tailrace_rpc.control.channel import CALL_SECONDS, Channel
+from tailrace_rpc.datapath.client import Link
+from tailrace_rpc.datapath.ledger import Ledger, RequestState
+from tailrace_rpc.datapath.pipes import FRAME_VERSION, AttachmentKeys, Receiver, new_context
 from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1.control_pb2 import AbortRequest, Attached, DataPathOffer
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest

@@ -7,9 +7,9 @@ from grpc import StatusCode
 
 from tailrace._feeds import Entry, EventFeed, StatsFeed, as_dict
 from tailrace._launch import reach
-from tailrace_rpc.channel import Channel
+from tailrace_rpc.auth.keys import StrPath, load_key
+from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.keys import StrPath, load_key
 from tailrace_rpc.v1.telemetry_pb2 import Cursor, FetchStatsRequest
 
 

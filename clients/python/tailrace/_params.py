@@ -7,8 +7,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
+from tailrace_rpc.auth.keys import StrPath
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.keys import StrPath
 from tailrace_rpc.v1 import inference_pb2
 
 _NO_LIMIT = 2**31 - 1

@@ -13,13 +13,13 @@ from grpc import StatusCode
 
 from tailrace._local import LocalTransport
 from tailrace._remote import RemoteTransport
-from tailrace_rpc import methods
-from tailrace_rpc.channel import CALL_SECONDS, Channel, Stream
+from tailrace_rpc.control import methods
+from tailrace_rpc.control.channel import CALL_SECONDS, Channel, Stream
+from tailrace_rpc.datapath.ledger import Ledger, RequestState
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.ledger import Ledger, RequestState
+from tailrace_rpc.host.process import Child
+from tailrace_rpc.host.silence import Silence
 from tailrace_rpc.limits import heartbeat_period
-from tailrace_rpc.process import Child
-from tailrace_rpc.silence import Silence
 from tailrace_rpc.v1.control_pb2 import (
     AbortRequest,
     Attached,

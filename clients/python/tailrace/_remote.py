@@ -11,11 +11,11 @@ from typing import Any
 import grpc
 from grpc import StatusCode
 
-from tailrace_rpc import methods
-from tailrace_rpc.aio import shared_loop
-from tailrace_rpc.channel import FROM_WORKER, Channel
+from tailrace_rpc.control import methods
+from tailrace_rpc.control.aio import shared_loop
+from tailrace_rpc.control.channel import FROM_WORKER, Channel
+from tailrace_rpc.datapath.ledger import Ledger, Matrix, RequestState
 from tailrace_rpc.errors import RequestError, describe
-from tailrace_rpc.ledger import Ledger, Matrix, RequestState
 from tailrace_rpc.limits import INDEX_BITS
 from tailrace_rpc.logprobs import message_bytes
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest, GenerateResponse, LogitsShape

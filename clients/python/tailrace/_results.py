@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tailrace._params import DisaggregatedParams
-from tailrace_rpc.ledger import Ledger, Matrix, RequestState, Track, Waiter
+from tailrace_rpc.datapath.ledger import Ledger, Matrix, RequestState, Track, Waiter
 from tailrace_rpc.logprobs import Logprob, LogprobRows
 from tailrace_rpc.v1.inference_pb2 import Finish
 from tailrace_rpc.wire import FINISH_REASONS, stop_reason, unpack_result

@@ -1,7 +1,7 @@
 """A rank that rank 0 has started."""
 
 from tailrace_executor.memory import lasting_objects
-from tailrace_rpc.process import Parent
+from tailrace_rpc.host.process import Parent
 
 
 def main() -> None:

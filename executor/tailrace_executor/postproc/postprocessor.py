@@ -10,10 +10,10 @@ import zmq
 
 from tailrace_executor.postproc.custom import Toolkit
 from tailrace_executor.postproc.text import TextStage
+from tailrace_rpc.datapath.pipes import Sender
 from tailrace_rpc.internal.v1.frames_pb2 import ResultFrame
 from tailrace_rpc.internal.v1.processes_pb2 import Delivery, DeliveryReport, Order
 from tailrace_rpc.limits import MAX_FRAME_BYTES
-from tailrace_rpc.pipes import Sender
 from tailrace_rpc.trace import Tracer
 
 _REPORT_UNREAD_BYTES = 1 << 18  # A client that reads acknowledges well before this.

@@ -8,11 +8,11 @@ from tokenizers import Tokenizer
 
 from tailrace_executor.postproc.custom import Toolkit
 from tailrace_executor.postproc.postprocessor import Postprocessor
+from tailrace_rpc.datapath.pipes import Receiver, Sender, new_context
 from tailrace_rpc.errors import describe
+from tailrace_rpc.host.process import Parent
 from tailrace_rpc.internal.v1 import processes_pb2 as pb
 from tailrace_rpc.limits import PAGE_BYTES
-from tailrace_rpc.pipes import Receiver, Sender, new_context
-from tailrace_rpc.process import Parent
 from tailrace_rpc.trace import Tracer
 
 _FUSED_BYTES = PAGE_BYTES // 16

@@ -8,7 +8,7 @@ from torch.distributed import Store
 
 from tailrace_executor.network import gloo_group
 from tailrace_executor.transfer.link import Backend, Exchange, Greeting, pieces
-from tailrace_executor.transfer.pool import Bytes
+from tailrace_executor.transfer.memory_pool import Bytes
 
 
 class _Greetings(Store):

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from tailrace_executor.imports import import_object
 from tailrace_executor.network import interface_of
-from tailrace_executor.transfer.pool import Bytes, Pool
+from tailrace_executor.transfer.memory_pool import Bytes, Pool
 
 Greeting = dict[str, bytes]
 Exchange = Callable[[Greeting], Greeting]  # Gives ours to the other side, and returns theirs.

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from grpc import StatusCode
 
 from tailrace_executor.transfer.link import IDLE_SECONDS, Backend, Greeting, Link
-from tailrace_executor.transfer.pool import Bytes
-from tailrace_rpc import methods
-from tailrace_rpc.channel import Channel
+from tailrace_executor.transfer.memory_pool import Bytes
+from tailrace_rpc.auth.keys import Key, StrPath
+from tailrace_rpc.control import methods
+from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.errors import RequestError, TailraceError, describe
-from tailrace_rpc.keys import Key, StrPath
 from tailrace_rpc.v1 import transfer_pb2 as pb
 
 T = TypeVar("T")

@@ -15,16 +15,16 @@ from grpc_health.v1 import health
 
 from tailrace_executor.memory import available_memory
 from tailrace_executor.transfer.link import Backend
+from tailrace_executor.transfer.memory_pool import Bytes, Pool
 from tailrace_executor.transfer.peers import Peers
-from tailrace_executor.transfer.pool import Bytes, Pool
 from tailrace_executor.transfer.service import TransferService
-from tailrace_rpc import methods
-from tailrace_rpc.addresses import join_address
-from tailrace_rpc.aio import shared_loop
+from tailrace_rpc.auth.keys import Key, StrPath, load_key
+from tailrace_rpc.auth.signing import Verifier
+from tailrace_rpc.control import methods
+from tailrace_rpc.control.aio import shared_loop
+from tailrace_rpc.control.server import Handler, bind, make_server
 from tailrace_rpc.errors import RequestError, TailraceError
-from tailrace_rpc.keys import Key, StrPath, load_key
-from tailrace_rpc.server import Handler, bind, make_server
-from tailrace_rpc.signing import Verifier
+from tailrace_rpc.host.addresses import join_address
 from tailrace_rpc.v1.control_pb2 import GetWorkerInfoResponse, WorkerInfo
 from tailrace_rpc.v1.transfer_pb2 import MoveRequest
 

@@ -13,7 +13,7 @@ from typing import NamedTuple, Protocol
 from grpc import StatusCode
 
 from tailrace_executor.transfer.link import IDLE_SECONDS, Backend, Greeting, Link
-from tailrace_executor.transfer.pool import Bytes
+from tailrace_executor.transfer.memory_pool import Bytes
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.v1 import transfer_pb2 as pb
 

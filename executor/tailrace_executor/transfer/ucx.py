@@ -16,7 +16,7 @@ from nixl_cu13._api import nixl_agent, nixl_agent_config
 
 from tailrace_executor.network import interface_of
 from tailrace_executor.transfer.link import Backend, Exchange, pieces
-from tailrace_executor.transfer.pool import Bytes
+from tailrace_executor.transfer.memory_pool import Bytes
 
 _BUSY_SECONDS = 0.1  # A piece that takes longer is waiting for the network, so polling pauses from then on.
 _POLLS_IN_A_ROW = 8

@@ -1,6 +1,6 @@
 """A worker owned by an `LLM`. Its key comes through the start-up socket, never through argv."""
 
-from tailrace_rpc.process import Parent
+from tailrace_rpc.host.process import Parent
 
 
 def main() -> None:
@@ -8,8 +8,8 @@ def main() -> None:
 
     from tailrace_executor.worker.app import Worker
     from tailrace_executor.worker.identity import Site
+    from tailrace_rpc.auth.keys import Key
     from tailrace_rpc.internal.v1.processes_pb2 import WorkerLaunch, WorkerListening
-    from tailrace_rpc.keys import Key
 
     # No keepalive: an owner that is paused in a debugger must find its worker there afterwards.
     worker = Worker(Site(Key.from_line(WorkerLaunch.FromString(parent.message).key)), keepalive=False)

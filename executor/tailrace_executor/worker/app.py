@@ -16,11 +16,11 @@ from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.services.control import ControlService
 from tailrace_executor.worker.services.inference import InferenceService
 from tailrace_executor.worker.services.telemetry import TelemetryService
-from tailrace_rpc import methods
-from tailrace_rpc.descriptors import raise_descriptor_limit
-from tailrace_rpc.keys import Key
-from tailrace_rpc.server import Handler, bind, make_health_server, make_server
-from tailrace_rpc.signing import Verifier
+from tailrace_rpc.auth.keys import Key
+from tailrace_rpc.auth.signing import Verifier
+from tailrace_rpc.control import methods
+from tailrace_rpc.control.server import Handler, bind, make_health_server, make_server
+from tailrace_rpc.host.descriptors import raise_descriptor_limit
 from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
 
 T = TypeVar("T")

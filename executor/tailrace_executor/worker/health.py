@@ -6,8 +6,8 @@ import logging
 from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
+from tailrace_rpc.host.silence import Silence
 from tailrace_rpc.limits import heartbeat_period
-from tailrace_rpc.silence import Silence
 
 logger = logging.getLogger("tailrace.worker")
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tailrace_executor.engine.parallel.launcher import Launch
-from tailrace_rpc.keys import Key
+from tailrace_rpc.auth.keys import Key
 
 
 @dataclass

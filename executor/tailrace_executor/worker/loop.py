@@ -24,11 +24,11 @@ from tailrace_executor.worker.results.delivery import Post
 from tailrace_executor.worker.telemetry.logs import KvEventLog
 from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_executor.worker.telemetry.timeline import Timeline
+from tailrace_rpc.datapath.pipes import new_context
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.frames_pb2 import RequestFrame
 from tailrace_rpc.internal.v1.processes_pb2 import DeliveryReport
 from tailrace_rpc.limits import MAX_WAIT_SECONDS
-from tailrace_rpc.pipes import new_context
 
 logger = logging.getLogger("tailrace.worker")
 

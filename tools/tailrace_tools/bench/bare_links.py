@@ -13,7 +13,7 @@ from torch import Tensor
 from tailrace_executor.network import gloo_group
 from tailrace_executor.transfer import DataPlane
 from tailrace_rpc.errors import TailraceError
-from tailrace_rpc.process import Child, Parent
+from tailrace_rpc.host.process import Child, Parent
 
 
 def pattern(size: int) -> Tensor:

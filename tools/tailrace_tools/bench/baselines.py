@@ -20,7 +20,7 @@ from typing import Any
 import torch
 import zmq
 
-from tailrace_rpc.process import Child, Parent
+from tailrace_rpc.host.process import Child, Parent
 from tailrace_tools.bench.handover import seconds_since_stamp, stamped_logits
 from tailrace_tools.bench.null_engine import VOCAB_SIZE
 

@@ -13,7 +13,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from tailrace_rpc.keys import Key, write_key
+from tailrace_rpc.auth.keys import Key, write_key
 
 K = TypeVar("K")
 

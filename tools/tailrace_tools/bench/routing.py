@@ -14,8 +14,8 @@ import grpc
 
 from tailrace import LLM, KvCacheConfig
 from tailrace.v1 import inference_pb2, inference_pb2_grpc
-from tailrace_rpc.keys import load_key
-from tailrace_rpc.signing import make_token
+from tailrace_rpc.auth.keys import load_key
+from tailrace_rpc.auth.signing import make_token
 from tailrace_tools.bench.measure import print_table, scratch_key
 from tailrace_tools.datasets.synthetic import make_rows
 

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from tailrace import LLM
-from tailrace_rpc import methods
+from tailrace_rpc.control import methods
 from tailrace_rpc.v1.control_pb2 import ResetPrefixCacheRequest
 from tailrace_tools.bench.measure import print_table, ratio, time_in_turns, verdict
 from tailrace_tools.options import DEFAULT_MODEL

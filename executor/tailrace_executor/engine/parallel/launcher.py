@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tailrace_rpc.addresses import is_loopback
 from tailrace_rpc.errors import LoadError
+from tailrace_rpc.host.addresses import is_loopback
 
 # Rank, size, rank on this host, ranks on this host. One launcher may run under another, so the innermost is first.
 _VARIABLES = [

@@ -13,8 +13,8 @@ from tailrace_executor.engine.parallel.group import MEET_SECONDS, Group, Place
 from tailrace_executor.engine.parallel.launcher import Launch
 from tailrace_executor.network import address_towards
 from tailrace_rpc.errors import LoadError, describe
+from tailrace_rpc.host.process import Child
 from tailrace_rpc.internal.v1.processes_pb2 import RankLaunch
-from tailrace_rpc.process import Child
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 _LOOPBACK = "127.0.0.1"

@@ -12,8 +12,8 @@ from grpc import StatusCode
 from tailrace_executor.engine import BlockMover
 from tailrace_executor.memory import available_memory
 from tailrace_executor.transfer.link import Backend
+from tailrace_executor.transfer.memory_pool import Bytes, Pool
 from tailrace_executor.transfer.peers import Peer, Peers
-from tailrace_executor.transfer.pool import Bytes, Pool
 from tailrace_executor.transfer.service import TransferService
 from tailrace_executor.worker.disaggregation.leases import Leases
 from tailrace_executor.worker.disaggregation.tickets import Tickets
@@ -21,9 +21,9 @@ from tailrace_executor.worker.identity import Site
 from tailrace_executor.worker.loader import Loaded
 from tailrace_executor.worker.loop_calls import Mailbox
 from tailrace_executor.worker.telemetry.stats import Stats
-from tailrace_rpc.addresses import is_loopback, is_wildcard, join_address
-from tailrace_rpc.channel import tls_credentials
+from tailrace_rpc.control.channel import tls_credentials
 from tailrace_rpc.errors import LoadError, RequestError, describe
+from tailrace_rpc.host.addresses import is_loopback, is_wildcard, join_address
 from tailrace_rpc.internal.v1.ticket_pb2 import Ticket
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.transfer_pb2 import MoveRequest

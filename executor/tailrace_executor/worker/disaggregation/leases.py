@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from grpc import StatusCode
 
 from tailrace_executor.engine import BlockMover
-from tailrace_executor.transfer.pool import Bytes, Pool
+from tailrace_executor.transfer.memory_pool import Bytes, Pool
 from tailrace_executor.worker.loader import Loaded
 from tailrace_executor.worker.loop_calls import Mailbox
 from tailrace_executor.worker.telemetry.stats import Stats

@@ -8,10 +8,10 @@ from array import array
 from grpc import StatusCode
 
 from tailrace_executor.worker.loader import Loaded
+from tailrace_rpc.auth.keys import Key, hkdf
+from tailrace_rpc.auth.signing import CALL_WINDOW_SECONDS
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.ticket_pb2 import Ticket
-from tailrace_rpc.keys import Key, hkdf
-from tailrace_rpc.signing import CALL_WINDOW_SECONDS
 
 _MAC_BYTES = 32
 

@@ -9,13 +9,13 @@ import zmq
 
 from tailrace_executor.engine import LogitsRows
 from tailrace_executor.worker.requests.planning import Plan
-from tailrace_rpc.descriptors import check_descriptors
+from tailrace_rpc.auth.keys import Key
+from tailrace_rpc.datapath.pipes import AttachmentKeys, Receiver
+from tailrace_rpc.host.descriptors import check_descriptors
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Region
 from tailrace_rpc.internal.v1.processes_pb2 import Order
-from tailrace_rpc.keys import Key
 from tailrace_rpc.limits import INDEX_BITS, ITEM_BYTES, REQUEST_BITS
 from tailrace_rpc.logprobs import row_type
-from tailrace_rpc.pipes import AttachmentKeys, Receiver
 from tailrace_shm import ArenaWriter
 
 # The engine's sequence id is the client's number shifted left by this much, plus the output id.

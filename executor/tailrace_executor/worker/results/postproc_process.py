@@ -14,13 +14,13 @@ from functools import partial
 import zmq
 
 from tailrace_executor.worker.loop_calls import Mailbox
-from tailrace_rpc.descriptors import check_descriptors
+from tailrace_rpc.datapath.pipes import Receiver, Sender
 from tailrace_rpc.errors import LoadError, TailraceError, describe
+from tailrace_rpc.host.descriptors import check_descriptors
+from tailrace_rpc.host.process import Child
+from tailrace_rpc.host.silence import Silence
 from tailrace_rpc.internal.v1.processes_pb2 import Order, PostprocessorLaunch, PostprocessorReport, PostprocessorStarted
 from tailrace_rpc.limits import heartbeat_period
-from tailrace_rpc.pipes import Receiver, Sender
-from tailrace_rpc.process import Child
-from tailrace_rpc.silence import Silence
 
 logger = logging.getLogger("tailrace.worker")
 

@@ -9,11 +9,11 @@ from grpc import StatusCode
 
 from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.requests.attachment import Attachment
+from tailrace_rpc.auth.keys import Key
+from tailrace_rpc.control.server import caller
+from tailrace_rpc.datapath.pipes import FRAME_VERSION, is_address
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.keys import Key
 from tailrace_rpc.limits import heartbeat_period
-from tailrace_rpc.pipes import FRAME_VERSION, is_address
-from tailrace_rpc.server import caller
 from tailrace_rpc.v1 import control_pb2 as pb
 from tailrace_shm import offer_descriptor
 

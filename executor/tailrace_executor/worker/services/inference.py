@@ -12,14 +12,14 @@ from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.requests.adapter_names import find_adapter
 from tailrace_executor.worker.requests.attachment import Attachment
 from tailrace_executor.worker.services.responses import Responder
-from tailrace_rpc.descriptors import check_descriptors
+from tailrace_rpc.auth.keys import Key
+from tailrace_rpc.control.server import caller
+from tailrace_rpc.datapath.client import Link
+from tailrace_rpc.datapath.ledger import Ledger, RequestState
+from tailrace_rpc.datapath.pipes import Receiver
 from tailrace_rpc.errors import EngineDeadError, RequestError
-from tailrace_rpc.keys import Key
-from tailrace_rpc.ledger import Ledger, RequestState
+from tailrace_rpc.host.descriptors import check_descriptors
 from tailrace_rpc.limits import heartbeat_period
-from tailrace_rpc.link import Link
-from tailrace_rpc.pipes import Receiver
-from tailrace_rpc.server import caller
 from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1 import inference_pb2 as pb
 from tailrace_rpc.wire import check_request_size

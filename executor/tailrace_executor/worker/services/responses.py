@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tailrace_rpc.ledger import Ledger, Matrix, RequestState, Track
+from tailrace_rpc.datapath.ledger import Ledger, Matrix, RequestState, Track
 from tailrace_rpc.limits import PAGE_BYTES
 from tailrace_rpc.logprobs import to_message
 from tailrace_rpc.v1 import inference_pb2 as pb

@@ -17,8 +17,8 @@ import msgpack
 import zmq
 
 from tailrace_executor.worker.telemetry.logs import KvEventLog
-from tailrace_rpc.addresses import is_loopback
 from tailrace_rpc.errors import LoadError
+from tailrace_rpc.host.addresses import is_loopback
 from tailrace_rpc.v1.control_pb2 import WorkerConfig, WorkerInfo
 from tailrace_rpc.v1.telemetry_pb2 import KvCacheEvent
 

@@ -16,11 +16,11 @@ from google.protobuf.message import DecodeError, Message
 from grpc_health.v1 import health, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from tailrace_rpc.channel import FROM_WORKER, KEEPALIVE
+from tailrace_rpc.auth.signing import Grant, Verifier
+from tailrace_rpc.control.channel import FROM_WORKER, KEEPALIVE
+from tailrace_rpc.control.methods import SERVICES, Method
 from tailrace_rpc.errors import EngineDeadError, RequestError, TailraceError, describe
 from tailrace_rpc.limits import MAX_REQUEST_BYTES
-from tailrace_rpc.methods import SERVICES, Method
-from tailrace_rpc.signing import Grant, Verifier
 
 logger = logging.getLogger("tailrace.server")
 

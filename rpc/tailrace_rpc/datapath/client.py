@@ -10,11 +10,11 @@ from typing import Protocol
 import zmq
 from grpc import StatusCode
 
+from tailrace_rpc.datapath.ledger import ErrorFactory, Ledger, Matrix, Memory, RequestState
+from tailrace_rpc.datapath.pipes import AttachmentKeys, Receiver, Sender
 from tailrace_rpc.errors import STATUS_BY_NUMBER, RequestError, describe
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Failure, Region, RequestFrame, ResultFrame
-from tailrace_rpc.ledger import ErrorFactory, Ledger, Matrix, Memory, RequestState
 from tailrace_rpc.limits import PAGE_BYTES
-from tailrace_rpc.pipes import AttachmentKeys, Receiver, Sender
 from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 

@@ -8,11 +8,11 @@ from typing import Any, Generic
 
 import grpc
 
-from tailrace_rpc import methods
+from tailrace_rpc.auth.keys import Key, StrPath
+from tailrace_rpc.auth.signing import TOKEN_SECONDS, make_token, sign_call
+from tailrace_rpc.control import methods
+from tailrace_rpc.control.methods import In, Method, Out
 from tailrace_rpc.errors import RequestError, TailraceError
-from tailrace_rpc.keys import Key, StrPath
-from tailrace_rpc.methods import In, Method, Out
-from tailrace_rpc.signing import TOKEN_SECONDS, make_token, sign_call
 from tailrace_rpc.v1.control_pb2 import GetWorkerInfoRequest, WorkerInfo
 
 CALL_SECONDS = 30.0

@@ -10,8 +10,8 @@ from itertools import combinations
 
 from grpc import StatusCode
 
+from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.keys import Key
 
 TOKEN_SECONDS = 600
 CALL_WINDOW_SECONDS = 60

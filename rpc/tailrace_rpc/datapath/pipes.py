@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import zmq
 
-from tailrace_rpc.keys import Key, hkdf
+from tailrace_rpc.auth.keys import Key, hkdf
 from tailrace_rpc.limits import MAX_FRAME_BYTES
 
 FRAME_VERSION = 1

@@ -1,0 +1,1 @@
+"""Keys, and the HMAC credentials that every gRPC call carries."""
