@@ -16,7 +16,7 @@ import psutil
 from tailrace.v1.telemetry_pb2 import FetchStatsRequest
 
 from tailrace import LLM
-from tailrace._feeds import as_dict
+from tailrace._telemetry.feeds import as_dict
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

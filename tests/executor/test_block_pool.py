@@ -7,7 +7,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from tailrace._feeds import event_as_dict
+from tailrace._telemetry.feeds import event_as_dict
 from tailrace_executor.engine.scheduling import block_pool
 from tailrace_executor.engine.scheduling.block_pool import BlockPool, BlockTable
 from tests.helpers import ROOT, CacheCopy

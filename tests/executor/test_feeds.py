@@ -13,7 +13,7 @@ import zmq
 from grpc import StatusCode
 
 from tailrace import LLM, LoadError, Monitor, RequestError, SamplingParams
-from tailrace._feeds import event_as_dict
+from tailrace._telemetry.feeds import event_as_dict
 from tailrace_rpc.auth.keys import load_key
 from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.control.methods import FETCH_KV_CACHE_EVENTS, FETCH_STATS, WATCH_KV_CACHE_EVENTS, WATCH_STATS

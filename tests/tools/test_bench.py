@@ -14,8 +14,8 @@ import zmq
 from matplotlib.image import imread
 
 from tailrace import Monitor
-from tailrace_tools.bench.load import Run, Timing, measure, poisson_arrivals
-from tailrace_tools.bench.report import build_report, percentiles
+from tailrace_tools.bench.serving.load import Run, Timing, measure, poisson_arrivals
+from tailrace_tools.bench.serving.report import build_report, percentiles
 from tailrace_tools.datasets.rows import Row
 from tests.engines import REFUSE
 from tests.helpers import FOREVER, ROOT, SMOL, TAILRACE, scripted_llm, wait_until

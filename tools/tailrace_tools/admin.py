@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from tailrace._launch import init_worker
+from tailrace._connection.launch import init_worker
 from tailrace_rpc.auth.keys import Key, load_key, parse_scopes, write_key
 from tailrace_rpc.auth.signing import TOKEN_SECONDS, make_token
 from tailrace_rpc.control import methods

@@ -6,16 +6,16 @@ import click
 
 from tailrace import TailraceError
 from tailrace_tools import admin
-from tailrace_tools.bench.adapters import adapters
-from tailrace_tools.bench.compare import compare
-from tailrace_tools.bench.distill import distill
-from tailrace_tools.bench.postprocess import postprocess
-from tailrace_tools.bench.routing import routing
-from tailrace_tools.bench.scoring import scoring
-from tailrace_tools.bench.throughput import latency, throughput
-from tailrace_tools.bench.transfer import transfer
-from tailrace_tools.bench.transport import transport
-from tailrace_tools.bench.watchers import watchers
+from tailrace_tools.bench.datapath.postprocess import postprocess
+from tailrace_tools.bench.datapath.transfer import transfer
+from tailrace_tools.bench.datapath.transport import transport
+from tailrace_tools.bench.jobs.adapters import adapters
+from tailrace_tools.bench.jobs.distill import distill
+from tailrace_tools.bench.jobs.scoring import scoring
+from tailrace_tools.bench.peers.compare import compare
+from tailrace_tools.bench.serving.routing import routing
+from tailrace_tools.bench.serving.throughput import latency, throughput
+from tailrace_tools.bench.serving.watchers import watchers
 from tailrace_tools.datasets.synthetic import dataset
 from tailrace_tools.generate import generate
 from tailrace_tools.serve import serve

@@ -4,9 +4,9 @@ from tailrace._batch import BatchError
 from tailrace._config import KvCacheConfig, LoraConfig
 from tailrace._info import WorkerInfo
 from tailrace._llm import LLM
-from tailrace._monitor import Monitor
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
 from tailrace._results import CompletionOutput, LogprobTensors, RequestOutput
+from tailrace._telemetry.monitor import Monitor
 from tailrace_rpc import VERSION as __version__
 from tailrace_rpc.errors import EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError
 from tailrace_rpc.logprobs import Logprob

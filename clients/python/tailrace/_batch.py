@@ -9,8 +9,8 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from tailrace._connection.proxy import Proxy
 from tailrace._inputs import Options, build_request
-from tailrace._proxy import Proxy
 from tailrace._results import RequestOutput
 from tailrace_rpc.datapath.ledger import RequestState
 from tailrace_rpc.errors import RequestError

@@ -9,13 +9,13 @@ from typing import Any, Literal, Self, cast, overload
 
 from tailrace._batch import BatchError, run_rows, stream_rows
 from tailrace._config import KvCacheConfig, LoraConfig, worker_config
+from tailrace._connection.launch import launch, reach
+from tailrace._connection.proxy import Proxy
 from tailrace._info import WorkerInfo, describe_worker
 from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs
-from tailrace._launch import launch, reach
-from tailrace._monitor import LogReader
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
-from tailrace._proxy import Proxy
 from tailrace._results import RequestOutput
+from tailrace._telemetry.monitor import LogReader
 from tailrace_rpc.auth.keys import Key, StrPath, load_key
 from tailrace_rpc.datapath.ledger import RequestState
 from tailrace_rpc.errors import RequestError

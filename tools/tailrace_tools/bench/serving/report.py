@@ -5,8 +5,8 @@ from statistics import fmean
 from typing import Any
 
 from tailrace import WorkerInfo
-from tailrace_tools.bench.load import Run, Timing
 from tailrace_tools.bench.measure import print_table
+from tailrace_tools.bench.serving.load import Run, Timing
 
 Report = dict[str, Any]
 

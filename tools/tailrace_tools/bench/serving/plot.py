@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from tailrace_tools.bench.iterations import Step
-from tailrace_tools.bench.load import Run
-from tailrace_tools.bench.report import Report
+from tailrace_tools.bench.serving.iterations import Step
+from tailrace_tools.bench.serving.load import Run
+from tailrace_tools.bench.serving.report import Report
 
 _LATENCIES = {"ttft_ms": "Time to first token", "tpot_ms": "Time per output token", "latency_ms": "Request latency"}
 

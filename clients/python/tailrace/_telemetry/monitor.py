@@ -5,8 +5,8 @@ from typing import Self
 
 from grpc import StatusCode
 
-from tailrace._feeds import Entry, EventFeed, StatsFeed, as_dict
-from tailrace._launch import reach
+from tailrace._connection.launch import reach
+from tailrace._telemetry.feeds import Entry, EventFeed, StatsFeed, as_dict
 from tailrace_rpc.auth.keys import StrPath, load_key
 from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.errors import RequestError

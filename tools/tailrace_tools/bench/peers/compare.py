@@ -110,7 +110,7 @@ def compare(
     `logits` is Tailrace returning generation logits, and `in-process` its engine with no worker.
     """
     from tailrace_executor.engine.model.checkpoint import Checkpoint, Tokenizer
-    from tailrace_tools.bench.hardware import describe_limit
+    from tailrace_tools.bench.peers.hardware import describe_limit
 
     if gguf and not (llama_server := llama_server or shutil.which("llama-server")):
         raise click.UsageError("--gguf needs llama-server on PATH, or --llama-server")

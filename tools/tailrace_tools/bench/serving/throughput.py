@@ -11,9 +11,9 @@ from typing import Any
 import click
 
 from tailrace import LLM
-from tailrace_tools.bench.iterations import Step, follow_iterations, is_zmq_address, open_log
-from tailrace_tools.bench.load import Run, measure, poisson_arrivals, trace_arrivals, warm_up
-from tailrace_tools.bench.report import Report, build_report, describe_request, print_report, print_sweep
+from tailrace_tools.bench.serving.iterations import Step, follow_iterations, is_zmq_address, open_log
+from tailrace_tools.bench.serving.load import Run, measure, poisson_arrivals, trace_arrivals, warm_up
+from tailrace_tools.bench.serving.report import Report, build_report, describe_request, print_report, print_sweep
 from tailrace_tools.datasets.rows import Row, read_rows
 from tailrace_tools.datasets.synthetic import make_rows
 from tailrace_tools.driver import check_outputs, conclude, on_interrupt
@@ -177,7 +177,7 @@ def _save(
         return lambda path: path.write_text(json.dumps(whole, indent=indent) + "\n")
 
     def draw(path: Path) -> None:
-        from tailrace_tools.bench.plot import plot  # matplotlib takes a second to import.
+        from tailrace_tools.bench.serving.plot import plot  # matplotlib takes a second to import.
 
         plot(path, runs, reports, steps)
 

@@ -14,7 +14,7 @@ from tailrace_tools.bench.measure import cpu_seconds, print_table, seconds, verd
 from tailrace_tools.bench.null_engine import VOCAB_SIZE
 
 if TYPE_CHECKING:
-    from tailrace_tools.bench.baselines import Baselines
+    from tailrace_tools.bench.datapath.baselines import Baselines
 
 _ROWS = (32, 512)  # 6 MiB and 96 MiB.
 _REQUESTS, _STEPS = 256, 256
@@ -27,8 +27,8 @@ _LOGITS = SamplingParams(max_tokens=1, detokenize=False, return_context_logits=T
 @click.option("--rounds", type=click.IntRange(1), default=7, show_default=True, help="Turns for each contender.")
 def transport(rounds: int) -> None:
     """Time logits and tokens between two processes, beside plain baselines."""
-    from tailrace_tools.bench.baselines import start_baselines
-    from tailrace_tools.bench.handover import HANDOVER_ENGINE
+    from tailrace_tools.bench.datapath.baselines import start_baselines
+    from tailrace_tools.bench.datapath.handover import HANDOVER_ENGINE
 
     with start_baselines() as baselines, LLM("none", engine=HANDOVER_ENGINE, skip_tokenizer_init=True) as llm:
         _compare_logits(llm, baselines, rounds)
@@ -49,7 +49,7 @@ def _rested_medians(contenders: Mapping[str, Callable[[], float]], rounds: int, 
 
 
 def _hand_over(llm: LLM, rows: int, keep: list[RequestOutput] | None = None) -> float:
-    from tailrace_tools.bench.handover import seconds_since_stamp
+    from tailrace_tools.bench.datapath.handover import seconds_since_stamp
 
     output = llm.generate([1] * rows, _LOGITS)
     logits = output.context_logits

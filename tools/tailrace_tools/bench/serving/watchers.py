@@ -16,8 +16,8 @@ from tailrace_rpc.auth.keys import load_key
 from tailrace_rpc.control import methods
 from tailrace_rpc.control.channel import Channel, Stream
 from tailrace_rpc.errors import RequestError
-from tailrace_tools.bench.load import warm_up
 from tailrace_tools.bench.measure import print_table, ratio, scratch_key, seconds, take_turns, verdict
+from tailrace_tools.bench.serving.load import warm_up
 from tailrace_tools.datasets.rows import read_rows
 from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH
 

@@ -21,7 +21,7 @@ import torch
 import zmq
 
 from tailrace_rpc.host.process import Child, Parent
-from tailrace_tools.bench.handover import seconds_since_stamp, stamped_logits
+from tailrace_tools.bench.datapath.handover import seconds_since_stamp, stamped_logits
 from tailrace_tools.bench.null_engine import VOCAB_SIZE
 
 
@@ -94,7 +94,7 @@ def start_baselines() -> Iterator[Baselines]:
 
 def _produce(socket: zmq.Socket[bytes]) -> None:
     # Pickle must find the class under the name that the consumer knows, not under __main__.
-    from tailrace_tools.bench.baselines import Response
+    from tailrace_tools.bench.datapath.baselines import Response
 
     warm: dict[int, torch.Tensor] = {}
     while True:

@@ -11,8 +11,8 @@ from typing import Protocol
 
 from grpc import StatusCode
 
-from tailrace._local import LocalTransport
-from tailrace._remote import RemoteTransport
+from tailrace._connection.local import LocalTransport
+from tailrace._connection.remote import RemoteTransport
 from tailrace_rpc.control import methods
 from tailrace_rpc.control.channel import CALL_SECONDS, Channel, Stream
 from tailrace_rpc.datapath.ledger import Ledger, RequestState

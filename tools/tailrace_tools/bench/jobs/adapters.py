@@ -11,8 +11,8 @@ import click
 
 from tailrace import LLM, LoRARequest, SamplingParams
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
-from tailrace_tools.bench.load import warm_up
 from tailrace_tools.bench.measure import print_table, ratio, time_in_turns, verdict
+from tailrace_tools.bench.serving.load import warm_up
 from tailrace_tools.datasets.rows import read_rows
 from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH
 

@@ -41,7 +41,7 @@ def _tensors(backend: str, key_file: Path, mib: tuple[int, ...], rounds: int) ->
     import torch
 
     from tailrace_executor.transfer import DataPlane
-    from tailrace_tools.bench.bare_links import Bare, pattern, start_peer
+    from tailrace_tools.bench.datapath.bare_links import Bare, pattern, start_peer
 
     sizes, lines = [each << 20 for each in mib], []
     memory = torch.zeros(max(sizes), dtype=torch.uint8)

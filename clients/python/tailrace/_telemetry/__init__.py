@@ -1,0 +1,1 @@
+"""Reading a worker's stats and KV-cache events."""

@@ -1,0 +1,1 @@
+"""Benchmarks of moving tokens, logits and tensors between processes."""

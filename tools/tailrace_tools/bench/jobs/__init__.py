@@ -1,0 +1,1 @@
+"""Benchmarks of whole jobs: distillation, scoring, and serving LoRA adapters."""

@@ -1,0 +1,1 @@
+"""Tailrace against other engines, and against what the hardware allows."""
