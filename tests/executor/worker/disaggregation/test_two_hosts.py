@@ -99,7 +99,7 @@ def in_own_network(scenario, *arguments):
     prefix = [need_tool("unshare"), "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
     if (trial := subprocess.run([*prefix, "true"], capture_output=True, text=True)).returncode:
         pytest.skip(f"this host allows no namespaces: {trial.stderr.strip()}")
-    source = f"from tests.sdk.test_two_hosts import *\n{scenario.__name__}(*sys.argv[1:])\nprint('passed')"
+    source = f"from {__name__} import *\n{scenario.__name__}(*sys.argv[1:])\nprint('passed')"
     with script(source, *arguments, prefix=prefix) as process:
         assert process.stdout.readline() == "passed\n"
 

@@ -18,7 +18,7 @@ from tailrace_executor.engine.routes.kernels.library import Library, load, usabl
 from tailrace_executor.engine.routes.kernels.linear import PackedLinear
 from tailrace_executor.engine.routes.torch_attention import PagedAttention
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[4]
 
 
 @pytest.fixture(scope="module", params=[*usable_builds(), "sixteen lanes"])
@@ -129,8 +129,8 @@ TRITON_SCRIPT = """
 import sys
 from tailrace_executor.engine import runner
 from tailrace_executor.engine.routes.kernels.triton_attention import TritonAttention
-from tests.executor.test_kernels import compare_attention
-from tests.executor.test_models import make_engine
+from tests.executor.engine.routes.test_kernels import compare_attention
+from tests.executor.engine.model.test_models import make_engine
 
 for seed in range(12):
     compare_attention(TritonAttention, seed, sys.argv[1])

@@ -7,7 +7,7 @@ from tailrace.v1.telemetry_pb2 import SNAPSHOT_PART_END
 from tailrace._telemetry.feeds import event_as_dict
 from tailrace_executor.engine.scheduling.block_pool import BlockPool, wire_hash
 from tailrace_executor.worker.telemetry.logs import KvEventLog, Log
-from tests.executor.test_block_pool import run
+from tests.executor.engine.scheduling.test_block_pool import run
 from tests.helpers import CacheCopy
 
 

@@ -120,7 +120,7 @@ def test_a_hit_is_never_taken_on_64_bits(monkeypatch):
 
 def test_hashes_are_the_same_in_another_process():
     source = (
-        "from tests.executor.test_block_pool import *\n"
+        "from tests.executor.engine.scheduling.test_block_pool import *\n"
         "pool = BlockPool(4, 2); run(pool, [1, 2, 3, 4], 's'); print(pool.take_events())"
     )
     pool = BlockPool(4, 2)

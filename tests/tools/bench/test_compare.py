@@ -5,7 +5,7 @@ import re
 from tests.helpers import GPT2
 from tests.serving import tailrace
 from tests.tiny_models import save_tiny_model
-from tests.tools.test_bench import write_rows
+from tests.tools.bench.test_throughput import write_rows
 
 
 def test_every_contender_gives_the_same_outputs_and_a_ratio(tmp_path):
