@@ -17,7 +17,7 @@ from tailrace_executor.worker.identity import Site
 from tailrace_executor.worker.loader import load
 from tailrace_executor.worker.loop import Loop
 from tailrace_executor.worker.loop_calls import Mailbox
-from tailrace_executor.worker.requests.attachment import Attachment
+from tailrace_executor.worker.state.attachment import Attachment
 from tailrace_executor.worker.telemetry.timeline import Timeline
 from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.auth.signing import Verifier, make_token, sign_call

@@ -9,9 +9,8 @@ from dataclasses import dataclass
 
 import torch
 
-from tailrace_executor.engine import sizing
-from tailrace_executor.engine.kv_cache import KvCache, LayerShape
 from tailrace_executor.engine.model import checkpoint as hf
+from tailrace_executor.engine.model import sizing
 from tailrace_executor.engine.model.model_check import Probe, check_config, check_layers
 from tailrace_executor.engine.parallel import sharding
 from tailrace_executor.engine.parallel.group import Group, Place
@@ -19,6 +18,7 @@ from tailrace_executor.engine.routes.fused import FusedDecoder
 from tailrace_executor.engine.routes.kernels import library
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
 from tailrace_executor.engine.routes.kernels.linear import PackedLinear
+from tailrace_executor.engine.routes.kv_cache import KvCache, LayerShape
 from tailrace_executor.engine.routes.stock import MakeAttention, StockRoute
 from tailrace_executor.engine.routes.torch_attention import PagedAttention
 from tailrace_executor.memory import release_free_memory

@@ -9,7 +9,6 @@ from typing import ParamSpec, TypeVar
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine import sizing
 from tailrace_executor.engine.api import (
     EngineContext,
     EngineInfo,
@@ -17,11 +16,12 @@ from tailrace_executor.engine.api import (
     StepOutput,
     StepStats,
 )
-from tailrace_executor.engine.kv_cache import Adapted, Packed, Span
 from tailrace_executor.engine.lora.adapter_files import Base
 from tailrace_executor.engine.lora.adapters import Adapters
 from tailrace_executor.engine.model import checkpoint as hf
+from tailrace_executor.engine.model import sizing
 from tailrace_executor.engine.parallel import ranks
+from tailrace_executor.engine.routes.kv_cache import Adapted, Packed, Span
 from tailrace_executor.engine.runner import check_checkpoint, load_runner
 from tailrace_executor.engine.sampling.sampler import NO_TOKEN, SamplerState, sample
 from tailrace_executor.engine.sampling.scores import hand_out_context, hand_out_generation

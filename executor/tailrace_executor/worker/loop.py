@@ -17,10 +17,10 @@ from tailrace_executor.worker.health import Pulse
 from tailrace_executor.worker.identity import Site
 from tailrace_executor.worker.loader import Loaded
 from tailrace_executor.worker.loop_calls import Mailbox
-from tailrace_executor.worker.requests.attachment import Attachment
-from tailrace_executor.worker.requests.dispatcher import Dispatcher
+from tailrace_executor.worker.requests.intake import Dispatcher
 from tailrace_executor.worker.requests.planning import Intake
 from tailrace_executor.worker.results.delivery import Post
+from tailrace_executor.worker.state.attachment import Attachment
 from tailrace_executor.worker.telemetry.logs import KvEventLog
 from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_executor.worker.telemetry.timeline import Timeline

@@ -5,8 +5,8 @@ import random
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.kv_cache import Forward, KvCache, LayerShape, Packed, Span
 from tailrace_executor.engine.model.checkpoint import Checkpoint, Model
+from tailrace_executor.engine.routes.kv_cache import Forward, KvCache, LayerShape, Packed, Span
 from tailrace_rpc.errors import EngineDeadError, describe
 
 _PROBE_LENGTH = 12

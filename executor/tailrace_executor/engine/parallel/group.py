@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from tailrace_executor.engine.kv_cache import Packed, Span
+from tailrace_executor.engine.routes.kv_cache import Packed, Span
 from tailrace_executor.network import gloo_group
 from tailrace_rpc.errors import EngineDeadError, describe
 

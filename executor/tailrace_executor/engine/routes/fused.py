@@ -9,13 +9,13 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.kv_cache import Adapted, KvCache, LayerShape, Packed
 from tailrace_executor.engine.lora.adapter_files import Factors
 from tailrace_executor.engine.model.checkpoint import LlamaLayer, LlamaParts, Weights, llama_linear_names
 from tailrace_executor.engine.parallel.group import Group
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
 from tailrace_executor.engine.routes.kernels.library import Attention, Layer, Library, Step, Update, address
 from tailrace_executor.engine.routes.kernels.linear import PackedLinear
+from tailrace_executor.engine.routes.kv_cache import Adapted, KvCache, LayerShape, Packed
 
 _ADAPTED_ROWS = 24  # For one thread at a time.
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
-from tailrace_executor.engine.kv_cache import KvCache, Packed, Span
 from tailrace_executor.engine.lora.adapter_files import Factors
 from tailrace_executor.engine.model import checkpoint as hf
+from tailrace_executor.engine.routes.kv_cache import KvCache, Packed, Span
 
 MakeAttention = Callable[[KvCache, Sequence[Span], Callable[[], None]], hf.Attend]
 

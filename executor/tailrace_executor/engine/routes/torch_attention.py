@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.kv_cache import KvCache, Span, new_slots
+from tailrace_executor.engine.routes.kv_cache import KvCache, Span, new_slots
 
 _MAX_QUERIES = 256  # Of one sequence at a time, which bounds the size of the scores.
 _MAX_GATHERED = 8192  # Cached positions that a group of decoding sequences gathers at once.

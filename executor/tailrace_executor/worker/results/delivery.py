@@ -15,8 +15,8 @@ from tailrace_executor.postproc.custom import Toolkit
 from tailrace_executor.postproc.postprocessor import Postprocessor
 from tailrace_executor.worker.loader import Loaded
 from tailrace_executor.worker.loop_calls import Mailbox
-from tailrace_executor.worker.requests.attachment import Attachment, Outbox
 from tailrace_executor.worker.results.postproc_process import PoolLane
+from tailrace_executor.worker.state.attachment import Attachment, Outbox
 from tailrace_executor.worker.telemetry.timeline import Timeline
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.internal.v1.frames_pb2 import ResultFrame

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from grpc import StatusCode
 
 from tailrace_executor.engine import Engine, StepOutput
-from tailrace_executor.worker.requests.attachment import Request
+from tailrace_executor.worker.state.attachment import Request
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.limits import MAX_N
 

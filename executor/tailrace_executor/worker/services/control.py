@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, AsyncIterator
 from grpc import StatusCode
 
 from tailrace_executor.worker.lifecycle import Lifecycle
-from tailrace_executor.worker.requests.attachment import Attachment
+from tailrace_executor.worker.state.attachment import Attachment
 from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.control.server import caller
 from tailrace_rpc.datapath.pipes import FRAME_VERSION, is_address

@@ -10,8 +10,8 @@ from grpc import StatusCode
 from tailrace_executor.memory import format_bytes
 from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.requests.adapter_names import find_adapter
-from tailrace_executor.worker.requests.attachment import Attachment
 from tailrace_executor.worker.services.responses import Responder
+from tailrace_executor.worker.state.attachment import Attachment
 from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.control.server import caller
 from tailrace_rpc.datapath.client import Link

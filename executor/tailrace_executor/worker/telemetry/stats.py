@@ -7,7 +7,7 @@ from functools import cached_property
 
 from tailrace_executor.engine import StepOutput, StepStats
 from tailrace_executor.memory import resident_memory
-from tailrace_executor.worker.requests.attachment import CLIENT_SHIFT, OUTPUT_MASK
+from tailrace_executor.worker.state.attachment import CLIENT_SHIFT, OUTPUT_MASK
 from tailrace_executor.worker.telemetry.logs import Log
 from tailrace_rpc.limits import INDEX_BITS, MAX_N
 from tailrace_rpc.v1 import telemetry_pb2 as pb

@@ -12,10 +12,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace_executor.engine.kv_cache import KvCache, LayerShape, Span
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
 from tailrace_executor.engine.routes.kernels.library import Library, load, usable_builds
 from tailrace_executor.engine.routes.kernels.linear import PackedLinear
+from tailrace_executor.engine.routes.kv_cache import KvCache, LayerShape, Span
 from tailrace_executor.engine.routes.torch_attention import PagedAttention
 
 ROOT = Path(__file__).parents[4]

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.kv_cache import KvCache, Span, cut_into_runs
 from tailrace_executor.engine.routes.kernels.library import Attention, Batch, Library, address
+from tailrace_executor.engine.routes.kv_cache import KvCache, Span, cut_into_runs
 
 _RUN_TOKENS = 32  # Threads share the work run by run.
 

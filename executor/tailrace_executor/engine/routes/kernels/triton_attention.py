@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace_executor.engine.kv_cache import KvCache, Span, cut_into_runs, new_slots
+from tailrace_executor.engine.routes.kv_cache import KvCache, Span, cut_into_runs, new_slots
 
 _QUERIES = 32  # In one program: some tokens of a run, times the heads that share a key head.
 _KEYS = 32  # Scored at a time.

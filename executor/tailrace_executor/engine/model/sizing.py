@@ -2,9 +2,9 @@
 
 import torch
 
-from tailrace_executor.engine.kv_cache import LayerShape
 from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.parallel.group import Place
+from tailrace_executor.engine.routes.kv_cache import LayerShape
 from tailrace_executor.memory import available_memory, format_bytes
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig

@@ -14,10 +14,10 @@ from tailrace_executor.engine import SequenceRequest, StepOutput
 from tailrace_executor.memory import available_memory, format_bytes
 from tailrace_executor.worker.disaggregation.kv_transfer import Handoff
 from tailrace_executor.worker.loader import Loaded
-from tailrace_executor.worker.requests.attachment import CLIENT_SHIFT, OUTPUT_MASK, Attachment, Outbox, Request
 from tailrace_executor.worker.requests.planning import Intake
 from tailrace_executor.worker.results.delivery import Post
 from tailrace_executor.worker.results.step_check import fail_unanswered
+from tailrace_executor.worker.state.attachment import CLIENT_SHIFT, OUTPUT_MASK, Attachment, Outbox, Request
 from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, RequestFrame, Submission
