@@ -7,6 +7,10 @@
 
 #include "kernels.h"
 
+EXPORT_SIZE(Run);
+EXPORT_SIZE(Batch);
+EXPORT_SIZE(Attention);
+
 #define KEYS 48         // Scored at a time.
 #define LOWEST -3e38f   // Where the running maximum starts. It is finite, so that differences are no NaN.
 

@@ -31,6 +31,10 @@ typedef struct {
     int64_t adapted_count, layer;
 } Step;
 
+EXPORT_SIZE(Layer);
+EXPORT_SIZE(Adapted);
+EXPORT_SIZE(Step);
+
 static void normalize(const float *x, const float *weight, int64_t size, double epsilon, float *y) {
     float squares = 0;
 #pragma omp simd reduction(+ : squares)

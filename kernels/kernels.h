@@ -1,10 +1,12 @@
-// What the kernels share with each other and with Python, where `library.py` repeats each struct.
+// What the kernels share with each other and with Python, where `structs.py` mirrors each struct.
 // Matrices are float32, row after row. A `team_` function is called by every thread of an OpenMP team.
 #pragma once
 
 #include "vector.h"
 
 #define EXPORT __attribute__((visibility("default")))
+// For each struct that Python fills. Python compares the size with its mirror's when it loads the library.
+#define EXPORT_SIZE(type) EXPORT const int64_t sizeof_##type = sizeof(type)
 
 enum { FLOAT32, BFLOAT16, FLOAT16 };
 

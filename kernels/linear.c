@@ -3,6 +3,9 @@
 
 #include "kernels.h"
 
+EXPORT_SIZE(Linear);
+EXPORT_SIZE(Update);
+
 #define TILE_ROWS (LANES == 16 ? 8 : 6)  // Two sums for each row, and the weights, fill the registers.
 #define BLOCK_BYTES (192 << 10)          // Of x. It stays in the second-level cache while the panels pass.
 #define STRETCH 192                      // Inputs that are summed apart.

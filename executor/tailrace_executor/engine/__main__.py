@@ -1,11 +1,11 @@
-"""A rank that rank 0 has started."""
+"""The entry point of a tensor-parallel rank that rank 0 starts as a child process."""
 
 from tailrace_executor.memory import lasting_objects
 from tailrace_rpc.host.process import Parent
 
 
 def main() -> None:
-    parent = Parent()  # Before the slow imports, so that the rank is never without an owner.
+    parent = Parent()  # First, so that this process dies with rank 0 even during the slow imports.
 
     with lasting_objects():
         from tailrace_executor.engine.follower import follow

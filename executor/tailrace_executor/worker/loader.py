@@ -12,7 +12,7 @@ from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import Limits, WorkerConfig, WorkerInfo
 
 if TYPE_CHECKING:
-    from tailrace_executor.engine.model.checkpoint import Tokenizer
+    from tailrace_executor.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,6 @@ def close_engine(engine: Engine) -> None:
 
 def _load_tokenizer(source: str, config: WorkerConfig, context: EngineContext) -> "Tokenizer":
     context.report("loading the tokenizer")
-    from tailrace_executor.engine.model.checkpoint import Tokenizer
+    from tailrace_executor.tokenizer import Tokenizer
 
     return Tokenizer(source, config)

@@ -20,19 +20,20 @@ from tailrace_rpc.limits import HUB_NAME
 _CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<layer>.+)\.lora_(?P<side>[AB])\.weight")
 _HUB_NAME = re.compile(HUB_NAME)
-# Those that are read, and those that matter only in training or in choosing layers. Any other must be off.
+# Keys of adapter_config.json that we apply, or that matter only in training. Any other key must be false or empty.
 _KNOWN_OPTIONS = {
     *("peft_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
     *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
     *("task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "lora_dropout", "eva_config"),
     *("megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying"),
 }
-# Other ways to start, such as PiSSA and LoftQ, change the base model's weights too.
-_PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+# Keys that are allowed with these values only. Other initializations, such as PiSSA and LoftQ, also change the
+# base model's weights.
+_ALLOWED_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
 
 
-class Base(NamedTuple):
-    """What an adapter must fit."""
+class BaseModel(NamedTuple):
+    """The model that an adapter must fit."""
 
     name: str
     linears: dict[str, tuple[int, int]]  # Outputs and inputs, by module name.
@@ -40,25 +41,23 @@ class Base(NamedTuple):
 
 
 class Factors(NamedTuple):
-    """A layer's output gains x @ down.T @ up.T. The adapter's scale is in `up`."""
+    """One layer's lora_A and lora_B: x @ down.T @ up.T is added to its output. `up` includes the adapter's scale."""
 
     down: Tensor
     up: Tensor
 
 
-def version_of(path: str) -> object:
-    """Changes when the files of an adapter in a folder do."""
+def file_version(path: str) -> object:
+    """A value that changes whenever the files of a local adapter do. None for one on the Hub, or a missing one."""
     try:
-        return tuple(
-            (each.st_ino, each.st_size, each.st_ctime_ns)
-            for each in (os.stat(Path(path, name)) for name in (_CONFIG, _WEIGHTS))
-        )
+        stats = [os.stat(Path(path, name)) for name in (_CONFIG, _WEIGHTS)]
     except (OSError, ValueError):
         return None
+    return tuple((stat.st_ino, stat.st_size, stat.st_ctime_ns) for stat in stats)
 
 
-def read_adapter(path: str, base: Base) -> tuple[str, dict[str, Factors]]:
-    """A digest of its files, and its factors by layer. A ValueError or an OSError gives the cause."""
+def read_adapter(path: str, base: BaseModel) -> tuple[str, dict[str, Factors]]:
+    """Returns a digest of the adapter's files, and its factors by module name. Raises ValueError or OSError."""
     config_bytes = _read(path, _CONFIG)
     try:
         config = json.loads(config_bytes)
@@ -97,31 +96,33 @@ def _read(path: str, name: str) -> bytes:
     if not file.is_file():
         pickled = name == _WEIGHTS and Path(path, "adapter_model.bin").exists()
         raise ValueError(f"the folder has no {name}" + (", and adapter_model.bin is a pickle" if pickled else ""))
-    if (size := file.stat().st_size) > available_memory() // 6:  # Its bytes, its tensors, and those in float32.
+    # Loading holds several copies at once: the file's bytes, its tensors, and those tensors in float32.
+    if (size := file.stat().st_size) > available_memory() // 6:
         raise ValueError(f"{name} has {format_bytes(size)}, too much for the free memory")
     return file.read_bytes()
 
 
-def _check_options(config: Any, base: Base) -> None:
+def _check_options(config: Any, base: BaseModel) -> None:
     if not isinstance(config, dict):
         raise ValueError(f"{_CONFIG} must hold a JSON object")
     if config.get("peft_type") != "LORA":
         raise ValueError(f"peft_type is {config.get('peft_type')!r}; only LORA is supported")
     for name, value in config.items():
-        if value and name not in _KNOWN_OPTIONS and value not in _PLAIN_VALUES.get(name, ()):
+        if value and name not in _KNOWN_OPTIONS and value not in _ALLOWED_VALUES.get(name, ()):
             raise ValueError(f"the PEFT option {name}={json.dumps(value):.60} is not supported")
-    # Folders are copied and renamed, so only two names on the Hub can show that models of one shape differ.
+    # Shapes cannot tell two fine-tunes of one model apart, but names can. Only Hub names are compared, since
+    # folders get copied and renamed, and only their last parts, since a mirror has another owner.
     names = [str(config.get("base_model_name_or_path") or ""), base.name]
     on_hub = all(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name) and not os.path.exists(name) for name in names)
-    if on_hub and len({name.split("/")[-1].lower() for name in names}) > 1:  # A mirror has another owner.
+    if on_hub and len({name.split("/")[-1].lower() for name in names}) > 1:
         raise ValueError(
             f"it was made for the base model {names[0]!r}, not {names[1]!r}; "
             f"to use it all the same, set base_model_name_or_path to null in {_CONFIG}"
         )
 
 
-def _check_targets(config: dict[str, Any], adapted: set[str], base: Base) -> None:
-    """`peft` goes by the options and not by the tensors, so the two must agree."""
+def _check_targets(config: dict[str, Any], adapted: set[str], base: BaseModel) -> None:
+    """`peft` adapts the layers that the options name, and we adapt those that have tensors, so the two must agree."""
     targets, only = config.get("target_modules"), config.get("layers_to_transform")
     if not targets or targets == "all-linear":
         return
@@ -148,36 +149,34 @@ def _check_targets(config: dict[str, Any], adapted: set[str], base: Base) -> Non
         raise ValueError(f"it has weights for {min(extra)}, which its options do not target")
 
 
-def _factors(layer: str, pair: dict[str, Tensor], config: dict[str, Any], base: Base) -> Factors:
+def _factors(layer: str, pair: dict[str, Tensor], config: dict[str, Any], base: BaseModel) -> Factors:
     if len(pair) < 2:
         raise ValueError(f"{layer} has only lora_{''.join(pair)}")
     if layer not in base.linears:
         raise ValueError(f"{layer} is no linear layer in a block of {base.name!r}; is it for another base model?")
-    rank, alpha = (
-        _setting(config, name, by_layer, layer)
-        for name, by_layer in (("r", "rank_pattern"), ("lora_alpha", "alpha_pattern"))
-    )
+    rank = _setting(config, "r", "rank_pattern", layer)
+    alpha = _setting(config, "lora_alpha", "alpha_pattern", layer)
     if not 1 <= rank <= base.max_rank:
         raise ValueError(f"its rank is {rank}; it must be from 1 to max_lora_rank ({base.max_rank})")
     outputs, inputs = base.linears[layer]
-    if (shapes := [list(pair[side].shape) for side in "AB"]) != (wanted := [[rank, inputs], [outputs, rank]]):
+    shapes, wanted = [list(pair["A"].shape), list(pair["B"].shape)], [[rank, inputs], [outputs, rank]]
+    if shapes != wanted:
         raise ValueError(
             f"{layer} has factors of {shapes}, not {wanted}; is it for another base model than {base.name!r}?"
         )
-    factors = Factors(
-        pair["A"].float(), pair["B"].float() * (alpha / (math.sqrt(rank) if config.get("use_rslora") else rank))
-    )
-    if not all(each.is_floating_point() for each in pair.values()) or not all(
-        torch.isfinite(each).all() for each in factors
-    ):
+    scale = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+    factors = Factors(pair["A"].float(), pair["B"].float() * scale)
+    are_floats = all(tensor.is_floating_point() for tensor in pair.values())
+    if not (are_floats and all(torch.isfinite(factor).all() for factor in factors)):
         raise ValueError(f"the weights of {layer} are not all finite floating-point numbers")
     return factors
 
 
 def _setting(config: dict[str, Any], name: str, by_layer: str, layer: str) -> float:
+    """The option `name`, unless a pattern in the option `by_layer` overrides it for this layer."""
     try:
         own = (value for key, value in (config.get(by_layer) or {}).items() if re.fullmatch(rf"(.*\.)?({key})", layer))
-        value = next(own, config.get(name, 8))  # The default of both in `peft`.
+        value = next(own, config.get(name, 8))  # In `peft`, both r and lora_alpha default to 8.
     except (AttributeError, re.error) as error:
         raise ValueError(f"{by_layer} must map patterns to numbers: {error}") from None
     if isinstance(value, bool) or not isinstance(value, int | float):

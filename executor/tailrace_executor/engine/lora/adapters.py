@@ -1,6 +1,7 @@
-"""The loaded adapters. They load on threads of their own, so the engine goes on meanwhile.
+"""An LRU cache of loaded LoRA adapters. Each loads on a thread of its own, so steps go on meanwhile.
 
-A sequence holds its adapter from when it nears the head of the queue until it ends, preempted or not.
+A sequence holds its adapter from when the scheduler first considers it until it ends, even while preempted.
+At most `max_loras` adapters are held or loading, and at most `max_cpu_loras` are in memory.
 """
 
 import threading
@@ -10,7 +11,7 @@ from concurrent.futures import Future
 from typing import Any, NamedTuple
 
 from tailrace_executor.engine.api import AdapterSource
-from tailrace_executor.engine.lora.adapter_files import Base, Factors, read_adapter, version_of
+from tailrace_executor.engine.lora.adapter_files import BaseModel, Factors, file_version, read_adapter
 from tailrace_executor.engine.scheduling.scheduler import Readiness, Sequence
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.v1.control_pb2 import LoraConfig
@@ -18,40 +19,41 @@ from tailrace_rpc.v1.control_pb2 import LoraConfig
 
 class _Loaded(NamedTuple):
     digest: str
-    weights: Any  # In the form that the model's route takes.
+    weights: Any  # From `Route.pack_adapter`.
 
 
 class _Entry:
     def __init__(self, key: tuple[str, object]) -> None:
-        self.key = key
+        self.key = key  # The path and its `file_version`, so that rewritten files load afresh.
         self.loading: Future[_Loaded] = Future()
         self.users = 0
 
 
 class Adapters:
     def __init__(
-        self, config: LoraConfig, base: Base, pack: Callable[[dict[str, Factors]], Any], wake: Callable[[], None]
+        self, config: LoraConfig, base: BaseModel, pack: Callable[[dict[str, Factors]], Any], wake: Callable[[], None]
     ) -> None:
-        self.failed: dict[int, RequestError] = {}  # By sequence id, until each is released.
+        self.failed: dict[int, RequestError] = {}  # Sequences whose adapter did not load, for the engine to fail.
         self._config = config
         self._base = base
         self._pack = pack
         self._wake = wake
         self._entries: OrderedDict[tuple[str, object], _Entry] = OrderedDict()  # Least recently used first.
-        self._held: dict[int, _Entry] = {}
+        self._held: dict[int, _Entry] = {}  # By sequence id.
 
     def prepare(self, sequence: Sequence) -> Readiness:
-        number, source = sequence.request.id, sequence.request.adapter
+        """The scheduler calls this each step for a waiting sequence, which starts only once the answer is READY."""
+        sequence_id, source = sequence.request.id, sequence.request.adapter
         if source is None:
             return Readiness.READY
-        if number not in self._held and not self._hold(number, source):
-            return Readiness.NO_ROOM
-        if not (loading := self._held[number].loading).done():
-            return Readiness.NOT_YET
+        if sequence_id not in self._held and not self._hold(sequence_id, source):
+            return Readiness.NO_SLOT
+        if not (loading := self._held[sequence_id].loading).done():
+            return Readiness.LOADING
         if error := loading.exception():
             cause = describe(error).removeprefix("ValueError: ")
-            self.failed[number] = RequestError(f"cannot use the adapter {source.name!r} at {source.path}: {cause}")
-            return Readiness.NOT_YET
+            self.failed[sequence_id] = RequestError(f"cannot use the adapter {source.name!r} at {source.path}: {cause}")
+            return Readiness.LOADING
         sequence.table.adapter = f"{source.name}@{loading.result().digest[:32]}"
         return Readiness.READY
 
@@ -66,15 +68,18 @@ class Adapters:
             self._entries.move_to_end(entry.key)
 
     def _hold(self, sequence_id: int, source: AdapterSource) -> bool:
-        key = (source.path, version_of(source.path))
+        """Starts to load the adapter if it is not cached. Returns False when `max_loras` others are in use."""
+        key = (source.path, file_version(source.path))
         if (old := self._entries.get(key)) and not old.users and old.loading.done() and old.loading.exception():
-            del self._entries[key]  # The cause may have passed.
+            del self._entries[key]  # Try a failed load again: its cause may have passed.
         busy = [each for each in self._entries.values() if each.users or not each.loading.done()]
-        if (entry := self._entries.get(key)) not in busy and len(busy) >= self._config.max_loras:
+        entry = self._entries.get(key)
+        if entry not in busy and len(busy) >= self._config.max_loras:
             return False
         if entry is None:
             if len(self._entries) >= self._config.max_cpu_loras:
-                del self._entries[next(each.key for each in self._entries.values() if each not in busy)]
+                least_recent = next(each for each in self._entries.values() if each not in busy)
+                del self._entries[least_recent.key]
             entry = self._entries[key] = _Entry(key)
             threading.Thread(target=self._load, args=(source.path, entry), name="tailrace-adapter", daemon=True).start()
         entry.users += 1

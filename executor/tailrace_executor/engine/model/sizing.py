@@ -1,16 +1,15 @@
-"""Settings that follow from the model, the device and free memory."""
+"""Picks the settings that depend on the model, the device and free memory."""
 
 import torch
 
 from tailrace_executor.engine.model.checkpoint import Checkpoint
-from tailrace_executor.engine.parallel.group import Place
-from tailrace_executor.engine.routes.kv_cache import LayerShape
+from tailrace_executor.engine.model.layers import LayerShape
 from tailrace_executor.memory import available_memory, format_bytes
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
-_CPU_CACHE_SHARE = 0.25  # The rest is for logits, activations and the caller.
-_UNSTATED_CONTEXT = 2048
+_CPU_CACHE_SHARE = 0.25  # Of free memory. The rest is for logits, activations and the caller.
+_DEFAULT_CONTEXT = 2048  # For a model whose configuration states no context length.
 
 
 def pick_device(name: str, local_rank: int) -> torch.device:
@@ -40,7 +39,7 @@ def pick_max_seq_len(config: WorkerConfig, checkpoint: Checkpoint) -> int:
     context = checkpoint.context_length
     if context and config.max_seq_len > context:
         raise LoadError(f"max_seq_len={config.max_seq_len} is more than the model's context of {context} tokens")
-    return config.max_seq_len or context or _UNSTATED_CONTEXT
+    return config.max_seq_len or context or _DEFAULT_CONTEXT
 
 
 def pick_max_num_tokens(config: WorkerConfig, device: torch.device, max_seq_len: int) -> int:
@@ -49,14 +48,15 @@ def pick_max_num_tokens(config: WorkerConfig, device: torch.device, max_seq_len:
     return config.max_num_tokens or (usual if config.enable_chunked_prefill else max(usual, max_seq_len))
 
 
-def check_model_fits(checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, place: Place) -> None:
+def check_model_fits(
+    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, ranks: int, local_ranks: int
+) -> None:
+    """`ranks` is the tensor-parallel size, and `local_ranks` how many of them run on this host."""
     what, size = f"the model in {dtype_name(dtype)}", checkpoint.parameters * dtype.itemsize
     if device.type == "cuda":
-        _check_fits(what, size // place.size, device)
-    else:  # Each rank loads all of it, and then keeps its share.
-        _check_fits(
-            what + (f", for {place.local_size} ranks," if place.size > 1 else ""), size * place.local_size, device
-        )
+        _check_fits(what, size // ranks, device)
+    else:  # Each rank loads the whole model before it cuts that down to its shard.
+        _check_fits(f"{what}, for {local_ranks} ranks," if ranks > 1 else what, size * local_ranks, device)
 
 
 def _check_fits(what: str, size: int, device: torch.device) -> None:
@@ -72,16 +72,16 @@ def pick_num_blocks(
     dtype: torch.dtype,
     device: torch.device,
     max_seq_len: int,
-    place: Place,
+    local_ranks: int,
 ) -> int:
     cache = config.kv_cache_config
     token_bytes = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes) * dtype.itemsize
-    block_bytes = token_bytes * cache.tokens_per_block * (1 if device.type == "cuda" else place.local_size)
+    block_bytes = token_bytes * cache.tokens_per_block * (1 if device.type == "cuda" else local_ranks)
     if cache.max_tokens:
         blocks = -(-cache.max_tokens // cache.tokens_per_block)
     else:
         share = cache.free_gpu_memory_fraction if device.type == "cuda" else _CPU_CACHE_SHARE
-        # Room for a full batch of full contexts, or for as much cached text as a default batch would hold.
+        # Room for a full batch of full contexts. A small max_batch_size does not shrink the prefix cache.
         wanted = max(config.max_batch_size, 256) * -(-max_seq_len // cache.tokens_per_block)
         blocks = max(min(wanted, int(share * _free_memory(device)) // block_bytes), 1)
     _check_fits(f"a KV cache of {blocks * cache.tokens_per_block} tokens", blocks * block_bytes, device)

@@ -1,4 +1,4 @@
-"""Reads this process's place from the environment that torchrun, mpirun or srun gives it."""
+"""Reads this process's rank from the environment variables that torchrun, mpirun or srun set."""
 
 import os
 import re
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.host.addresses import is_loopback
 
-# Rank, size, rank on this host, ranks on this host. One launcher may run under another, so the innermost is first.
+# Each launcher's names for: rank, world size, rank on this host, ranks on this host.
+# One launcher may run under another, as torchrun does under srun, so the innermost comes first.
 _VARIABLES = [
     ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE"),
@@ -27,17 +28,18 @@ class Launch:
     local_size: int
     master_host: str
     master_port: int
-    attempt: str | None  # Set where the launcher serves the store itself, and may start the ranks again.
+    # torchrun's restart count, where it serves the rendezvous store itself and may restart the ranks. Otherwise None.
+    attempt: str | None
 
     @property
     def on_loopback(self) -> bool:
-        """Whether all that we bind can be."""
+        """Whether every socket that the ranks open can listen on loopback alone."""
         one_host = self.local_size == self.size
         return one_host and (self.attempt is not None or is_loopback(self.master_host))
 
 
 def find_launch(environment: Mapping[str, str] = os.environ) -> Launch | None:
-    """None unless a launcher started several ranks."""
+    """Returns None unless a launcher started several ranks."""
 
     def number(name: str, default: int = 0) -> int:
         # Slurm counts the tasks of each node as, say, "4(x2),3".
@@ -46,22 +48,25 @@ def find_launch(environment: Mapping[str, str] = os.environ) -> Launch | None:
         return int(found[1])
 
     found = [names for names in _VARIABLES if all(name in environment for name in names[:2])]
-    # Under srun, MPI's own variables may be there in part.
-    names = next((each for each in found if each[2] in environment), next(iter(found), None))
-    if names is None or (size := number(names[1])) < 2:
+    if not found:
         return None
-    if (rank := number(names[0])) >= size:
-        raise LoadError(f"${names[0]} is {rank}, and ${names[1]} only {size}")
-    local_size = number(names[3], size)
+    # srun sets some of MPI's variables too, so prefer a launcher whose local rank is also set.
+    complete = [names for names in found if names[2] in environment]
+    rank_name, size_name, local_rank_name, local_size_name = (complete or found)[0]
+    if (size := number(size_name)) < 2:
+        return None
+    if (rank := number(rank_name)) >= size:
+        raise LoadError(f"${rank_name} is {rank}, and ${size_name} only {size}")
+    local_size = number(local_size_name, size)
     if local_size < size and "MASTER_ADDR" not in environment:
         raise LoadError("the ranks are on several hosts: set $MASTER_ADDR to the address of rank 0's")
-    own_store = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    launcher_serves_store = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return Launch(
         rank=rank,
         size=size,
-        local_rank=number(names[2], rank),
+        local_rank=number(local_rank_name, rank),
         local_size=local_size,
         master_host=environment.get("MASTER_ADDR", "127.0.0.1"),
         master_port=number("MASTER_PORT", 29500),
-        attempt=environment.get("TORCHELASTIC_RESTART_COUNT", "0") if own_store else None,
+        attempt=environment.get("TORCHELASTIC_RESTART_COUNT", "0") if launcher_serves_store else None,
     )

@@ -1,4 +1,4 @@
-"""Brings the ranks of one model together: those that rank 0 starts, or those that a launcher started."""
+"""The rendezvous of a model's ranks, whether rank 0 starts them or a launcher such as torchrun did."""
 
 import contextlib
 import os
@@ -9,7 +9,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tailrace_executor.engine.parallel.group import MEET_SECONDS, Group, Place
+from tailrace_executor.engine.parallel.group import RENDEZVOUS_SECONDS, Group, Place
 from tailrace_executor.engine.parallel.launcher import Launch
 from tailrace_executor.network import address_towards
 from tailrace_rpc.errors import LoadError, describe
@@ -22,7 +22,7 @@ _LOOPBACK = "127.0.0.1"
 
 @contextlib.contextmanager
 def lead(config: WorkerConfig, launch: Launch | None) -> Iterator[Group]:
-    """Rank 0's group. If the block raises, the other ranks end; otherwise they last as long as this process."""
+    """Forms the group as rank 0. The other ranks exit if the `with` body raises, and otherwise with this process."""
     with contextlib.ExitStack() as undo:
         group = join_launch(config, launch) if launch else _start_ranks(config, undo)
         undo.callback(group.close)
@@ -31,12 +31,14 @@ def lead(config: WorkerConfig, launch: Launch | None) -> Iterator[Group]:
 
 
 def join_parent(message: RankLaunch) -> Group:
+    """Joins the ranks that rank 0 has started, all of which are on this host."""
     size = message.config.tensor_parallel_size
     place = Place(message.rank, size, message.rank, size)
     return _join(message.config, dist.FileStore(message.store_path, -1), place, _LOOPBACK)
 
 
 def join_launch(config: WorkerConfig, launch: Launch) -> Group:
+    """Joins the ranks that a launcher has started."""
     try:
         host = _LOOPBACK if launch.on_loopback else address_towards(launch.master_host)
         place = Place(launch.rank, launch.size, launch.local_rank, launch.local_size)
@@ -47,16 +49,16 @@ def join_launch(config: WorkerConfig, launch: Launch) -> Group:
 
 
 def _store(launch: Launch) -> dist.Store:
-    address, timeout = (launch.master_host, launch.master_port), timedelta(seconds=MEET_SECONDS)
-    if launch.rank or launch.attempt is not None:
+    address, timeout = (launch.master_host, launch.master_port), timedelta(seconds=RENDEZVOUS_SECONDS)
+    if launch.rank or launch.attempt is not None:  # Rank 0 or the launcher serves the store.
         return dist.TCPStore(*address, timeout=timeout)
-    # Left alone, the store listens on every interface.
+    # Without a socket of ours, TCPStore would listen on every interface.
     listener = socket.create_server(address, family=socket.getaddrinfo(*address)[0][0])
     return dist.TCPStore(*address, is_master=True, timeout=timeout, master_listen_fd=listener.detach())
 
 
 def _start_ranks(config: WorkerConfig, undo: contextlib.ExitStack) -> Group:
-    # A file with no name, so that nothing is left behind, and no port for a stranger to join by.
+    # The ranks meet through a memfd: it leaves no file behind, and opens no port that a stranger could join.
     descriptor = os.memfd_create("tailrace-ranks")
     undo.callback(os.close, descriptor)
     messages = [
@@ -69,21 +71,22 @@ def _start_ranks(config: WorkerConfig, undo: contextlib.ExitStack) -> Group:
         undo.callback(child.stop, 0)
         child.tell(message.SerializeToString())
 
-    def explain(rank: int) -> str | None:
+    def describe_exit(rank: int) -> str | None:
         return children[rank].ending.result() if children[rank].wait(0.2) else None
 
     for rank, child in children.items():
-        if not child.answer(MEET_SECONDS):
-            raise LoadError(f"rank {rank} {explain(rank) or 'closed its start-up socket'}")
+        if not child.answer(RENDEZVOUS_SECONDS):
+            raise LoadError(f"rank {rank} {describe_exit(rank) or 'closed its start-up socket'}")
     group = join_parent(messages[0])
-    group.explain = explain
+    group.describe_exit = describe_exit
     return group
 
 
 def _join(config: WorkerConfig, store: dist.Store, place: Place, host: str) -> Group:
     if "OMP_NUM_THREADS" not in os.environ:  # More threads than cores spin against each other.
-        share = max((os.cpu_count() or 1) // place.local_size, 1)
-        shares_cores = len(os.sched_getaffinity(0)) > share  # A launcher may have given each rank its own.
-        torch.set_num_threads(max(torch.get_num_threads() // (place.local_size if shares_cores else 1), 1))
-    store.set_timeout(timedelta(seconds=MEET_SECONDS))
+        cores_per_rank = max((os.cpu_count() or 1) // place.local_size, 1)
+        is_pinned = len(os.sched_getaffinity(0)) <= cores_per_rank  # A launcher may give each rank its own cores.
+        sharing_ranks = 1 if is_pinned else place.local_size
+        torch.set_num_threads(max(torch.get_num_threads() // sharing_ranks, 1))
+    store.set_timeout(timedelta(seconds=RENDEZVOUS_SECONDS))
     return Group(store, place, host, config.stall_timeout)

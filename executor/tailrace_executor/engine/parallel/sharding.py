@@ -1,6 +1,6 @@
-"""Splits a stock model's layers over ranks, by the plan that its configuration gives.
+"""Splits a stock model's linear layers over ranks, by the tensor-parallel plan in its transformers configuration.
 
-Each rank keeps some of the heads and some of the MLP's width. Embeddings and the output head stay whole.
+Each rank keeps some of the attention heads and some of the MLP's width. Embeddings and the output head stay whole.
 """
 
 from collections.abc import Callable, Iterator
@@ -11,32 +11,40 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.model.checkpoint import Checkpoint
+from tailrace_executor.engine.model.layers import LayerShape
+from tailrace_executor.engine.model.stock_model import StockModel
+from tailrace_executor.engine.parallel.group import Group
 from tailrace_rpc.errors import LoadError
 
-_WHOLE = ("embedding_rowwise", "replicated_with_grad_allreduce")
-_SPLIT_DIMENSION = {"colwise": 0, "rowwise": 1}
+# transformers' names for what to do with a module: those that we leave whole, and those that we split.
+_REPLICATED_STYLES = ("embedding_rowwise", "replicated_with_grad_allreduce")
+_OUTPUTS, _INPUTS = 0, 1  # The dimensions of a weight.
+_SPLIT_DIMENSIONS = {"colwise": _OUTPUTS, "rowwise": _INPUTS}
 
 
-class Summed(torch.nn.Module):
-    """A linear layer that has some of its inputs, so that each rank's output is a part of the sum."""
+class RowParallelLinear(torch.nn.Module):
+    """A linear layer split by its inputs: each rank's shard gives a partial output, and those are summed."""
 
-    def __init__(self, part: torch.nn.Module, add_up: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, shard: torch.nn.Module, all_reduce: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
-        self.part = part
-        self._add_up = add_up
+        self.shard = shard
+        self._all_reduce = all_reduce
 
     def forward(self, x: Tensor) -> Tensor:
-        return self._add_up(self.part(x))
+        return self._all_reduce(self.shard(x))
 
 
 def check_size(checkpoint: Checkpoint, size: int) -> None:
-    if not checkpoint.tp_plan or set(checkpoint.tp_plan.values()) - {*_WHOLE, *_SPLIT_DIMENSION}:
-        reason, sizes = f"transformers has no plan that splits {checkpoint.model_type!r} by rows and columns", [1]
+    """Refuses a `tensor_parallel_size` that the model cannot be split by, and names those that would do."""
+    if not checkpoint.tp_plan or set(checkpoint.tp_plan.values()) - {*_REPLICATED_STYLES, *_SPLIT_DIMENSIONS}:
+        sizes = [1]
+        reason = f"transformers has no plan that splits {checkpoint.model_type!r} by rows and columns"
     else:
-        widths = {linear.weight.shape[dimension] for _, linear, dimension in _planned(checkpoint, checkpoint.outline)}
-        counts = [checkpoint.heads, checkpoint.kv_heads, *widths]
-        sizes = [each for each in range(1, checkpoint.kv_heads + 1) if not any(count % each for count in counts)]
-        reason = f"its {counts[0]} heads, {counts[1]} key heads and layer widths {sorted(widths)} must divide evenly"
+        linears = _linears_to_split(checkpoint, checkpoint.meta_model)
+        widths = {linear.weight.shape[dimension] for _, linear, dimension in linears}
+        heads, kv_heads = checkpoint.heads, checkpoint.kv_heads
+        sizes = [n for n in range(1, kv_heads + 1) if all(count % n == 0 for count in (heads, kv_heads, *widths))]
+        reason = f"its {heads} heads, {kv_heads} key heads and layer widths {sorted(widths)} must divide evenly"
     if size not in sizes:
         raise LoadError(
             f"{checkpoint.name!r} cannot be split {size} ways: {reason}; "
@@ -44,22 +52,28 @@ def check_size(checkpoint: Checkpoint, size: int) -> None:
         )
 
 
-def shard(checkpoint: Checkpoint, module: Any, rank: int, size: int, add_up: Callable[[Tensor], Tensor]) -> None:
-    def share(whole: Tensor, dimension: int) -> torch.nn.Parameter:
+def shard(checkpoint: Checkpoint, model: StockModel, shapes: list[LayerShape], group: Group) -> list[LayerShape]:
+    """Cuts the model down to this rank's shard, in place, and returns the shapes of its attention afterwards."""
+    rank, size = group.place.rank, group.place.size
+
+    def own_part(whole: Tensor, dimension: int) -> torch.nn.Parameter:
         part = whole.chunk(size, dimension)[rank].clone(memory_format=torch.contiguous_format)
         return torch.nn.Parameter(part, requires_grad=False)
 
-    for name, linear, dimension in list(_planned(checkpoint, module)):
-        linear.weight = share(linear.weight, dimension)
-        if dimension == 1:
-            linear.bias = None if rank else linear.bias
-            module.base_model.set_submodule(name, Summed(linear, add_up))
+    for name, linear, dimension in list(_linears_to_split(checkpoint, model.module)):
+        linear.weight = own_part(linear.weight, dimension)
+        if dimension == _INPUTS:
+            if rank:  # The ranks' outputs are summed, so only one adds the bias.
+                linear.bias = None
+            model.module.base_model.set_submodule(name, RowParallelLinear(linear, group.all_reduce))
         elif linear.bias is not None:
-            linear.bias = share(linear.bias, 0)
+            linear.bias = own_part(linear.bias, _OUTPUTS)
+    return [shape._replace(heads=shape.heads // size, kv_heads=shape.kv_heads // size) for shape in shapes]
 
 
-def _planned(checkpoint: Checkpoint, module: Any) -> Iterator[tuple[str, Any, int]]:
-    for name, each in module.base_model.named_modules():
+def _linears_to_split(checkpoint: Checkpoint, model: Any) -> Iterator[tuple[str, Any, int]]:
+    """Each one's name, the module, and the dimension of its weight to split."""
+    for name, module in model.base_model.named_modules():
         for pattern, style in checkpoint.tp_plan.items():
-            if style in _SPLIT_DIMENSION and fnmatchcase(name, pattern):
-                yield name, each, _SPLIT_DIMENSION[style]
+            if style in _SPLIT_DIMENSIONS and fnmatchcase(name, pattern):
+                yield name, module, _SPLIT_DIMENSIONS[style]

@@ -1,27 +1,139 @@
-"""A model of the Llama shape with each layer in two kernel calls, so that Python costs a step next to nothing."""
+"""The fused route: each layer of a Llama-shaped model is two C calls, so a step spends little time in Python.
+
+The structs hold raw addresses. Whatever an address points into must stay referenced for as long as C may use it.
+"""
 
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from ctypes import addressof
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from tailrace_executor.engine.lora.adapter_files import Factors
-from tailrace_executor.engine.model.checkpoint import LlamaLayer, LlamaParts, Weights, llama_linear_names
+from tailrace_executor.engine.model.layers import LayerShape, Weights
+from tailrace_executor.engine.model.llama_layout import LlamaLayer, LlamaParts, linear_names
 from tailrace_executor.engine.parallel.group import Group
+from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
-from tailrace_executor.engine.routes.kernels.library import Attention, Layer, Library, Step, Update, address
+from tailrace_executor.engine.routes.kernels.library import Library, address
 from tailrace_executor.engine.routes.kernels.linear import PackedLinear
-from tailrace_executor.engine.routes.kv_cache import Adapted, KvCache, LayerShape, Packed
+from tailrace_executor.engine.routes.kv_cache import KvCache
+from tailrace_executor.engine.routes.step_input import AdapterRows, StepInput
 
-_ADAPTED_ROWS = 24  # For one thread at a time.
+_ADAPTER_TASK_ROWS = 24  # An adapter's rows are shared among the threads in tasks of at most this many.
 
 
-def _pack(library: Library, parts: Sequence[Weights], *, gated: bool = False) -> PackedLinear:
-    """Layers that share their input, as one."""
+class FusedRoute:
+    """A `Route` for Llama-shaped models in float32 on a CPU."""
+
+    fused = True
+
+    def __init__(self, library: Library, parts: LlamaParts, shapes: Sequence[LayerShape], group: Group | None) -> None:
+        self._group = group
+        self._library = library
+        self._embed = parts.embed
+        self._rotary_embedding = parts.rotary_embedding
+        self._final_norm = parts.final_norm
+        self._layers = [_FusedLayer(library, layer, shape) for layer, shape in zip(parts.layers, shapes, strict=True)]
+        self._head = _merge_linears(library, [parts.head])
+        self._width = max(max(linear.inputs, linear.outputs) for layer in self._layers for linear in layer.linears)
+        self._scratch = self._new_scratch(0)
+
+    def pack_adapter(self, factors: dict[str, Factors]) -> "_PackedAdapter":
+        return _PackedAdapter(self._library, self._layers, factors)
+
+    def forward(self, cache: KvCache, step: StepInput, progress: Callable[[], None]) -> Tensor:
+        library, group = self._library, self._group
+        hidden = self._embed(torch.tensor(step.tokens))
+        cos, sin = (part[0].contiguous() for part in self._rotary_embedding(hidden, torch.tensor([step.positions()])))
+        if len(hidden) > self._scratch.shape[1]:
+            self._scratch = self._new_scratch(len(hidden))
+        attention = KernelAttention(library, cache, step.spans, progress)
+        normed, wide, attended, gains = map(address, self._scratch[:4])
+        state = structs.Step(
+            batch=addressof(attention.batch),
+            cos=address(cos),
+            sin=address(sin),
+            hidden=address(hidden),
+            normed=normed,
+            wide=wide,
+            attended=attended,
+            gains=gains,
+            rows=len(hidden),
+            residual=group is None or group.place.rank == 0,  # The ranks' outputs are summed, so only one adds it.
+        )
+        adapter_tasks = _adapter_tasks(step.adapter_rows)
+        state.adapted, state.adapted_count = structs.as_c_array(adapter_tasks, structs.Adapted)
+
+        for index, layer in enumerate(self._layers):
+            state.layer = index
+            layer.attention.keys, layer.attention.values = cache.keys[index].data_ptr(), cache.values[index].data_ptr()
+            library.attention_half(layer.struct, layer.attention, state)
+            if layer is self._layers[-1] and len(step.logit_rows) < len(hidden):
+                # Every row's keys and values are cached by now, so the last MLP runs only on rows that need logits.
+                hidden = hidden[step.logit_rows]
+                state.hidden, state.rows = hidden.data_ptr(), len(hidden)
+                adapter_tasks = _adapter_tasks(_among_logit_rows(step))
+                state.adapted, state.adapted_count = structs.as_c_array(adapter_tasks, structs.Adapted)
+            if group:
+                group.all_reduce(hidden)
+            library.mlp_half(layer.struct, state)
+            if group:
+                group.all_reduce(hidden)
+            progress()
+        return self._head.forward(self._final_norm(hidden))
+
+    def _new_scratch(self, rows: int) -> Tensor:
+        """The C `Step`'s four buffers. The last, `gains`, holds both gates and values, so it takes two slices."""
+        return torch.empty(5, rows, self._width)
+
+
+class _FusedLayer:
+    """One decoder layer's packed weights, and the structs that describe it to C."""
+
+    def __init__(self, library: Library, layer: LlamaLayer, shape: LayerShape) -> None:
+        qkv = _merge_linears(library, layer.qkv)
+        out = _merge_linears(library, [layer.out])
+        gate_up = _merge_linears(library, layer.gate_up, gated=True)
+        down = _merge_linears(library, [layer.down])
+        self.linears = [qkv, out, gate_up, down]
+        # For each of `linear_names` (q, k, v, o, gate, up, down), its first column in the merged layer's output.
+        query_width, key_width, _ = (len(part.weight) for part in layer.qkv)
+        self.first_columns = [0, query_width, query_width + key_width, 0, 0, gate_up.outputs, 0]
+        self._norms = layer.norms
+        linears = (addressof(linear.struct) for linear in self.linears)
+        self.struct = structs.Layer(*linears, *map(address, self._norms), layer.epsilon)
+        self.attention = structs.Attention(
+            heads=shape.heads,
+            kv_heads=shape.kv_heads,
+            key_size=shape.key_size,
+            value_size=shape.value_size,
+            window=shape.window or 0,
+            scaling=shape.scaling,
+        )
+
+
+class _PackedAdapter:
+    """A LoRA adapter as C reads it: an `Update` for every linear layer of the model, empty where it changes none."""
+
+    def __init__(self, library: Library, layers: list[_FusedLayer], factors: dict[str, Factors]) -> None:
+        self._linears: list[PackedLinear] = []
+        updates = []
+        for index, layer in enumerate(layers):
+            for name, column in zip(linear_names(index), layer.first_columns, strict=True):
+                if name in factors:
+                    down, up = (PackedLinear(library, factor, None) for factor in factors[name])
+                    self._linears += [down, up]
+                    updates.append(structs.Update(addressof(down.struct), addressof(up.struct), column))
+                else:
+                    updates.append(structs.Update())
+        self.updates = (structs.Update * len(updates))(*updates)
+
+
+def _merge_linears(library: Library, parts: Sequence[Weights], *, gated: bool = False) -> PackedLinear:
+    """Packs linear layers that share their input as one layer."""
     weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
     bias = None
     if any(part.bias is not None for part in parts):
@@ -29,80 +141,18 @@ def _pack(library: Library, parts: Sequence[Weights], *, gated: bool = False) ->
     return PackedLinear(library, weight, bias, gated=gated)
 
 
-class _FusedLayer:
-    def __init__(self, library: Library, parts: LlamaLayer, shape: LayerShape) -> None:
-        self.linears = [
-            _pack(library, parts.qkv),
-            _pack(library, [parts.out]),
-            _pack(library, parts.gate_up, gated=True),
-            _pack(library, [parts.down]),
-        ]
-        query, key, _ = (len(part.weight) for part in parts.qkv)
-        self.columns = [0, query, query + key, 0, 0, self.linears[2].outputs, 0]  # Where each original's outputs are.
-        self._norms = parts.norms
-        linears = (addressof(linear.struct) for linear in self.linears)
-        self.struct = Layer(*linears, *map(address, self._norms), parts.epsilon)
-        sizes = (shape.heads, shape.kv_heads, shape.key_size, shape.value_size, shape.window or 0)
-        self.attention = Attention(None, None, None, *sizes, shape.scaling, 0)
+def _adapter_tasks(adapter_rows: Sequence[AdapterRows]) -> "array[int]":
+    """The fields of one `structs.Adapted` after another."""
+    fields = array("q")
+    for weights, start, stop in adapter_rows:
+        for row in range(start, stop, _ADAPTER_TASK_ROWS):
+            fields.extend((addressof(weights.updates), row, min(stop - row, _ADAPTER_TASK_ROWS)))
+    return fields
 
 
-class _PackedAdapter:
-    def __init__(self, library: Library, layers: list[_FusedLayer], factors: dict[str, Factors]) -> None:
-        self._linears = {name: [PackedLinear(library, each, None) for each in pair] for name, pair in factors.items()}
-        updates = [
-            Update(*(addressof(each.struct) for each in self._linears[name]), column) if name in factors else Update()
-            for number, layer in enumerate(layers)
-            for name, column in zip(llama_linear_names(number), layer.columns, strict=True)
-        ]
-        self.updates = (Update * len(updates))(*updates)
-
-
-def _set_adapted(step: Step, adapted: Sequence[Adapted]) -> object:
-    """Returns what the caller must keep alive."""
-    numbers = array("q")
-    for weights, start, stop in adapted:
-        for row in range(start, stop, _ADAPTED_ROWS):
-            numbers.extend((addressof(weights.updates), row, min(stop - row, _ADAPTED_ROWS)))
-    step.adapted, step.adapted_count = numbers.buffer_info()[0], len(numbers) // 3
-    return numbers
-
-
-class FusedDecoder:
-    def __init__(self, library: Library, parts: LlamaParts, shapes: Sequence[LayerShape], group: Group | None) -> None:
-        self._group = group
-        self._library = library
-        self._embed, self._rotation, self._norm = parts.embed, parts.rotation, parts.norm
-        self._layers = [_FusedLayer(library, *each) for each in zip(parts.layers, shapes, strict=True)]
-        self._head = _pack(library, [parts.head])
-        self._width = max(max(linear.inputs, linear.outputs) for layer in self._layers for linear in layer.linears)
-        self._scratch = torch.empty(5, 0, self._width)  # The last two are one, which only adapters touch.
-
-    def pack_adapter(self, factors: dict[str, Factors]) -> _PackedAdapter:
-        return _PackedAdapter(self._library, self._layers, factors)
-
-    def __call__(self, cache: KvCache, packed: Packed, progress: Callable[[], None]) -> Tensor:
-        library, group = self._library, self._group
-        hidden = self._embed(torch.tensor(packed.tokens))
-        cos, sin = (part[0].contiguous() for part in self._rotation(hidden, torch.tensor([packed.positions()])))
-        if len(hidden) > self._scratch.shape[1]:
-            self._scratch = torch.empty(5, len(hidden), self._width)
-        attention = KernelAttention(library, cache, packed.spans, progress)
-        residual = not (group and group.place.rank)  # Counted once in a sum over ranks.
-        buffers = map(address, (cos, sin, hidden, *self._scratch[:4]))
-        step = Step(addressof(attention.batch), *buffers, rows=len(hidden), residual=residual)
-        _in_use = _set_adapted(step, packed.adapted)
-        for step.layer, (layer, keys, values) in enumerate(zip(self._layers, cache.keys, cache.values, strict=True)):
-            layer.attention.keys, layer.attention.values = keys.data_ptr(), values.data_ptr()
-            library.attention_half(layer.struct, layer.attention, step)
-            if layer is self._layers[-1] and len(packed.rows) < len(hidden):  # Nothing reads the other rows.
-                hidden = hidden[packed.rows]
-                step.hidden, step.rows = hidden.data_ptr(), len(hidden)
-                place = partial(bisect_left, packed.rows)
-                _in_use = _set_adapted(step, [Adapted(own, place(a), place(b)) for own, a, b in packed.adapted])
-            if group:
-                group.sum(hidden)
-            library.mlp_half(layer.struct, step)
-            if group:
-                group.sum(hidden)
-            progress()
-        return self._head.forward(self._norm(hidden))
+def _among_logit_rows(step: StepInput) -> list[AdapterRows]:
+    """The adapters' ranges, renumbered for a hidden state that has only the rows in `step.logit_rows`."""
+    return [
+        AdapterRows(weights, bisect_left(step.logit_rows, start), bisect_left(step.logit_rows, stop))
+        for weights, start, stop in step.adapter_rows
+    ]

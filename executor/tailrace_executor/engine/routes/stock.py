@@ -1,39 +1,50 @@
-"""Runs a step through transformers' own modules, with our attention in their hook."""
+"""The stock route: transformers' own modules run the step, and call one of Tailrace's paged attentions."""
 
 import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
+import torch
 from torch import Tensor
 
 from tailrace_executor.engine.lora.adapter_files import Factors
-from tailrace_executor.engine.model import checkpoint as hf
-from tailrace_executor.engine.routes.kv_cache import KvCache, Packed, Span
+from tailrace_executor.engine.model.layers import Attend
+from tailrace_executor.engine.model.stock_model import StockModel
+from tailrace_executor.engine.routes.kv_cache import KvCache
+from tailrace_executor.engine.routes.step_input import Span, StepInput
 
-MakeAttention = Callable[[KvCache, Sequence[Span], Callable[[], None]], hf.Attend]
+# Makes the attention function for one step, from the cache, the step's spans and a progress callback.
+MakeAttention = Callable[[KvCache, Sequence[Span], Callable[[], None]], Attend]
 
 
 class StockRoute:
-    def __init__(self, model: hf.Model, attention: MakeAttention) -> None:
+    """A `Route` for any supported model, on any device."""
+
+    fused = False
+
+    def __init__(self, model: StockModel, make_attention: MakeAttention) -> None:
         self._model = model
-        self._attention = attention
+        self._make_attention = make_attention
 
-    def __call__(self, cache: KvCache, packed: Packed, progress: Callable[[], None]) -> Tensor:
-        with contextlib.ExitStack() as hooks:  # For this step alone, so that others pay nothing.
-            for weights, start, stop in packed.adapted:
+    def forward(self, cache: KvCache, step: StepInput, progress: Callable[[], None]) -> Tensor:
+        # Adapters are forward hooks that last for this step alone, so steps without adapters pay nothing.
+        with contextlib.ExitStack() as hooks:
+            for weights, start, stop in step.adapter_rows:
                 for linear, factors in weights:
-                    hooks.enter_context(linear.register_forward_hook(partial(_adapt, factors, slice(start, stop))))
-            attend = self._attention(cache, packed.spans, progress)
-            return self._model.forward(packed.tokens, packed.positions(), packed.rows, attend)
+                    hook = partial(_add_lora_update, factors, slice(start, stop))
+                    hooks.enter_context(linear.register_forward_hook(hook))
+            attend = self._make_attention(cache, step.spans, progress)
+            return self._model.forward(step.tokens, step.positions(), step.logit_rows, attend)
 
-    def pack_adapter(self, layers: dict[str, Factors]) -> list[tuple[Any, Factors]]:
-        model = self._model
+    def pack_adapter(self, factors: dict[str, Factors]) -> list[tuple[torch.nn.Module, Factors]]:
+        module, device, dtype = self._model.module, self._model.device, self._model.dtype
         return [
-            (model.module.get_submodule(name), Factors(*(each.to(model.device, model.dtype) for each in factors)))
-            for name, factors in layers.items()
+            (module.get_submodule(name), Factors(down.to(device, dtype), up.to(device, dtype)))
+            for name, (down, up) in factors.items()
         ]
 
 
-def _adapt(factors: Factors, rows: slice, linear: object, inputs: tuple[Tensor], output: Tensor) -> None:
-    output.view(-1, output.shape[-1])[rows].addmm_(inputs[0].flatten(0, -2)[rows] @ factors.down.T, factors.up.T)
+def _add_lora_update(factors: Factors, rows: slice, linear: object, inputs: tuple[Tensor], output: Tensor) -> None:
+    """A forward hook, which adds x @ down.T @ up.T to some rows of a linear layer's output, in place."""
+    x = inputs[0].flatten(0, -2)[rows]
+    output.view(-1, output.shape[-1])[rows].addmm_(x @ factors.down.T, factors.up.T)

@@ -1,41 +1,42 @@
-"""Causal attention over a paged KV cache, for sequences packed end to end, in plain torch: the kernels' reference."""
+"""Paged causal attention in plain torch. It runs where no kernel does, and tests compare the kernels with it."""
 
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.routes.kv_cache import KvCache, Span, new_slots
+from tailrace_executor.engine.routes.kv_cache import KvCache
+from tailrace_executor.engine.routes.step_input import Span
 
-_MAX_QUERIES = 256  # Of one sequence at a time, which bounds the size of the scores.
+_MAX_QUERIES = 256  # A prefill is attended in pieces of this many tokens, which bounds the size of the scores.
 _MAX_GATHERED = 8192  # Cached positions that a group of decoding sequences gathers at once.
 
 
 class _Group:
-    """Queries that are attended together: B runs of Q tokens, each over up to L cached positions."""
+    """Queries that go through one attention call: B sequences of Q queries, each over up to L cached positions."""
 
     def __init__(self, rows: Tensor, positions: Tensor, slots: Tensor) -> None:
-        self.rows = rows  # [B * Q], into the packed step.
+        self.rows = rows  # [B * Q], the queries' rows in the step.
         self.positions = positions  # [B, Q]
-        self.slots = slots  # [B, L]
+        self.slots = slots  # [B, L], where each sequence's keys and values are in the cache.
         self._masks: dict[int | None, Tensor] = {}
 
     def mask(self, window: int | None) -> Tensor:
-        """[B, 1, Q, L], true where a query may look."""
+        """[B, 1, Q, L], true where a query may attend to a key."""
         if window not in self._masks:
             distance = self.positions[:, None, :, None] - torch.arange(self.slots.shape[1], device=self.slots.device)
             self._masks[window] = (distance >= 0) & (distance < window) if window else distance >= 0
         return self._masks[window]
 
 
-class PagedAttention:
-    """One step's attention. The model calls it once for each layer, in order."""
+class TorchAttention:
+    """The `Attend` function of one step. The model calls it once for each layer, in order."""
 
     def __init__(self, cache: KvCache, spans: Sequence[Span], progress: Callable[[], None]) -> None:
         self._cache = cache
         self._progress = progress
         self._layer = 0
-        self._new_slots = new_slots(cache, spans)
+        self._slot_mapping = cache.slot_mapping(spans)
         self._groups = [self._group(members) for members in _group_spans(spans)]
 
     def __call__(
@@ -49,7 +50,7 @@ class PagedAttention:
         sinks: Tensor | None = None,
     ) -> Tensor:
         """Takes and returns [tokens, heads, size]."""
-        keys, values = self._cache.write(self._layer, self._new_slots, key, value)
+        keys, values = self._cache.write(self._layer, self._slot_mapping, key, value)
         self._layer += 1
         output = values.new_empty(*query.shape[:2], values.shape[-1])
         for group in self._groups:
@@ -72,7 +73,8 @@ class PagedAttention:
         width = -(-longest // size)
         tables = torch.tensor([(span.blocks + [0] * width)[:width] for _, span in members])
         starts = torch.tensor([[span.start] for _, span in members])
-        # Padding repeats a sequence's last position: a masked NaN from unwritten memory would still spread.
+        # Shorter sequences are padded with their own last position. An unwritten slot could hold a NaN, which
+        # would reach the output in spite of the mask.
         seen = torch.arange(longest).minimum(starts + queries[-1])
         slots = tables.gather(1, seen // size) * size + seen % size
         rows = torch.tensor([[row] for row, _ in members]) + queries
@@ -80,38 +82,40 @@ class PagedAttention:
 
 
 def _group_spans(spans: Sequence[Span]) -> list[list[tuple[int, Span]]]:
-    """Prefill goes piece by piece. Single tokens go together, with those of a like length."""
+    """Groups of (first row, span). Each piece of a prefill is a group, and decodes are grouped by similar length."""
     groups: list[list[tuple[int, Span]]] = []
-    singles = []
+    decodes = []
     row = 0
     for span in spans:
         if span.stop - span.start == 1:
-            singles.append((row, span))
+            decodes.append((row, span))
         else:
             for start in range(span.start, span.stop, _MAX_QUERIES):
                 piece = Span(start, min(start + _MAX_QUERIES, span.stop), span.blocks)
                 groups.append([(row + start - span.start, piece)])
         row += span.stop - span.start
     longest = 0
-    for single in sorted(singles, key=lambda single: -single[1].stop):
-        if not longest or single[1].stop < longest // 2 - 32 or len(groups[-1]) * longest >= _MAX_GATHERED:
+    for row, span in sorted(decodes, key=lambda decode: -decode[1].stop):
+        mostly_padding = span.stop < longest // 2 - 32
+        if not longest or mostly_padding or len(groups[-1]) * longest >= _MAX_GATHERED:
             groups.append([])
-            longest = single[1].stop
-        groups[-1].append(single)
+            longest = span.stop
+        groups[-1].append((row, span))
     return groups
 
 
-def _attend(*qkv: Tensor, mask: Tensor, scaling: float, softcap: float | None, sinks: Tensor | None) -> Tensor:
-    """On [B, heads, length, size]; keys and values may have fewer heads."""
-    q, k, v = qkv
+def _attend(
+    q: Tensor, k: Tensor, v: Tensor, *, mask: Tensor, scaling: float, softcap: float | None, sinks: Tensor | None
+) -> Tensor:
+    """Tensors are [B, heads, length, head size]. Keys and values may have fewer heads than queries."""
     if softcap is None and sinks is None:
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=True)
-    shared = q.shape[1] // k.shape[1]
-    scores = (q @ k.repeat_interleave(shared, 1).mT).float() * scaling
+    group_size = q.shape[1] // k.shape[1]
+    scores = (q @ k.repeat_interleave(group_size, 1).mT).float() * scaling
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores.masked_fill(~mask, -torch.inf)
     total = scores.logsumexp(-1, keepdim=True)
-    if sinks is not None:  # A sink takes a share of the probability, and has no value.
+    if sinks is not None:  # An attention sink adds to the softmax's denominator, and has no value vector.
         total = total.logaddexp(sinks.float().view(1, -1, 1, 1))
-    return (scores - total).exp().to(v.dtype) @ v.repeat_interleave(shared, 1)
+    return (scores - total).exp().to(v.dtype) @ v.repeat_interleave(group_size, 1)

@@ -1,4 +1,6 @@
-"""Gives a step's logits and logprobs to the sequences that asked for them."""
+"""Gives a step's scores, which are logits and logprobs, to the sequences that asked for them."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -7,48 +9,66 @@ from tailrace_executor.engine.api import LogitsRows, SequenceRequest, StepOutput
 from tailrace_executor.engine.scheduling.scheduler import Chunk
 from tailrace_rpc.logprobs import LogprobRows, logprob_rows
 
-_PIECE = 1 << 20
+_LOGITS_AT_A_TIME = 1 << 20  # On a CPU, so that temporary tensors stay in the processor's cache.
 
 
-def score(logits: Tensor, tokens: list[int], top: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row: the actual token then the `top` likeliest, their logprobs, and the actual token's rank."""
+class Logprobs(NamedTuple):
+    """On the CPU. In `ids` and `values`, column 0 is the actual token, and the likeliest tokens follow."""
+
+    ids: Tensor
+    values: Tensor
+    ranks: Tensor  # Of the actual tokens; 1 is the likeliest.
+
+    def select(self, rows: slice, top: int) -> LogprobRows:
+        ids, values, ranks = (part.numpy()[rows] for part in self)
+        return logprob_rows(ids[:, : top + 1], values[:, : top + 1], ranks)
+
+
+def compute_logprobs(logits: Tensor, tokens: list[int], top: int) -> Logprobs:
+    """For each row of logits, the logprob of its entry in `tokens` and of the `top` likeliest tokens."""
     actual = torch.tensor(tokens, device=logits.device)[:, None]
     ids = torch.cat([actual, logits.topk(top).indices], 1)
     values = logits.gather(1, ids)
-    # A few rows at a time, so that what is made on the way stays in the processor's cache.
-    rows = len(logits) if logits.is_cuda else max(_PIECE // logits.shape[1], 1)
+    rows = len(logits) if logits.is_cuda else max(_LOGITS_AT_A_TIME // logits.shape[1], 1)
     pieces = list(zip(logits.split(rows), values[:, :1].split(rows), strict=True))
-    ranks = torch.cat([(piece > own).sum(1, dtype=torch.int32) for piece, own in pieces]) + 1
-    totals = torch.cat([piece.logsumexp(1, keepdim=True) for piece, _ in pieces])
-    return ids.cpu(), (values - totals).cpu(), ranks.cpu()
+    ranks = torch.cat([(piece > actual_logit).sum(1, dtype=torch.int32) for piece, actual_logit in pieces]) + 1
+    log_totals = torch.cat([piece.logsumexp(1, keepdim=True) for piece, _ in pieces])
+    return Logprobs(ids.cpu(), (values - log_totals).cpu(), ranks.cpu())
 
 
-def _rows(scored: tuple[Tensor, Tensor, Tensor], rows: slice, top: int) -> LogprobRows:
-    ids, values, ranks = (part.numpy()[rows] for part in scored)
-    return logprob_rows(ids[:, : top + 1], values[:, : top + 1], ranks)
-
-
-def _write(destination: LogitsRows, logits: Tensor) -> None:
-    memory = destination.next_rows(len(logits))
-    torch.frombuffer(memory, dtype=getattr(torch, destination.dtype)).view_as(logits).copy_(logits)
-
-
-def hand_out_generation(requests: list[SequenceRequest], logits: Tensor, tokens: list[int], output: StepOutput) -> None:
+def write_generation_scores(
+    requests: list[SequenceRequest], logits: Tensor, tokens: list[int], output: StepOutput
+) -> None:
+    """`logits` has one row for each request, and `tokens` the token that was sampled from that row."""
     for row, request in enumerate(requests):
         if request.generation_logits is not None:
-            _write(request.generation_logits, logits[row : row + 1])
-    if tops := {row: request.logprobs for row, request in enumerate(requests) if request.logprobs is not None}:
-        scored = score(logits[list(tops)], [max(tokens[row], 0) for row in tops], max(tops.values()))
-        for index, (row, top) in enumerate(tops.items()):
-            output.logprobs[requests[row].id] = _rows(scored, slice(index, index + 1), top)
+            _write_logits(request.generation_logits, logits[row : row + 1])
+    top_by_row = {row: request.logprobs for row, request in enumerate(requests) if request.logprobs is not None}
+    if top_by_row:
+        rows = list(top_by_row)
+        logprobs = compute_logprobs(logits[rows], [_as_index(tokens[row]) for row in rows], max(top_by_row.values()))
+        for index, (row, top) in enumerate(top_by_row.items()):
+            output.logprobs[requests[row].id] = logprobs.select(slice(index, index + 1), top)
 
 
-def hand_out_context(chunk: Chunk, logits: Tensor, sampled: dict[int, int], output: StepOutput) -> None:
+def write_prompt_scores(chunk: Chunk, logits: Tensor, sampled: dict[int, int], output: StepOutput) -> None:
+    """`logits` has the rows of one prefill chunk, and `sampled` the step's new tokens by sequence id."""
     request = chunk.sequence.request
     if request.context_logits is not None:
-        _write(request.context_logits, logits)
+        _write_logits(request.context_logits, logits)
     if (top := request.prompt_logprobs) is not None:
-        # A row scores the token after it: for the prompt's last row, the one just sampled.
-        following = request.prompt[chunk.stop - chunk.rows + 1 : chunk.stop + 1]
-        following += [max(sampled[request.id], 0)] if chunk.samples else []
-        output.prompt_logprobs[request.id] = _rows(score(logits, following, top), slice(None), top)
+        # A position's row scores the token that follows it. After the prompt's last comes the one just sampled.
+        following = request.prompt[chunk.stop - chunk.logit_count + 1 : chunk.stop + 1]
+        if chunk.samples:
+            following.append(_as_index(sampled[request.id]))
+        output.prompt_logprobs[request.id] = compute_logprobs(logits, following, top).select(slice(None), top)
+
+
+def _as_index(token: int) -> int:
+    """The sampler's NO_TOKEN is negative. Its sequence is about to fail, so any valid index will do."""
+    return max(token, 0)
+
+
+def _write_logits(destination: LogitsRows, logits: Tensor) -> None:
+    memory = destination.next_rows(len(logits))
+    torch.frombuffer(memory, dtype=getattr(torch, destination.dtype)).view_as(logits).copy_(logits)

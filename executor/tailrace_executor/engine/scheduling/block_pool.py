@@ -1,10 +1,11 @@
-"""Which KV block holds what. No tensors here: a block is a number.
+"""The allocator of KV blocks, and the prefix cache. No tensors here: a block is a number.
 
 Invariants:
 - A block is held (by one sequence or more), evictable (cached, and held by none) or free.
-- One block at most is cached for a digest. Digests are chained, so each names a whole prefix.
-- Whoever holds a cached block holds its ancestors, and lets go of the last one first. So a block is
-  cached after its parent and evicted before it.
+- A block's digest hashes its tokens and its parent's digest, so it identifies a whole prefix. At most one
+  block is cached for each digest.
+- A sequence that holds a cached block holds its ancestors too, and releases its blocks last to first. So a
+  block is cached after its parent, and evicted before it.
 """
 
 import hashlib
@@ -16,7 +17,7 @@ from tailrace_rpc.v1.telemetry_pb2 import CacheCreated, KvCacheEvent
 
 
 def wire_hash(digest: bytes) -> int:
-    """The 64 bits that events show. Lookups use the whole digest."""
+    """The 64-bit, non-zero block hash that KV events carry. Cache lookups use the whole digest."""
     return int.from_bytes(digest[:8], "big") or 1
 
 
@@ -27,11 +28,12 @@ class BlockTable:
         self.blocks: list[int] = []
         self.digests: list[bytes] = []
         self.salt_digest = hashlib.sha256(salt.encode()).hexdigest() if salt else ""
-        self.adapter = ""  # Set before any digest is made.
-        self.cached = 0  # How many of `blocks` are cached.
-        self.epoch = 0  # The pool's, when the blocks were taken.
+        self.adapter = ""  # The LoRA adapter's identity. It is part of every digest, so set it first.
+        self.cached = 0  # How many of `blocks`, from the first, are in the prefix cache.
+        self.epoch = 0  # The pool's epoch when this table was admitted.
 
     def root(self) -> bytes:
+        """Stands in for the parent digest of the first block, and keeps salts and adapters apart."""
         return hashlib.sha256(f"root/{self.salt_digest}/{self.adapter}".encode()).digest()
 
 
@@ -41,27 +43,27 @@ class BlockPool:
         self.tokens_per_block = tokens_per_block
         self.new_blocks = self.reused_blocks = self.missed_blocks = 0
         self._reuse = reuse
-        self._untouched = 0  # Blocks from here on were never used: their memory is not yet mapped.
+        self._first_unused = 0  # Blocks from here on were never used: their memory is not yet mapped.
         self._free: list[int] = []
-        self._holders: dict[int, int] = {}
+        self._ref_counts: dict[int, int] = {}  # Of the held blocks.
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[bytes, int] = {}
         self._digest_of: dict[int, bytes] = {}
-        self._epoch = 0
+        self._epoch = 0  # Counts resets, so that blocks computed before one are never cached after it.
         self._events: list[KvCacheEvent] = []
 
     @property
     def used_blocks(self) -> int:
-        return len(self._holders)
+        return len(self._ref_counts)
 
     def blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.tokens_per_block)
 
-    def match(self, table: BlockTable, tokens: Sequence[int], most_tokens: int) -> tuple[list[int], bytes | None]:
-        """The longest cached prefix within `most_tokens`, and the digest of the block that would add to it."""
+    def match(self, table: BlockTable, tokens: Sequence[int], max_tokens: int) -> tuple[list[int], bytes | None]:
+        """The blocks of the longest cached prefix within `max_tokens`, and the digest of the first block to miss."""
         if not self._reuse:
             return [], None
-        count = most_tokens // self.tokens_per_block
+        count = max_tokens // self.tokens_per_block
         self._hash(table, tokens, count)
         hits: list[int] = []
         for digest in table.digests[:count]:
@@ -76,7 +78,7 @@ class BlockPool:
         if missing + sum(block in self._evictable for block in hits) > self.num_blocks - self.used_blocks:
             return False
         for block in hits:
-            self._hold(block)
+            self._add_reference(block)
         table.blocks, table.cached, table.epoch = hits, len(hits), self._epoch
         self.reused_blocks += len(hits)
         self.missed_blocks += missing
@@ -88,7 +90,7 @@ class BlockPool:
         if missing > self.num_blocks - self.used_blocks:
             return False
         for _ in range(missing):
-            table.blocks.append(self._take())
+            table.blocks.append(self._allocate())
         return True
 
     def publish(self, table: BlockTable, tokens: Sequence[int], computed: int) -> None:
@@ -101,15 +103,17 @@ class BlockPool:
         event = None
         for index in range(table.cached, count):
             digest, block = table.digests[index], table.blocks[index]
-            if (twin := self._block_of.get(digest)) is not None:
-                # Another sequence computed the same tokens. Moving to its block keeps ancestors held.
-                self._hold(twin)
-                self._let_go(block)
-                table.blocks[index] = twin
+            if (duplicate := self._block_of.get(digest)) is not None:
+                # Another sequence cached the same tokens first. Switch to its block, so that this table
+                # still holds the ancestors of every block that it goes on to cache.
+                self._add_reference(duplicate)
+                self._drop_reference(block)
+                table.blocks[index] = duplicate
                 continue
             self._block_of[digest], self._digest_of[block] = block, digest
             if event is None:
-                self._events.append(event := KvCacheEvent())
+                event = KvCacheEvent()
+                self._events.append(event)
                 event.stored.salt_digest, event.stored.adapter = table.salt_digest, table.adapter
                 if index:
                     event.stored.parent_hash = wire_hash(table.digests[index - 1])
@@ -118,7 +122,7 @@ class BlockPool:
 
     def release(self, table: BlockTable) -> None:
         for block in reversed(table.blocks):
-            self._let_go(block)
+            self._drop_reference(block)
         table.blocks, table.cached = [], 0
 
     def reset(self) -> None:
@@ -136,23 +140,25 @@ class BlockPool:
 
     def check_idle(self) -> None:
         """With no sequence running, every block is accounted for."""
-        assert not self._holders
-        assert len(self._free) + len(self._evictable) == self._untouched
+        assert not self._ref_counts
+        assert len(self._free) + len(self._evictable) == self._first_unused
         assert len(self._evictable) == len(self._block_of) == len(self._digest_of)
 
     def _hash(self, table: BlockTable, tokens: Sequence[int], count: int) -> None:
+        """Extends `table.digests` to the first `count` blocks."""
         size = self.tokens_per_block
         for index in range(len(table.digests), count):
             parent = table.digests[-1] if index else table.root()
             block = array("i", tokens[index * size : (index + 1) * size])
             table.digests.append(hashlib.sha256(parent + block.tobytes()).digest())
 
-    def _take(self) -> int:
+    def _allocate(self) -> int:
+        """A free block if there is one, else one never used, else the least recently used of the evictable."""
         if self._free:
             block = self._free.pop()
-        elif self._untouched < self.num_blocks:
-            block = self._untouched
-            self._untouched += 1
+        elif self._first_unused < self.num_blocks:
+            block = self._first_unused
+            self._first_unused += 1
         else:
             block, _ = self._evictable.popitem(last=False)
             digest = self._digest_of.pop(block)
@@ -160,19 +166,19 @@ class BlockPool:
             if not self._events or not self._events[-1].HasField("removed"):
                 self._events.append(KvCacheEvent())
             self._events[-1].removed.block_hashes.append(wire_hash(digest))
-        self._holders[block] = 1
+        self._ref_counts[block] = 1
         self.new_blocks += 1
         return block
 
-    def _hold(self, block: int) -> None:
+    def _add_reference(self, block: int) -> None:
         self._evictable.pop(block, None)
-        self._holders[block] = self._holders.get(block, 0) + 1
+        self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
-    def _let_go(self, block: int) -> None:
-        self._holders[block] -= 1
-        if self._holders[block]:
+    def _drop_reference(self, block: int) -> None:
+        self._ref_counts[block] -= 1
+        if self._ref_counts[block]:
             return
-        del self._holders[block]
+        del self._ref_counts[block]
         if block in self._digest_of:
             self._evictable[block] = None
         else:

@@ -1,8 +1,10 @@
 """Continuous batching: which tokens of which sequences run in the next step.
 
-Sequences start in order of arrival and are preempted newest first. Each fits the pool by itself,
-so the oldest always gets on. A preempted sequence gives up its blocks and is computed again later.
-Blocks that are `kept` or `receiving` cannot be preempted, so all else may have to wait for their transfer.
+Sequences start in order of arrival. When blocks run out, the newest is preempted: it gives up its blocks and
+is recomputed later. The worker accepts only sequences that fit the pool alone, so the oldest always advances.
+
+In split prefill and decode, `kept` and `receiving` sequences hold blocks for a transfer. They cannot be
+preempted, so other sequences may have to wait until that transfer ends.
 """
 
 from collections import OrderedDict
@@ -15,21 +17,24 @@ from typing import NamedTuple
 from tailrace_executor.engine.api import SequenceRequest, SequenceState
 from tailrace_executor.engine.scheduling.block_pool import BlockPool, BlockTable
 
-_MAX_WAITING_STATES = 1024
-_MAX_PASSED = 1024  # Sequences that wait for their adapters. It bounds what a long queue costs a step.
+_MAX_WAITING_STATES = 1024  # The most queued sequences that one step's stats list.
+# The most queued sequences that a step skips while their adapters load. It bounds the cost of a long queue.
+_MAX_SKIPPED = 1024
 
 
 class Sequence:
+    """The scheduler's state for one output of a request."""
+
     def __init__(self, request: SequenceRequest) -> None:
         self.request = request
         self.prompt_length = len(request.prompt)
-        self.tokens = request.prompt  # Copied when it starts, so a queued one costs little.
+        self.tokens = request.prompt  # Prompt and output. Copied when it starts, so queued ones share the list.
         self.table = BlockTable(request.cache_salt)
-        self.computed = 0  # Tokens whose keys and values are in its blocks.
-        self.cached_tokens: int | None = None  # None until it first runs.
-        # The first position whose logits are still wanted. Nothing from there on may come from the cache.
+        self.computed = 0  # How many tokens have their keys and values in its blocks.
+        self.cached_tokens: int | None = None  # Prompt tokens that hit the prefix cache. None until it starts.
+        # The first position whose logits are still wanted. From there on, tokens must be computed even if cached.
         scores_prompt = request.context_logits is not None or request.prompt_logprobs is not None
-        self.next_row = request.prompt_logits_start if scores_prompt else self.prompt_length - 1
+        self.next_logit_position = request.prompt_logits_start if scores_prompt else self.prompt_length - 1
 
     @property
     def generated(self) -> int:
@@ -40,20 +45,22 @@ class Readiness(Enum):
     """Whether a waiting sequence has its adapter."""
 
     READY = auto()
-    NOT_YET = auto()  # Later sequences may pass it.
-    NO_ROOM = auto()  # None may, or it could wait for ever.
+    LOADING = auto()  # Later sequences may start before this one.
+    # `max_loras` other adapters are in use. No later sequence may start first, or this one could starve.
+    NO_SLOT = auto()
 
 
 class Chunk(NamedTuple):
-    """Positions `start` up to `stop` of a sequence. Logits are wanted for the last `rows` of them."""
+    """Positions `start` up to `stop` of a sequence. Logits are wanted for the last `logit_count` of them."""
 
     sequence: Sequence
     start: int
     stop: int
-    rows: int
+    logit_count: int
 
     @property
     def samples(self) -> bool:
+        """Whether the chunk reaches the end of its sequence, so that a token is sampled from its last logits."""
         return self.stop == len(self.sequence.tokens)
 
     @property
@@ -63,12 +70,14 @@ class Chunk(NamedTuple):
 
 @dataclass
 class Batch:
-    token_budget: int
-    row_budget: int
+    """The scheduler's decisions for one step."""
+
+    token_budget: int  # Tokens that the step may still take.
+    row_budget: int  # Rows of prompt logits that it may still take.
     chunks: list[Chunk] = field(default_factory=list)
-    started: list[int] = field(default_factory=list)
+    started: list[int] = field(default_factory=list)  # As in `StepOutput`.
     preempted: int = 0
-    wanted: dict[int, int] = field(default_factory=dict)
+    wanted: dict[int, int] = field(default_factory=dict)  # As in `StepOutput`.
 
 
 class Scheduler:
@@ -85,8 +94,8 @@ class Scheduler:
         self.pool = pool
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # Oldest first.
-        self.receiving: dict[int, Sequence] = {}  # They have blocks, which another worker is to fill.
-        self.kept: dict[int, Sequence] = {}  # Finished, with blocks that another worker is to pull.
+        self.receiving: dict[int, Sequence] = {}  # Given blocks, which wait for a context worker's keys and values.
+        self.kept: dict[int, Sequence] = {}  # Finished, with blocks that a generation worker is yet to pull.
         self._max_batch_size = max_batch_size
         self._max_num_tokens = max_num_tokens
         self._max_prompt_rows = max_prompt_rows
@@ -102,10 +111,11 @@ class Scheduler:
             self.pool.release(holder.pop(sequence_id).table)
 
     def keep(self, sequence_id: int) -> None:
+        """Retires a finished sequence, but leaves it its blocks until `remove`."""
         self.kept[sequence_id] = self.running.pop(sequence_id)
 
-    def receive(self, sequence_id: int) -> Chunk:
-        """Its blocks are filled. The chunk stands for their computing."""
+    def finish_receiving(self, sequence_id: int) -> Chunk:
+        """For a sequence whose blocks have been imported. Commit the returned chunk as if it had run here."""
         sequence = self.running[sequence_id] = self.receiving.pop(sequence_id)
         return Chunk(sequence, sequence.computed, sequence.prompt_length, 1)
 
@@ -113,7 +123,7 @@ class Scheduler:
         batch = Batch(self._max_num_tokens, self._max_prompt_rows)
         for sequence in list(self.running.values()):
             if batch.token_budget and self._make_room(sequence, batch):
-                self._run(sequence, batch)
+                self._add_chunk(sequence, batch)
         if self.waiting and not batch.preempted:
             self._start_waiting(batch)
         return batch
@@ -122,52 +132,56 @@ class Scheduler:
         """Notes that a chunk was computed. Its sampled token, if any, is appended afterwards."""
         sequence = chunk.sequence
         sequence.computed = chunk.stop
-        sequence.next_row = max(sequence.next_row, chunk.stop)
+        sequence.next_logit_position = max(sequence.next_logit_position, chunk.stop)
         self.pool.publish(sequence.table, sequence.tokens, chunk.stop)
 
     def states(self, batch: Batch) -> list[SequenceState]:
-        """The sequences after `batch` has run, those that it ended included."""
+        """The state of every sequence after `batch` has run, including those that finished in it."""
         ran = {chunk.sequence.request.id: chunk.sequence for chunk in batch.chunks}
         states = []
         queued = dict(islice(self.waiting.items(), _MAX_WAITING_STATES))
-        for number, sequence in (ran | self.running | self.receiving | queued).items():
-            if number in self.waiting:
+        for sequence_id, sequence in (ran | self.running | self.receiving | queued).items():
+            if sequence_id in self.waiting:
                 stage = "QUEUED"
-            elif number in self.running or number in self.receiving:
+            elif sequence_id in self.running or sequence_id in self.receiving:
                 stage = "GENERATION_IN_PROGRESS" if sequence.generated else "CONTEXT_IN_PROGRESS"
             else:
                 stage = "GENERATION_COMPLETE"
             position = min(sequence.computed, sequence.prompt_length)
             paused = stage == "QUEUED" and sequence.cached_tokens is not None
-            states.append(SequenceState(number, stage, position, sequence.generated, number in ran, paused))
+            states.append(SequenceState(sequence_id, stage, position, sequence.generated, sequence_id in ran, paused))
         return states
 
     def _make_room(self, sequence: Sequence, batch: Batch) -> bool:
+        """Preempts the newest sequences until this one has its blocks. False if it was preempted itself."""
         while sequence.request.id in self.running:
             if self.pool.grow(sequence.table, len(sequence.tokens)):
                 return True
-            number, newest = self.running.popitem()
+            sequence_id, newest = self.running.popitem()
             self.pool.release(newest.table)
             newest.computed = 0
-            self.waiting[number] = newest
-            self.waiting.move_to_end(number, last=False)
+            self.waiting[sequence_id] = newest
+            self.waiting.move_to_end(sequence_id, last=False)
             batch.preempted += 1
         return False
 
     def _start_waiting(self, batch: Batch) -> None:
-        # A sequence whose next block another is computing lets that one go first, and then hits.
-        under_way = {self._next_digest(chunk.sequence) for chunk in batch.chunks if not chunk.is_decode}
+        # If another sequence is computing the very block that this one lacks, this one waits, and hits the cache later.
+        being_computed = {self._next_digest(chunk.sequence) for chunk in batch.chunks if not chunk.is_decode}
         room = self._max_batch_size - len(self.running) - len(self.receiving)
         admitted = []
-        for sequence in islice(self.waiting.values(), room + _MAX_PASSED):
-            if not (room and batch.token_budget) or (readiness := self._prepare(sequence)) is Readiness.NO_ROOM:
+        for sequence in islice(self.waiting.values(), room + _MAX_SKIPPED):
+            if not (room and batch.token_budget):
                 break
-            if readiness is Readiness.NOT_YET:
+            readiness = self._prepare(sequence)
+            if readiness is Readiness.NO_SLOT:
+                break
+            if readiness is Readiness.LOADING:
                 continue
             room -= 1
             length = len(sequence.tokens)
-            hits, missed = self.pool.match(sequence.table, sequence.tokens, sequence.next_row)
-            if missed is not None and missed in under_way:
+            hits, first_miss = self.pool.match(sequence.table, sequence.tokens, sequence.next_logit_position)
+            if first_miss is not None and first_miss in being_computed:
                 continue
             cached = len(hits) * self.pool.tokens_per_block
             if not self._chunked and batch.chunks and length - cached > batch.token_budget:
@@ -175,31 +189,35 @@ class Scheduler:
             if not self.pool.admit(sequence.table, hits, length):
                 break
             sequence.computed = cached
-            admitted.append(number := sequence.request.id)
-            if is_new := sequence.cached_tokens is None:
+            sequence_id = sequence.request.id
+            admitted.append(sequence_id)
+            is_new = sequence.cached_tokens is None  # Otherwise it comes back from a preemption.
+            if is_new:
                 sequence.cached_tokens = cached
                 sequence.tokens = list(sequence.tokens)
-                batch.started.append(number)
+                batch.started.append(sequence_id)
             if is_new and sequence.request.first_token is not None:
-                self.receiving[number] = sequence
-                batch.wanted[number] = cached
+                self.receiving[sequence_id] = sequence
+                batch.wanted[sequence_id] = cached
             else:
-                self.running[number] = sequence
-                self._run(sequence, batch)
-                under_way.add(missed)
-        for number in admitted:
-            del self.waiting[number]
+                self.running[sequence_id] = sequence
+                self._add_chunk(sequence, batch)
+                being_computed.add(first_miss)
+        for sequence_id in admitted:
+            del self.waiting[sequence_id]
 
     def _next_digest(self, sequence: Sequence) -> bytes | None:
+        """The digest of the first block that the sequence has not finished computing, where that is known."""
         digests, index = sequence.table.digests, sequence.computed // self.pool.tokens_per_block
         return digests[index] if index < len(digests) else None
 
-    def _run(self, sequence: Sequence, batch: Batch) -> None:
+    def _add_chunk(self, sequence: Sequence, batch: Batch) -> None:
+        """Adds as much of the sequence to the batch as the budgets allow."""
         start, length = sequence.computed, len(sequence.tokens)
         stop = min(length, start + batch.token_budget)
-        if sequence.next_row < length - 1:
-            stop = min(stop, sequence.next_row + batch.row_budget)
-            batch.row_budget -= max(stop - sequence.next_row, 0)
+        if sequence.next_logit_position < length - 1:  # It wants prompt logits.
+            stop = min(stop, sequence.next_logit_position + batch.row_budget)
+            batch.row_budget -= max(stop - sequence.next_logit_position, 0)
         if stop > start:
             batch.token_budget -= stop - start
-            batch.chunks.append(Chunk(sequence, start, stop, max(stop - sequence.next_row, 0)))
+            batch.chunks.append(Chunk(sequence, start, stop, max(stop - sequence.next_logit_position, 0)))

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tailrace_executor.engine import AdapterSource, EngineContext, LogitsRows, SequenceRequest
-from tailrace_executor.engine.lora.adapter_files import Base, read_adapter
+from tailrace_executor.engine.lora.adapter_files import BaseModel, read_adapter
 from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.routes.kernels.library import usable_builds
 from tailrace_executor.engine.torch_engine import TorchEngine
@@ -120,7 +120,7 @@ def good(tiny_llama, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def base(tiny_llama):
-    return Base("org/base", Checkpoint(WorkerConfig(model=tiny_llama)).adaptable_linears(), 8)
+    return BaseModel("org/base", Checkpoint(WorkerConfig(model=tiny_llama)).adaptable_linears(), 8)
 
 
 def set_option(**changes):

@@ -66,7 +66,7 @@ def test_a_family_gives_transformers_answers_chunked_cached_and_preempted(family
     engine = make_engine(folder, device, kernels=kernels, max_num_tokens=11, kv_cache_config=cache)
     fusable = family in ("llama", "mistral", "qwen2", "qwen3") and kernels in usable_builds()
     assert (engine.info.kernels, engine.info.fused) == (kernels, fusable)
-    for layer in engine._cache.keys + engine._cache.values:
+    for layer in engine._runner.cache.keys + engine._runner.cache.values:
         layer.fill_(torch.nan)  # Unwritten memory may hold anything.
     prompts = some_prompts([4 * WINDOW, 1, 14, 2 * WINDOW + 1, 5])
     results, steps = run(engine, prompts, context={0, 1, 3})
@@ -157,7 +157,7 @@ def test_missing_weights_are_not_left_random(tmp_path):
 def test_a_step_that_runs_out_of_memory_fails_its_sequences_and_the_engine_goes_on(tiny_llama, monkeypatch):
     engine = make_engine(tiny_llama)
     with monkeypatch.context() as patch:
-        patch.setattr(engine, "_logits", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
+        patch.setattr(engine, "_run", lambda *_: torch.empty(1 << 60, dtype=torch.uint8))
         _, (step,) = run(engine, [[5, 6]])
     assert isinstance(step.failed[0], MemoryError) and step.stats.used_blocks == 0
     assert run(engine, [[5, 6]])[0][0][0] == reference_answer(load_reference(tiny_llama), [5, 6], COUNT)[0]

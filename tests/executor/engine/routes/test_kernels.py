@@ -1,8 +1,10 @@
 """Each kernel against plain torch, on sizes that fill no vector, tile or block evenly."""
 
+import ctypes
 import functools
 import os
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -12,11 +14,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tailrace_executor.engine.model.layers import LayerShape
+from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
 from tailrace_executor.engine.routes.kernels.library import Library, load, usable_builds
 from tailrace_executor.engine.routes.kernels.linear import PackedLinear
-from tailrace_executor.engine.routes.kv_cache import KvCache, LayerShape, Span
-from tailrace_executor.engine.routes.torch_attention import PagedAttention
+from tailrace_executor.engine.routes.kv_cache import KvCache
+from tailrace_executor.engine.routes.step_input import Span
+from tailrace_executor.engine.routes.torch_attention import TorchAttention
 
 ROOT = Path(__file__).parents[4]
 
@@ -90,6 +95,30 @@ def test_kernels_that_are_there_and_do_not_load_are_reported(tmp_path, monkeypat
     assert usable_builds() == () and "libportable.so" in caplog.text
 
 
+@pytest.mark.parametrize("mirror", structs.MIRRORS)
+def test_a_struct_that_differs_from_its_mirror_is_refused_at_load(library, mirror, monkeypatch):
+    size = ctypes.sizeof(mirror)
+    longer = type(mirror.__name__, (mirror,), {"_fields_": [("added", ctypes.c_int64)]})
+    monkeypatch.setattr(f"{load.__module__}.MIRRORS", [longer])
+    with pytest.raises(OSError, match=f"struct {mirror.__name__} has {size} bytes in .*, and {size + 8} in Python"):
+        Library(library._name)
+
+
+def test_a_library_that_exports_no_sizes_is_refused():
+    with pytest.raises(OSError, match="does not export the size of its struct Linear; reinstall"):
+        Library("libm.so.6")
+
+
+def test_every_mirror_is_checked_and_has_the_fields_of_its_c_struct():
+    source = re.sub(r"//.*", "", "".join(path.read_text() for path in ROOT.glob("kernels/*.[ch]")))
+    bodies = {name: body for body, name in re.findall(r"typedef struct \{([^}]*)\} (\w+);", source)}
+    in_c = {
+        name: re.findall(r"(\w+)(?:\)\[\w+\])?[,;]", bodies[name])
+        for name in re.findall(r"EXPORT_SIZE\((\w+)\);", source)
+    }
+    assert {mirror.__name__: [name for name, _ in mirror._fields_] for mirror in structs.MIRRORS} == in_c
+
+
 def test_input_of_the_wrong_width_never_reaches_the_kernel(library):
     with pytest.raises(TypeError, match="3 float32 inputs was given 2"):
         PackedLinear(library, torch.ones(4, 3), None)(torch.ones(1, 2))
@@ -116,7 +145,7 @@ def compare_attention(make, seed, device="cpu"):
     sinks = pick.choice([None, torch.randn(shape.heads, device=device)])
     arguments = (*qkv, shape.scaling, pick.choice([None, 1, 7, 60]), pick.choice([None, 2.0]), sinks)
     actual = make(caches[0], spans, lambda: None)(*arguments)
-    torch.testing.assert_close(actual, PagedAttention(caches[1], spans, lambda: None)(*arguments), atol=2e-5, rtol=0)
+    torch.testing.assert_close(actual, TorchAttention(caches[1], spans, lambda: None)(*arguments), atol=2e-5, rtol=0)
     torch.testing.assert_close(*(cache.keys + cache.values for cache in caches), atol=0, rtol=0, equal_nan=True)
 
 

@@ -4,7 +4,7 @@ from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWa
 
 from tailrace_executor.engine import Sampling, SequenceRequest
 from tailrace_executor.engine.sampling.sampler import NO_TOKEN, SamplerState, _truncate, sample
-from tailrace_executor.engine.sampling.scores import score
+from tailrace_executor.engine.sampling.scores import compute_logprobs
 
 
 def state(prompt=(0,), index=0, ends=(), **options):
@@ -93,6 +93,6 @@ def test_a_row_with_nothing_to_choose_fails_alone(options):
 
 def test_scores():
     logits = torch.tensor([[1.0, 3.0, 2.0, 0.0]])
-    ids, values, ranks = score(logits, [0], 2)
+    ids, values, ranks = compute_logprobs(logits, [0], 2)
     assert (ids.tolist(), ranks.tolist()) == ([[0, 1, 2]], [3])
     torch.testing.assert_close(values, logits.log_softmax(1)[:, :3])

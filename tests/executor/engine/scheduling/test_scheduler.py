@@ -29,7 +29,7 @@ class Simulation:
             sequence, request = chunk.sequence, chunk.sequence.request
             for p in range(chunk.stop):
                 assert self.memory[sequence.table.blocks[p // size], p % size] == sequence.tokens[: p + 1]
-            self.rows[request.id] += range(chunk.stop - chunk.rows, chunk.stop)
+            self.rows[request.id] += range(chunk.stop - chunk.logit_count, chunk.stop)
             self.scheduler.commit(chunk)
             if chunk.samples:
                 sequence.tokens.append(next_token(sequence.tokens))
@@ -72,7 +72,7 @@ def test_every_sequence_ends_with_its_own_tokens_and_each_row_once(rows, size, s
         chunks = simulation.step().chunks
         assert bool(chunks) == expected, "no step is wasted"
         assert len(chunks) <= limits[0] and sum(chunk.stop - chunk.start for chunk in chunks) <= limits[1]
-        assert sum(chunk.rows for chunk in chunks if chunk.rows > 1) <= limits[2]
+        assert sum(chunk.logit_count for chunk in chunks if chunk.logit_count > 1) <= limits[2]
 
     assert set(simulation.outputs) == set(range(len(rows))) - aborted
     for number, tokens in simulation.outputs.items():

@@ -109,7 +109,8 @@ def compare(
 
     `logits` is Tailrace returning generation logits, and `in-process` its engine with no worker.
     """
-    from tailrace_executor.engine.model.checkpoint import Checkpoint, Tokenizer
+    from tailrace_executor.engine.model.checkpoint import Checkpoint
+    from tailrace_executor.tokenizer import Tokenizer
     from tailrace_tools.bench.peers.hardware import describe_limit
 
     if gguf and not (llama_server := llama_server or shutil.which("llama-server")):

@@ -13,7 +13,7 @@ def describe_limit(checkpoint: Checkpoint, prompts: Sequence[Sequence[int]], cou
     square, long = torch.rand(1536, 1536), torch.ones(128 << 20)
     flops = 2 * len(square) ** 3 / min(timeit.repeat(lambda: square @ square, number=1, repeat=10))
     bandwidth = long.nbytes / min(timeit.repeat(long.sum, number=1, repeat=10))
-    body, head = checkpoint.multiplied_weights()
+    body, head = checkpoint.linear_weight_counts()
     tokens = sum(counts)
     computing = 2 * (body * (sum(map(len, prompts)) + tokens - len(counts)) + head * tokens) / flops
     narrow, wide = (tokens / max(computing, max(counts) * (body + head) * size / bandwidth) for size in (2, 4))

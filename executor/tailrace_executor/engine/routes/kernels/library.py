@@ -1,64 +1,51 @@
-"""Loads the build of the C kernels that suits this CPU. The structs repeat those of the C source."""
+"""Loads the build of the C kernels that suits this CPU."""
 
 import ctypes
 import functools
 import importlib.resources
 import logging
-from ctypes import c_double, c_int64, c_void_p
+from ctypes import POINTER, c_int64, c_void_p
 from importlib.resources.abc import Traversable
 
 from torch import Tensor
 
+from tailrace_executor.engine.routes.kernels.structs import MIRRORS, Attention, Batch, Layer, Linear, Step
+
 logger = logging.getLogger("tailrace.engine")
 
-BUILDS = ("portable", "avx2", "avx512")  # Each needs more of the CPU than the one before.
-
-
-def _fields(pointers: str, integers: str = "", reals: str = "") -> list[tuple[str, type]]:
-    kinds = ((pointers, c_void_p), (integers, c_int64), (reals, c_double))
-    return [(name, kind) for names, kind in kinds for name in names.split()]
-
-
-class Linear(ctypes.Structure):
-    _fields_ = _fields("weights bias", "inputs outputs format gated")
-
-
-class Batch(ctypes.Structure):
-    _fields_ = _fields("runs blocks", "run_count tokens_per_block slots")
-
-
-class Attention(ctypes.Structure):
-    _fields_ = _fields("keys values sinks", "heads kv_heads key_size value_size window", "scaling softcap")
-
-
-class Layer(ctypes.Structure):
-    _fields_ = _fields("qkv out gate_up down attention_norm mlp_norm query_norm key_norm", "", "epsilon")
-
-
-class Update(ctypes.Structure):
-    _fields_ = _fields("down up", "column")
-
-
-class Step(ctypes.Structure):
-    _fields_ = _fields("batch cos sin hidden normed wide attended gains adapted", "rows residual adapted_count layer")
-
+BUILDS = ("portable", "avx2", "avx512")  # Each needs all the instructions of the one before, and more.
 
 _SIGNATURES = {
-    "linear": (ctypes.POINTER(Linear), c_void_p, c_int64, c_void_p),
-    "attention": (ctypes.POINTER(Attention), ctypes.POINTER(Batch), c_void_p, c_void_p),
-    "attention_half": (ctypes.POINTER(Layer), ctypes.POINTER(Attention), ctypes.POINTER(Step)),
-    "mlp_half": (ctypes.POINTER(Layer), ctypes.POINTER(Step)),
+    "linear": (POINTER(Linear), c_void_p, c_int64, c_void_p),
+    "attention": (POINTER(Attention), POINTER(Batch), c_void_p, c_void_p),
+    "attention_half": (POINTER(Layer), POINTER(Attention), POINTER(Step)),
+    "mlp_half": (POINTER(Layer), POINTER(Step)),
 }
 
 
 class Library(ctypes.CDLL):
-    """Its calls let go of the GIL, and run on torch's OpenMP threads. They check no pointer and no size."""
+    """One build. Its functions release the GIL and run on torch's OpenMP threads. They check no pointer or size."""
 
     def __init__(self, path: str) -> None:
+        """Raises OSError for a library that does not load, or whose structs differ from those in `structs.py`."""
         super().__init__(path)
+        for mirror in MIRRORS:
+            self._check_size(mirror)
         for name, arguments in _SIGNATURES.items():
             function = getattr(self, name)
             function.argtypes, function.restype = arguments, None
+
+    def _check_size(self, mirror: type[ctypes.Structure]) -> None:
+        """A library built from other source would read the wrong fields, and so the wrong memory."""
+        name, advice = mirror.__name__, "reinstall Tailrace to rebuild it"
+        try:
+            size = c_int64.in_dll(self, f"sizeof_{name}").value
+        except ValueError:
+            raise OSError(f"{self._name} does not export the size of its struct {name}; {advice}") from None
+        if size != ctypes.sizeof(mirror):
+            raise OSError(
+                f"the struct {name} has {size} bytes in {self._name}, and {ctypes.sizeof(mirror)} in Python; {advice}"
+            )
 
 
 def address(tensor: Tensor | None) -> int | None:

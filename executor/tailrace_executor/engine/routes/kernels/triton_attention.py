@@ -1,4 +1,4 @@
-"""One step's attention on CUDA, by a Triton kernel that reads the cache's pages in place."""
+"""Paged attention on CUDA, by a Triton kernel that reads keys and values in place in the cache."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,13 +7,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from tailrace_executor.engine.routes.kv_cache import KvCache, Span, cut_into_runs, new_slots
+from tailrace_executor.engine.routes.kv_cache import KvCache
+from tailrace_executor.engine.routes.step_input import Span, cut_into_runs
 
-_QUERIES = 32  # In one program: some tokens of a run, times the heads that share a key head.
-_KEYS = 32  # Scored at a time.
+_QUERIES = 32  # Queries in one Triton program: a run's tokens, times the query heads that share a KV head.
+_KEYS = 32  # Keys scored in each pass of the loop.
 
 
-# Triton compiles again for a new constant, and the constants depend on the model alone.
+# Triton recompiles for each new set of constants. These depend only on the model, so batches never cause that.
 @triton.jit(do_not_specialize=["window", "slots"])  # type: ignore[untyped-decorator]
 def _attend(
     query: tl.tensor,
@@ -43,7 +44,7 @@ def _attend(
     place, real = ((row + lane // GROUP) * HEADS + head)[:, None], (position < stop)[:, None]
     q = tl.load(query + place * KEY_SIZE + element, real & (element < KEY_SIZE), 0.0)
 
-    # A running softmax. A sink takes probability, and has no value.
+    # Online softmax, as in FlashAttention. An attention sink adds to the denominator, and has no value vector.
     highest, total = tl.full([QUERIES], -1e30, tl.float32), tl.zeros([QUERIES], tl.float32)
     if sinks is not None:
         highest, total = tl.load(sinks + head).to(tl.float32), total + 1
@@ -70,15 +71,15 @@ def _attend(
 
 
 class TritonAttention:
-    """Stands in for `PagedAttention`."""
+    """Does what `TorchAttention` does, on CUDA."""
 
     def __init__(self, cache: KvCache, spans: Sequence[Span], progress: Callable[[], None]) -> None:
         self._cache = cache
         self._spans = spans
         self._progress = progress
         self._layer = 0
-        self._new_slots = new_slots(cache, spans)
-        self._tables: dict[int, list[Tensor]] = {}  # By the tokens in a run.
+        self._slot_mapping = cache.slot_mapping(spans)
+        self._tables: dict[int, list[Tensor]] = {}  # The result of `cut_into_runs` on the device, by run length.
 
     def __call__(
         self,
@@ -90,12 +91,13 @@ class TritonAttention:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
-        keys, values = self._cache.write(self._layer, self._new_slots, key, value)
+        keys, values = self._cache.write(self._layer, self._slot_mapping, key, value)
         self._layer += 1
         (rows, heads, key_size), (_, kv_heads, value_size) = query.shape, value.shape
         group = heads // kv_heads
         queries = max(_QUERIES, triton.next_power_of_2(group))
-        if (tokens := queries // group) not in self._tables:
+        tokens = queries // group
+        if tokens not in self._tables:
             self._tables[tokens] = [
                 torch.tensor(each, device=keys.device) for each in cut_into_runs(self._spans, tokens)
             ]

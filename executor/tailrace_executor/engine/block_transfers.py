@@ -1,0 +1,61 @@
+"""The torch engine's part in split prefill and decode: copying a computed prompt out of the cache, and into it.
+
+The bytes that travel are the float32 logits of the prompt's last position, then the keys and values. With those
+logits the generation worker can give logprobs for the first token, and advance a seed, without a forward pass.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from tailrace_executor.engine.routes.kv_cache import KvCache
+from tailrace_executor.engine.routes.step_input import Span
+from tailrace_executor.engine.scheduling.scheduler import Chunk, Scheduler
+
+
+class BlockTransfers:
+    def __init__(self, cache: KvCache, scheduler: Scheduler, vocab_size: int) -> None:
+        self._cache = cache
+        self._scheduler = scheduler
+        self._logits_bytes = 4 * vocab_size
+        # The logits of each prompt's last position, by sequence id.
+        self._logits_to_export: dict[int, Tensor] = {}
+        self._imported_logits: dict[int, Tensor] = {}
+
+    @property
+    def has_imports(self) -> bool:
+        return bool(self._imported_logits)
+
+    def size(self, tokens: int) -> int:
+        return self._logits_bytes + tokens * self._cache.token_bytes
+
+    def keep_logits(self, sequence_id: int, logits: Tensor) -> None:
+        """For a context-only sequence whose prompt has just been computed."""
+        self._logits_to_export[sequence_id] = logits.clone()
+
+    def export_blocks(self, sequence_id: int, start: int, data: memoryview) -> None:
+        sequence = self._scheduler.kept[sequence_id]
+        logits, blocks = self._split(data)
+        logits.copy_(self._logits_to_export[sequence_id])
+        self._cache.export(Span(start, sequence.prompt_length, sequence.table.blocks), blocks)
+
+    def import_blocks(self, sequence_id: int, data: memoryview) -> None:
+        sequence = self._scheduler.receiving[sequence_id]
+        logits, blocks = self._split(data)
+        self._cache.restore(Span(sequence.computed, sequence.prompt_length, sequence.table.blocks), blocks)
+        self._imported_logits[sequence_id] = logits.to(self._cache.device, copy=True)
+
+    def take_imports(self) -> Iterator[tuple[Chunk, Tensor]]:
+        """Each prompt imported since the last step, as a chunk and the logits that running it would have given."""
+        while self._imported_logits:
+            sequence_id, logits = self._imported_logits.popitem()
+            yield self._scheduler.finish_receiving(sequence_id), logits[None]
+
+    def forget(self, sequence_id: int) -> None:
+        self._logits_to_export.pop(sequence_id, None)
+        self._imported_logits.pop(sequence_id, None)
+
+    def _split(self, data: memoryview) -> tuple[Tensor, Tensor]:
+        whole = torch.frombuffer(data, dtype=torch.uint8)
+        return whole[: self._logits_bytes].view(torch.float32), whole[self._logits_bytes :]

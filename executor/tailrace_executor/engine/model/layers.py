@@ -1,0 +1,28 @@
+"""Plain descriptions of a model's layers, which the routes use in place of transformers' classes."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+# One layer's attention, called as attend(query, key, value, scaling, window, softcap, sinks).
+# It takes and returns tensors of [tokens, heads, head size].
+Attend = Callable[[Tensor, Tensor, Tensor, float, int | None, float | None, Tensor | None], Tensor]
+
+
+class LayerShape(NamedTuple):
+    """The sizes and settings of one layer's attention, as seen in its call of `Attend`."""
+
+    heads: int
+    kv_heads: int
+    key_size: int
+    value_size: int
+    scaling: float
+    window: int | None  # The sliding window, or None for full attention.
+
+
+class Weights(NamedTuple):
+    """The parameters of one linear layer."""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Tensor | None

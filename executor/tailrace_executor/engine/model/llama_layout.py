@@ -1,0 +1,76 @@
+"""Takes a Llama-shaped model apart into the weights that the fused route packs.
+
+Llama-shaped means RMS norms, RoPE, and an MLP gated by SiLU, under the module names that Llama uses.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from tailrace_executor.engine.model.layers import Weights
+from tailrace_executor.engine.model.stock_model import StockModel, weights_of
+
+_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+# A layer's linear layers, in the order of the enum in kernels/decoder.c.
+_LINEAR_NAMES = (
+    "self_attn.q_proj",
+    "self_attn.k_proj",
+    "self_attn.v_proj",
+    "self_attn.o_proj",
+    "mlp.gate_proj",
+    "mlp.up_proj",
+    "mlp.down_proj",
+)
+
+
+class LlamaLayer(NamedTuple):
+    qkv: list[Weights]
+    out: Weights
+    gate_up: list[Weights]
+    down: Weights
+    # Four norms' weights: before attention, before the MLP, and (in Qwen3) on each query head and each key head.
+    norms: list[Tensor | None]
+    epsilon: float
+
+
+class LlamaParts(NamedTuple):
+    embed: Callable[[Tensor], Tensor]
+    rotary_embedding: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # (hidden, positions) -> (cos, sin)
+    layers: Iterator[LlamaLayer]
+    final_norm: Callable[[Tensor], Tensor]
+    head: Weights
+
+
+def linear_names(layer: int) -> list[str]:
+    """The full module names of a layer's linear layers, as an adapter's file has them."""
+    return [f"model.layers.{layer}.{name}" for name in _LINEAR_NAMES]
+
+
+def take_apart(model: StockModel) -> LlamaParts | None:
+    """Returns None unless the model is Llama-shaped.
+
+    Reading `layers` removes each layer from the model, so that a layer's original weights are freed once they
+    are packed. The model cannot run afterwards.
+    """
+    module = model.module
+    is_remote_code = not type(module).__module__.startswith("transformers.models.")
+    if is_remote_code or module.config.model_type not in _MODEL_TYPES or module.config.hidden_act != "silu":
+        return None
+    body = module.model
+    layers = (_read_layer(body.layers.pop(0)) for _ in range(len(body.layers)))
+    return LlamaParts(body.embed_tokens, body.rotary_emb, layers, body.norm, weights_of(module.lm_head))
+
+
+def _read_layer(layer: Any) -> LlamaLayer:
+    attention, mlp = layer.self_attn, layer.mlp
+    norms = [layer.input_layernorm, layer.post_attention_layernorm]
+    norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
+    return LlamaLayer(
+        qkv=[weights_of(linear) for linear in (attention.q_proj, attention.k_proj, attention.v_proj)],
+        out=weights_of(attention.o_proj),
+        gate_up=[weights_of(mlp.gate_proj), weights_of(mlp.up_proj)],
+        down=weights_of(mlp.down_proj),
+        norms=[None if norm is None else norm.weight for norm in norms],
+        epsilon=layer.input_layernorm.variance_epsilon,
+    )

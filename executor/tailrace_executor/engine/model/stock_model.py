@@ -1,0 +1,104 @@
+"""A stock model: transformers' own modules for a checkpoint, with Tailrace's attention plugged into them."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+from transformers.pytorch_utils import Conv1D
+
+from tailrace_executor.engine.model.layers import Attend, Weights
+
+# Keys of config.json that can differ between two copies of one model.
+_INCIDENTAL_SETTINGS = ("_name_or_path", "transformers_version")
+
+
+def _attention_hook(
+    module: torch.nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    """What each layer calls for attention. It passes the call on to the `attend` given to `StockModel.forward`.
+
+    `mask` is not used: transformers builds none for an attention implementation that it does not know.
+    """
+    scaling = options.get("scaling") or query.shape[-1] ** -0.5
+    q, k, v = (part[0].transpose(0, 1) for part in (query, key, value))
+    attend: Attend = options["tailrace_attend"]
+    output = attend(q, k, v, scaling, options.get("sliding_window"), options.get("softcap"), options.get("s_aux"))
+    return output[None], None
+
+
+AttentionInterface.register("tailrace", _attention_hook)
+
+
+def is_linear(module: object) -> bool:
+    """GPT-2's `Conv1D` is a linear layer too. A subclass may compute something else, so it does not count."""
+    return type(module) in (torch.nn.Linear, Conv1D)
+
+
+def weights_of(linear: Any) -> Weights:
+    linear = getattr(linear, "shard", linear)  # A `RowParallelLinear` wraps this rank's shard.
+    return Weights(linear.weight.T if type(linear) is Conv1D else linear.weight, linear.bias)
+
+
+class StockModel:
+    """Wraps an `AutoModelForCausalLM`. Each call of `forward` brings the attention function for that step."""
+
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        self.dtype: torch.dtype = module.dtype
+        self.vocab_size: int = module.config.get_text_config().vocab_size
+        eos = getattr(module.generation_config, "eos_token_id", None)
+        end_token_ids = [eos] if isinstance(eos, int) else eos or []
+        # A small model often inherits an end token that is outside its vocabulary.
+        self.end_token_ids = tuple(token for token in end_token_ids if 0 <= token < self.vocab_size)
+        module.set_attn_implementation("tailrace")
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.module.device
+        return device
+
+    def fingerprint(self) -> str:
+        """A digest of the settings and of a checksum of each row of weights. The model's name plays no part."""
+        config = self.module.config.to_dict()
+        settings = {name: value for name, value in config.items() if name not in _INCIDENTAL_SETTINGS}
+        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
+        for weight in self.module.parameters():
+            # Hashing every byte would take as long as the load. Rows are summed as integers, since a
+            # sum of floats would depend on the order of the additions.
+            integers = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
+            digest.update(torch.atleast_2d(weight).view(integers).sum(-1, dtype=integers).cpu().numpy().tobytes())
+        return digest.hexdigest()[:32]
+
+    def forward(self, tokens: list[int], positions: list[int], rows: list[int], attend: Attend) -> Tensor:
+        """Runs sequences that are packed end to end, and returns float32 logits for the given rows."""
+        output = self.module(
+            input_ids=torch.tensor([tokens], device=self.device),
+            position_ids=torch.tensor([positions], device=self.device),
+            logits_to_keep=torch.tensor(rows, dtype=torch.long, device=self.device),
+            use_cache=False,
+            tailrace_attend=attend,
+        )
+        logits: Tensor = output.logits[0].float()
+        return logits
+
+    def reference_logits(self, sequences: list[list[int]]) -> Tensor:
+        """All logits for sequences of equal length, as an ordinary batch with transformers' own attention and masks."""
+        self.module.set_attn_implementation("eager")
+        try:
+            output = self.module(input_ids=torch.tensor(sequences, device=self.device), use_cache=False)
+        finally:
+            self.module.set_attn_implementation("tailrace")
+        logits: Tensor = output.logits.float()
+        return logits
+
+    def replace_linears(self, make: Callable[[Weights], torch.nn.Module]) -> None:
+        # Listing only the parents lets each old layer's weights be freed as soon as it is replaced.
+        parents = [module for module in self.module.modules() if module._modules]
+        for parent in parents:
+            for name in list(parent._modules):
+                if is_linear(child := getattr(parent, name)):
+                    setattr(parent, name, make(weights_of(child)))

@@ -1,0 +1,58 @@
+"""A Hugging Face tokenizer and its chat template. The worker owns it, so an engine sees only token ids."""
+
+import functools
+from typing import Any
+
+from transformers import AutoTokenizer
+
+from tailrace_executor.hub import as_load_error, hub_options
+from tailrace_rpc.errors import LoadError
+from tailrace_rpc.v1.control_pb2 import WorkerConfig
+
+
+class Tokenizer:
+    """`backend` is the `tokenizers` library's own object, which postprocessors decode with."""
+
+    def __init__(self, source: str, config: WorkerConfig) -> None:
+        options = hub_options(config)
+        if source != config.model:  # `revision` belongs to the model's repository.
+            options["revision"] = None
+        with as_load_error("tokenizer", source):
+            self._tokenizer = AutoTokenizer.from_pretrained(source, **options)
+        # For a folder with no tokenizer files, transformers makes one up from special tokens alone.
+        has_backend = hasattr(self._tokenizer, "backend_tokenizer")
+        if not has_backend or len(self._tokenizer) <= len(self._tokenizer.added_tokens_decoder):
+            raise LoadError(
+                f"{source!r} has no tokenizer that the `tokenizers` library can run; "
+                "name one with tokenizer=, or pass skip_tokenizer_init=True"
+            )
+        self.source = source
+        self.has_chat_template = bool(self._tokenizer.chat_template)
+        self.backend = self._tokenizer.backend_tokenizer
+        self.backend.no_truncation()
+        self.backend.no_padding()
+
+    @functools.cached_property
+    def longest_token(self) -> int:
+        """The most characters that one token can stand for."""
+        return max(map(len, self.backend.get_vocab()))
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        # Only the batch call releases the GIL.
+        (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = encoding.ids
+        return ids
+
+    def render_chat(
+        self, messages: list[dict[str, Any]], add_generation_prompt: bool, variables: dict[str, Any]
+    ) -> str:
+        # Naming the template here keeps `variables` from supplying one. A template is code, which no request may bring.
+        template = self._tokenizer.get_chat_template(None, variables.get("tools"))
+        text: str = self._tokenizer.apply_chat_template(
+            messages,
+            chat_template=template,
+            tokenize=False,
+            add_generation_prompt=add_generation_prompt,
+            **variables,
+        )
+        return text
