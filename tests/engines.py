@@ -98,3 +98,11 @@ class CachingEngine(ScriptedEngine):
         self._pool.admit(table, hits, len(prompt))
         self._pool.publish(table, prompt, len(prompt))
         self._pool.release(table)
+
+
+class DeclaringEngine(ScriptedEngine):
+    """The setting "info" replaces fields of its `EngineInfo`."""
+
+    def __init__(self, config, context):
+        super().__init__(config, context)
+        self.info = replace(self.info, **json.loads(config.model)["info"])

@@ -1,1 +1,1 @@
-"""The worker side. Public here are `engine`, the seam for other engines, and `transfer.DataPlane`."""
+"""The code of the worker process. Only `engine`, for writing an engine, and `transfer.DataPlane` are public."""

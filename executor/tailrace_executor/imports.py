@@ -1,4 +1,4 @@
-"""Finding an object by its "module:name"."""
+"""Imports an object that a setting names as "module:name"."""
 
 import importlib
 from typing import Any

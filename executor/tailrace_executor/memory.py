@@ -22,10 +22,11 @@ def available_memory(root: Path = Path("/")) -> int:
     """Bytes that can be taken before the host, or any cgroup above this process, runs out."""
     meminfo = root / "proc/meminfo"
     room = _field(meminfo, "MemAvailable:") * 1024
-    if _commits_strictly(root):  # There, touching a shared page past the limit is a SIGBUS.
+    if _commits_strictly(root):  # With strict overcommit, touching a shared page past the limit is a SIGBUS.
         room = min(room, 1024 * (_field(meminfo, "CommitLimit:") - _field(meminfo, "Committed_AS:")))
     for limit, usage, cache in _cgroup_limits(root):
-        if (most := limit.read_text().strip()) != "max" and int(most) < 1 << 62:  # Each version's "no limit".
+        most = limit.read_text().strip()
+        if most != "max" and int(most) < 1 << 62:  # "No limit" is "max" in cgroup v2, and a huge number in v1.
             # Usage includes file cache, which the kernel drops before it kills.
             stat = limit.with_name("memory.stat")
             droppable = _field(stat, f"{cache}inactive_file") + _field(stat, f"{cache}active_file")
@@ -59,7 +60,7 @@ def _cgroup_limits(root: Path) -> list[tuple[Path, Path, str]]:
     found = []
     for line in (root / "proc/self/cgroup").read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if not controllers:
+        if not controllers:  # cgroup v2.
             mount, limit, usage, prefix = "", "memory.max", "memory.current", ""
         elif "memory" in controllers.split(","):
             mount, limit, usage, prefix = "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"
@@ -80,7 +81,10 @@ def release_free_memory() -> None:
 
 @contextlib.contextmanager
 def lasting_objects() -> Iterator[None]:
-    """For a load. The libraries make half a million objects, which the collector would walk again and again."""
+    """Pauses the garbage collector, then exempts all objects that exist from later collections.
+
+    Loading torch and transformers makes half a million objects, which every full collection would walk again.
+    """
     gc.disable()
     try:
         yield

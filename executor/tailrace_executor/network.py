@@ -23,7 +23,7 @@ def interface_of(host: str) -> str:
 
 
 def address_towards(host: str) -> str:
-    """This host's address on the route to another. Nothing is sent."""
+    """The address from which this host would reach another. Connecting a UDP socket sends nothing."""
     family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(target)
@@ -31,7 +31,7 @@ def address_towards(host: str) -> str:
 
 
 def gloo_group(store: "Store", rank: int, size: int, host: str, timeout: float) -> Any:
-    """Connects to the other ranks. It listens on `host` alone, and leaves torch's default group as it is."""
+    """Connects to the other ranks. It listens only on `host`, and leaves torch's default process group alone."""
     import torch.distributed
 
     gloo: Any = torch.distributed.ProcessGroupGloo

@@ -1,4 +1,4 @@
-"""Large tensors in huge pages, which are quicker both to take and to read end to end."""
+"""Large tensors in huge pages, which need fewer page faults to fill and fewer TLB misses to read."""
 
 import contextlib
 import math
@@ -12,7 +12,7 @@ _HUGE_PAGE = 2 << 20
 
 
 def empty_in_huge_pages(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """On the CPU. Pages are taken when first written; where the system has no huge ones, it gives small ones."""
+    """Like `torch.empty` on the CPU. Memory is taken when first written, in small pages if there are no huge ones."""
     count = math.prod(shape)
     if count * dtype.itemsize < _HUGE_PAGE:
         return torch.empty(shape, dtype=dtype)

@@ -12,11 +12,11 @@ from tailrace.v1.control_pb2 import WorkerConfig
 from tailrace import KeyFileError, RequestError
 from tailrace_executor.engine import EngineContext
 from tailrace_executor.worker.config import resolve_config
-from tailrace_executor.worker.health import Pulse
-from tailrace_executor.worker.identity import Site
+from tailrace_executor.worker.health import LoopProgress
+from tailrace_executor.worker.identity import Identity
 from tailrace_executor.worker.loader import load
-from tailrace_executor.worker.loop import Loop
-from tailrace_executor.worker.loop_calls import Mailbox
+from tailrace_executor.worker.loop import EngineLoop
+from tailrace_executor.worker.loop_calls import LoopCalls
 from tailrace_executor.worker.state.attachment import Attachment
 from tailrace_executor.worker.telemetry.timeline import Timeline
 from tailrace_rpc.auth.keys import Key
@@ -75,11 +75,11 @@ def _loop():
         model="m", engine=NULL_ENGINE, skip_tokenizer_init=True, max_seq_len=8, max_logits_bytes=1 << 21
     )
     config.post_processors["f"] = "tests.post_processors:whoami"
-    loop = Loop(
+    loop = EngineLoop(
         load(resolve_config(config), EngineContext(), contextlib.ExitStack()),
-        Site(KEY),
-        Mailbox(),
-        Pulse(),
+        Identity(KEY),
+        LoopCalls(),
+        LoopProgress(),
         Timeline(""),
     )
     return loop, Receiver(loop.context)
@@ -93,18 +93,18 @@ def requests(data):
     try:
         for part in data.split(b"\xfe\xfe"):
             with contextlib.suppress(DecodeError):
-                loop._dispatcher.receive(client, RequestFrame.FromString(part))
+                loop._intake.receive(client, RequestFrame.FromString(part))
             loop._step()
             for outbox in client.outboxes:
-                ResultFrame.FromString(outbox.order.delivery.frame.SerializeToString())
-            loop._post.flush()
+                ResultFrame.FromString(outbox.command.delivery.frame.SerializeToString())
+            loop._delivery.flush()
             held = {offset for request in client.requests.values() for offset, _ in request.regions}
             assert set(client.arena.regions) == held | client.settled_regions and not held & client.settled_regions
     finally:
         loop.detach(client)
         while results.socket.poll(0):
             results.socket.recv()
-    assert not loop._dispatcher.running and client.logits_bytes == 0
+    assert not loop._running.requests and client.logits_bytes == 0
 
 
 def _submission(number, **params):

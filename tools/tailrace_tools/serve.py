@@ -17,7 +17,7 @@ from cryptography import x509
 from tailrace_executor.engine.parallel.launcher import Launch, find_launch
 from tailrace_executor.worker.app import Worker
 from tailrace_executor.worker.config import resolve_config
-from tailrace_executor.worker.identity import Site
+from tailrace_executor.worker.identity import Identity
 from tailrace_rpc.auth.keys import KEY_FILE_VARIABLE, load_key
 from tailrace_rpc.host.addresses import is_loopback
 from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
@@ -84,7 +84,7 @@ def serve(
     logging.getLogger("tailrace").setLevel(log_level.upper())
     sys.path.append(os.getcwd())  # For --engine and --post-processor.
 
-    worker = Worker(Site(key, trusted_network, launch), drain_timeout=drain_timeout)
+    worker = Worker(Identity(key, trusted_network, launch), drain_timeout=drain_timeout)
     address = worker.listen(listen, credentials)
     click.echo(f"Listening on {address}")
     if health_listen:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.message import Message
 
 from tailrace_rpc.auth.keys import StrPath
 from tailrace_rpc.errors import RequestError
+from tailrace_rpc.sampling_options import RULES
 from tailrace_rpc.v1 import inference_pb2
 
 _NO_LIMIT = 2**31 - 1
@@ -111,11 +112,8 @@ def write_disaggregated_params(params: DisaggregatedParams, message: inference_p
         message.context_only = True
 
 
-_ON_THE_WIRE = [
-    (field.name, field.default)
-    for field in fields(SamplingParams)
-    if field.name in inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name
-]
+# The SDK's default for each option that the worker takes. An option at its default is left out of the message.
+_DEFAULTS = {name: SamplingParams.__dataclass_fields__[name].default for name in RULES}
 
 
 def _refusal(params: SamplingParams) -> str | None:
@@ -132,7 +130,7 @@ def write_sampling_params(params: SamplingParams, message: inference_pb2.Samplin
         raise RequestError(f"sampling_params must be a tailrace.SamplingParams, not {type(params).__name__}")
     if refusal := _refusal(params):
         raise RequestError(refusal)
-    values = {name: value for name, default in _ON_THE_WIRE if (value := getattr(params, name)) is not default}
+    values = {name: value for name, default in _DEFAULTS.items() if (value := getattr(params, name)) is not default}
     if isinstance(params.stop, str):
         values["stop"] = [params.stop]
     if params.logits_dtype is not None:  # It may be torch's own object.

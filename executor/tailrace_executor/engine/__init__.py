@@ -1,4 +1,4 @@
-"""The seam between the worker and whatever computes tokens. Importing it loads no torch."""
+"""The public interface for writing an engine, which is what computes tokens. Importing it loads no torch."""
 
 from tailrace_executor.engine.api import (
     AdapterSource,
@@ -14,11 +14,13 @@ from tailrace_executor.engine.api import (
     StepStats,
 )
 from tailrace_executor.engine.parallel.launcher import Launch
+from tailrace_rpc.capabilities import Capability
 from tailrace_rpc.logprobs import LogprobRows, logprob_rows
 
 __all__ = [
     "AdapterSource",
     "BlockMover",
+    "Capability",
     "Engine",
     "EngineContext",
     "EngineInfo",

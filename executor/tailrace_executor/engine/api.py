@@ -1,14 +1,15 @@
-"""What the worker asks of an engine.
+"""The interface between the worker and an engine. docs/engines.md has a small example.
 
-The worker validates requests, splits each into one sequence for each output, and calls the engine
-from one thread. The engine ends each sequence once, in `finished` or `failed`, unless it is aborted.
+The worker validates each request, splits it into one sequence for each output, and calls the engine from one
+thread. The engine ends each sequence once, in a step's `finished` or `failed`, unless the worker aborts it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from tailrace_executor.engine.parallel.launcher import Launch
+from tailrace_rpc.capabilities import Capability
 from tailrace_rpc.logprobs import LogprobRows
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.telemetry_pb2 import KvCacheEvent
@@ -16,24 +17,26 @@ from tailrace_rpc.v1.telemetry_pb2 import KvCacheEvent
 
 @dataclass(frozen=True, kw_only=True)
 class EngineContext:
-    """The worker's services to an engine."""
+    """What the worker offers an engine."""
 
-    # Tells the caller how a load is going. Any thread may call it.
+    # Tells the caller which stage a load has reached. Any thread may call it.
     report: Callable[[str], None] = lambda stage: None
-    # Shows that a long step is getting somewhere, so that it does not count as stuck.
+    # Call it during a long step, so that the step does not count against `stall_timeout`.
     progress: Callable[[], None] = lambda: None
-    # With a timeline on, wraps a function so that its calls show under a name. None when it is off.
+    # trace(name, function) wraps a function so that its calls show in the timeline. None with no timeline.
     trace: Callable[[str, Callable[..., Any]], Callable[..., Any]] | None = None
-    # Ends the worker, for a cause found outside a step. Any thread may call it.
+    # Ends the worker with the given cause, for a fault found outside a step. Any thread may call it.
     fail: Callable[[str], None] = lambda cause: None
-    # Has the worker step again, after a step that was `blocked`. Any thread may call it.
+    # Makes the worker call `step` again, after a step that was `blocked`. Any thread may call it.
     wake: Callable[[], None] = lambda: None
-    # Set where a launcher has started the other ranks already.
+    # Set where torchrun, mpirun or srun has started the other tensor-parallel ranks.
     launch: Launch | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineInfo:
+    """What an engine tells the worker about itself. Most of it reaches clients in `WorkerInfo`."""
+
     vocab_size: int
     max_seq_len: int
     max_num_tokens: int
@@ -45,9 +48,14 @@ class EngineInfo:
     versions: dict[str, str] = field(default_factory=dict)
     kernels: str = ""
     fused: bool = False
-    other_pids: tuple[int, ...] = ()  # Of the ranks after 0.
-    fingerprint: str = ""  # Of the model. Set only by an engine that is a `BlockMover`.
-    takes_adapters: bool = False
+    other_pids: tuple[int, ...] = ()  # Of the tensor-parallel ranks other than 0.
+    # Identifies the model's weights and settings. Two workers exchange KV blocks only if theirs are equal.
+    fingerprint: str = ""
+    takes_adapters: bool = False  # The same as declaring `Capability.ADAPTERS`.
+    # What the engine can do beyond greedy generation. The worker refuses a request that needs anything else.
+    # None is for engines older than this field: they are taken to sample, penalize, ban tokens, and give logits
+    # and logprobs, and to transfer blocks if they have a `fingerprint`.
+    capabilities: Set[Capability] | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -67,10 +75,10 @@ class Sampling:
 
 
 class LogitsRows:
-    """Room in shared memory for rows of logits, to be written once each, in order."""
+    """Room in shared memory for rows of logits. Each row is written once, in order."""
 
     def __init__(self, memory: memoryview, row_bytes: int, dtype: str = "float32") -> None:
-        self.dtype = dtype  # By torch's name.
+        self.dtype = dtype  # torch's name for it, such as "bfloat16".
         self._memory = memory
         self._row_bytes = row_bytes
         self.filled_bytes = 0
@@ -80,7 +88,7 @@ class LogitsRows:
         return self.filled_bytes == len(self._memory)
 
     def next_rows(self, count: int) -> memoryview:
-        """Fill these before the step returns, and do not keep them."""
+        """The memory of the next `count` rows. Fill it before the step returns, and keep no reference to it."""
         start = self.filled_bytes
         self.filled_bytes += count * self._row_bytes
         assert self.filled_bytes <= len(self._memory)
@@ -88,19 +96,21 @@ class LogitsRows:
 
 
 class AdapterSource(NamedTuple):
+    """Where to find a LoRA adapter."""
+
     name: str
     path: str  # A folder, or a Hugging Face name.
 
 
 @dataclass(slots=True)
 class SequenceRequest:
-    """One output to generate. It fits the engine's context and cache."""
+    """One output to generate. The worker has checked that it fits the engine's context and KV cache."""
 
     id: int
     prompt: list[int]  # Shared by the sequences of a request: do not change it.
     max_tokens: int
     _: KW_ONLY
-    index: int = 0  # Which output of its request it is. Outputs share a seed, and must still differ.
+    index: int = 0  # Which of its request's `n` outputs it is. They share a seed, so mix this in to tell them apart.
     sampling: Sampling = Sampling()
     end_token_ids: frozenset[int] = frozenset()
     cache_salt: str = ""
@@ -109,10 +119,10 @@ class SequenceRequest:
     context_logits: LogitsRows | None = None
     generation_logits: LogitsRows | None = None
     prompt_logits_start: int = 0  # The first position in `context_logits` and `prompt_logprobs`.
-    adapter: AdapterSource | None = None  # Only for an engine that `takes_adapters`.
-    # These two are for a `BlockMover` alone.
-    keep_blocks: bool = False  # Once it has finished, its blocks stay until it is aborted.
-    first_token: int | None = None  # Another engine has computed the prompt, and chosen this token.
+    adapter: AdapterSource | None = None
+    keep_blocks: bool = False  # Context-only: after it has finished, keep its blocks until it is aborted.
+    # Generation-only: another engine has computed the prompt, and chosen this token. See `StepOutput.wanted`.
+    first_token: int | None = None
 
 
 class SequenceState(NamedTuple):
@@ -137,7 +147,8 @@ class StepStats:
     context_tokens: int = 0
     preempted: int = 0
     used_blocks: int = 0
-    new_blocks: int = 0  # This count and the next two run from the engine's start.
+    # These three are totals since the engine started.
+    new_blocks: int = 0
     reused_blocks: int = 0
     missed_blocks: int = 0
     device_memory: int = 0
@@ -146,24 +157,26 @@ class StepStats:
 
 @dataclass(kw_only=True, slots=True)
 class StepOutput:
-    """What one step did. Keys, and `ids`, are sequence ids."""
+    """What one step did. The dicts are keyed by sequence id."""
 
-    ids: list[int] = field(default_factory=list)  # Whose each of `tokens` is.
+    ids: list[int] = field(default_factory=list)  # The sequence id of each of `tokens`.
     tokens: list[int] = field(default_factory=list)
-    started: list[int] = field(default_factory=list)  # Left the queue for the first time.
-    # In the step of a sequence's first token: how many prompt tokens came from the cache.
+    started: list[int] = field(default_factory=list)  # Sequences that left the queue for the first time.
+    # Sequences that got their first token, with how many of their prompt tokens came from the cache.
     prefilled: dict[int, int] = field(default_factory=dict)
-    # In the step of its last: the token from end_token_ids that ended it, or None at max_tokens.
+    # Sequences that got their last token, with the end token that stopped each, or None at `max_tokens`.
     finished: dict[int, int | None] = field(default_factory=dict)
     failed: dict[int, BaseException] = field(default_factory=dict)
     # New rows, made by `logprob_rows`.
     logprobs: dict[int, LogprobRows] = field(default_factory=dict)
     prompt_logprobs: dict[int, LogprobRows] = field(default_factory=dict)
-    kv_events: list[KvCacheEvent] = field(default_factory=list)  # The worker numbers them.
+    kv_events: list[KvCacheEvent] = field(default_factory=list)  # The worker sets their `event_id`.
     stats: StepStats = field(default_factory=StepStats)
-    # Those with a `first_token` that now have room for their prompts: the first position that each lacks.
+    # Sequences with a `first_token` that now have blocks for their prompts, with the first position that each
+    # lacks. The worker fetches the keys and values from there on, and calls `import_blocks`.
     wanted: dict[int, int] = field(default_factory=dict)
-    blocked: bool = False  # No step can do anything until some other call has been made, or `wake`.
+    # No sequence can advance. The worker sleeps until it has called another method, or `context.wake` is called.
+    blocked: bool = False
 
 
 class Engine(Protocol):
@@ -176,7 +189,7 @@ class Engine(Protocol):
     info: EngineInfo
 
     def __init__(self, config: WorkerConfig, context: EngineContext) -> None:
-        """Loads the model. Defaults that depend on neither model nor device are filled in."""
+        """Loads the model. `config` has the defaults that depend on neither model nor device filled in."""
 
     def add(self, request: SequenceRequest) -> None:
         """Queues a sequence. A `RequestError` fails its request alone."""
@@ -189,13 +202,13 @@ class Engine(Protocol):
 
 
 class BlockMover(Protocol):
-    """What an engine adds for split prefill and decode. The bytes' layout is its own."""
+    """The methods that `Capability.KV_TRANSFER` needs. The layout of the bytes is up to the engine."""
 
     def export_size(self, tokens: int) -> int:
-        """The bytes that stand for so many positions of a prompt."""
+        """How many bytes `export_blocks` writes for this many positions of a prompt."""
 
     def export_blocks(self, sequence_id: int, start: int, data: memoryview) -> None:
-        """Writes what a finished `keep_blocks` sequence has of its prompt, from position `start` on."""
+        """Writes the keys and values of a finished `keep_blocks` sequence's prompt, from position `start` on."""
 
     def import_blocks(self, sequence_id: int, data: memoryview) -> None:
-        """Hands a sequence what it `wanted`. The next step gives its first token."""
+        """Stores exported bytes for a sequence that was in `wanted`. The next step gives its first token."""

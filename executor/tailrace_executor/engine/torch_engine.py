@@ -25,6 +25,7 @@ from tailrace_executor.engine.sampling.sampler import NO_TOKEN, SamplerState, sa
 from tailrace_executor.engine.sampling.scores import write_generation_scores, write_prompt_scores
 from tailrace_executor.engine.scheduling.block_pool import BlockPool
 from tailrace_executor.engine.scheduling.scheduler import Batch, Chunk, Scheduler
+from tailrace_rpc.capabilities import Capability
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
@@ -247,6 +248,9 @@ def _load(config: WorkerConfig, checkpoint: Checkpoint, context: EngineContext) 
 
 
 def _describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) -> EngineInfo:
+    capabilities = set(Capability)
+    if group:  # The other ranks are sent no adapters, and each holds a part of every KV block.
+        capabilities -= {Capability.ADAPTERS, Capability.KV_TRANSFER}
     return EngineInfo(
         vocab_size=runner.vocab_size,
         max_seq_len=runner.max_seq_len,
@@ -260,8 +264,8 @@ def _describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) 
         kernels=runner.kernels,
         fused=runner.route.fused,
         other_pids=tuple(group.pids[1:]) if group else (),
-        fingerprint="" if group else runner.fingerprint,
-        takes_adapters=not group,
+        fingerprint=runner.fingerprint,
+        capabilities=capabilities,
     )
 
 

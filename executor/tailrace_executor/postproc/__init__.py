@@ -1,1 +1,1 @@
-"""Turning tokens into text, and sending results to clients. Nothing here imports torch."""
+"""Postprocessing: turning tokens into text, and sending results to clients. Nothing here imports torch."""

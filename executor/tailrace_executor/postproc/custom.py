@@ -1,4 +1,4 @@
-"""Calling the user's post-processors."""
+"""Calls the functions that users register as `post_processors`."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ from tailrace_rpc.wire import FINISH_REASONS, pack_result, stop_reason
 
 
 class Toolkit:
-    """What a postprocessor works with, in whichever process."""
+    """The tokenizer and the users' functions, loaded in the process that does the postprocessing."""
 
     def __init__(self, tokenizer: Tokenizer | None, references: Mapping[str, str]) -> None:
         self.tokenizer = tokenizer
@@ -31,7 +31,7 @@ class Toolkit:
 
 
 class CustomRequest:
-    """One request's calls. They do not depend on how tokens were batched on their way here."""
+    """Calls one request's function: for each token if it streams, and otherwise once for each finished output."""
 
     def __init__(self, job: TextJob, toolkit: Toolkit) -> None:
         self.name = job.custom.name
@@ -43,7 +43,7 @@ class CustomRequest:
         self.scores = [LogprobTable(job.top_logprobs) for _ in range(job.n)]
 
     def advance(self, index: int, tokens: list[int], text: str, finish: Finish | None) -> PostprocResult | None:
-        """Raises whatever the function raises."""
+        """Adds to output `index`, and returns the function's result if a call is due. The function may raise."""
         output = self._outputs[index]
         output.token_ids += tokens
         output.token_ids_diff += tokens

@@ -1,4 +1,4 @@
-"""Incremental decoding whose pieces always join to the one-shot decoding of the same tokens.
+"""Incremental detokenization. The pieces always join to what decoding all the tokens at once would give.
 
 Each call decodes a short window: the tokens that last became final, for context, and those since.
 Text stays tentative while later tokens could still change it:
@@ -12,6 +12,7 @@ from functools import lru_cache
 from tokenizers import Tokenizer
 
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-Fa-f]{2}>")
+# Kinds of token, in an order such that skipping one kind also skips those before it.
 _DROPPED, _SPECIAL, _BYTE, _TEXT = range(4)
 
 
@@ -36,22 +37,24 @@ class Detokenizer:
         self._skipped = _SPECIAL if skip_special_tokens else _DROPPED
         self._window: list[int] = []
         self._context = 0  # Tokens at the window's start that are only context.
-        self._given = 0  # Characters of the window's text that were returned already.
+        self._returned = 0  # Characters of the window's text that were returned already.
         self.tentative = ""  # What follows the text returned so far, if the output ends here.
 
     def add(self, token: int) -> str:
-        """The text that has become final."""
+        """Takes the next token, and returns the text that has now become final."""
         kind = self._vocabulary.kind(token)
         if kind <= self._skipped:
             return ""
         decode = self._vocabulary.tokenizer.decode
         self._window.append(token)
         text: str = decode(self._window, False)
-        end = self._given if kind == _BYTE else len(text) - text.endswith("\ufffd")
-        end = max(end, self._given)
-        final, self.tentative, self._given = text[self._given : end], text[end:], end
-        if final and not self.tentative:
+        end = self._returned  # Where the final text ends. A byte token makes nothing final.
+        if kind != _BYTE:
+            end = max(end, len(text) - 1 if text.endswith("\ufffd") else len(text))
+        final, self.tentative = text[self._returned : end], text[end:]
+        self._returned = end
+        if final and not self.tentative:  # Slide the window: the tokens just finished are the new context.
             del self._window[: self._context]
             self._context = len(self._window)
-            self._given = len(decode(self._window, False))
+            self._returned = len(decode(self._window, False))
         return final

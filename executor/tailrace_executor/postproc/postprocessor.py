@@ -1,4 +1,4 @@
-"""The last stage of a result: text is added, and the frame goes to its client.
+"""The last stage of a result in the worker: text is added, and the frame is sent to its client.
 
 The engine loop has one of these, and so has each postprocess worker.
 """
@@ -12,11 +12,11 @@ from tailrace_executor.postproc.custom import Toolkit
 from tailrace_executor.postproc.text import TextStage
 from tailrace_rpc.datapath.pipes import Sender
 from tailrace_rpc.internal.v1.frames_pb2 import ResultFrame
-from tailrace_rpc.internal.v1.processes_pb2 import Delivery, DeliveryReport, Order
+from tailrace_rpc.internal.v1.processes_pb2 import Delivery, DeliveryReport, PostprocCommand
 from tailrace_rpc.limits import MAX_FRAME_BYTES
 from tailrace_rpc.trace import Tracer
 
-_REPORT_UNREAD_BYTES = 1 << 18  # A client that reads acknowledges well before this.
+_REPORT_UNREAD_BYTES = 1 << 18  # Report a backlog above this. A client that is reading acknowledges sooner.
 
 
 class _Client:
@@ -28,7 +28,7 @@ class _Client:
 
 
 class Postprocessor:
-    """One sender of result frames. It never waits for a client."""
+    """Sends result frames, with its own `sender_id` and frame counters. It never waits for a client."""
 
     def __init__(
         self,
@@ -48,27 +48,27 @@ class Postprocessor:
         self._send = tracer.wrap("send", self._send_frame)
         self._clients: dict[int, _Client] = {}
 
-    def handle(self, order: Order) -> None:
-        action, state = order.WhichOneof("action"), self._clients.get(order.client)
+    def handle(self, command: PostprocCommand) -> None:
+        action, state = command.WhichOneof("action"), self._clients.get(command.client)
         if action == "open":
             try:
-                sender = Sender(self._context, order.open.address, order.open.key, self.sender_id)
-                self._clients[order.client] = _Client(sender, TextStage(self._toolkit, self._progress))
+                sender = Sender(self._context, command.open.address, command.open.key, self.sender_id)
+                self._clients[command.client] = _Client(sender, TextStage(self._toolkit, self._progress))
             except zmq.ZMQError:
-                self._report(DeliveryReport(client=order.client, broken=True))
+                self._report(DeliveryReport(client=command.client, broken=True))
         elif state and action == "delivery":
-            self._deliver(order.client, state, order.delivery)
+            self._deliver(command.client, state, command.delivery)
         elif state and action == "acknowledged":
-            while state.unread and state.unread[0][0] <= order.acknowledged:
+            while state.unread and state.unread[0][0] <= command.acknowledged:
                 state.unread_bytes -= state.unread.popleft()[1]
         elif state and action == "close":
-            self._clients.pop(order.client).sender.close()
+            self._clients.pop(command.client).sender.close()
 
     def _deliver(self, client: int, state: _Client, delivery: Delivery) -> None:
         for job in delivery.jobs:
             state.text.start(job)
         endings = self._apply(state.text, delivery.frame)
-        # The report goes first, so that the totals count an output by the time that its client has it.
+        # The report goes first, so that the stats have counted an output by the time that its client sees it end.
         if endings or state.unread_bytes > _REPORT_UNREAD_BYTES:
             self._report(DeliveryReport(client=client, endings=endings, unread_bytes=state.unread_bytes))
         if not self._send(state, delivery.frame, delivery.probe):
@@ -85,7 +85,7 @@ class Postprocessor:
 
 
 def _payloads(frame: ResultFrame) -> Iterator[bytes]:
-    """The engine loop bounds all else in a frame, but not what post-processors add."""
+    """Serializes a frame, as several if it is too large. Only the results of custom post-processors can make it so."""
     if len(payload := frame.SerializeToString()) <= MAX_FRAME_BYTES:
         yield payload
         return

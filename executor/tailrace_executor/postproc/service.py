@@ -1,4 +1,4 @@
-"""A postprocess worker's loop: orders in from the engine loop, results out to clients, reports back."""
+"""A postprocess worker's loop: commands in from the engine loop, results out to clients, reports back."""
 
 import gc
 import time
@@ -15,12 +15,13 @@ from tailrace_rpc.internal.v1 import processes_pb2 as pb
 from tailrace_rpc.limits import PAGE_BYTES
 from tailrace_rpc.trace import Tracer
 
-_FUSED_BYTES = PAGE_BYTES // 16
-_FUSED_ORDERS = 32  # Small orders can still make large custom results.
+# How much is merged into one delivery. The count is limited too, since small commands can yield large results.
+_MERGE_BYTES = PAGE_BYTES // 16
+_MERGE_COMMANDS = 32
 
 
 class _Reporter:
-    """Only a loop that is getting somewhere sends heartbeats, so silence means a hang."""
+    """Sends reports and heartbeats. No thread does this in the background, so silence means that the loop hangs."""
 
     def __init__(self, sender: Sender, tracer: Tracer, period: float) -> None:
         self._sender = sender
@@ -47,32 +48,32 @@ def serve(parent: Parent) -> None:
         return
     gc.freeze()
     context, tracer = new_context(), Tracer(launch.tracing)
-    orders = Receiver(context).expect(launch.order_key)
+    commands = Receiver(context).expect(launch.command_key)
     reporter = _Reporter(Sender(context, launch.report_address, launch.report_key), tracer, launch.heartbeat_seconds)
     postprocessor = Postprocessor(context, launch.sender_id, toolkit, tracer, reporter.send, reporter.beat)
-    parent.answer(pb.PostprocessorStarted(order_address=orders.address).SerializeToString())
+    parent.answer(pb.PostprocessorStarted(command_address=commands.address).SerializeToString())
     while True:
-        orders.socket.poll(int(1000 * launch.heartbeat_seconds) + 1)
-        for order in _fused_orders(orders):
-            postprocessor.handle(order)
+        commands.socket.poll(int(1000 * launch.heartbeat_seconds) + 1)
+        for command in _read_commands(commands):
+            postprocessor.handle(command)
         reporter.beat()
 
 
-def _fused_orders(orders: Receiver) -> Iterator[pb.Order]:
-    """Deliveries that have piled up for one client become one."""
-    deliveries: dict[int, pb.Order] = {}
+def _read_commands(commands: Receiver) -> Iterator[pb.PostprocCommand]:
+    """The commands that have arrived. Deliveries that have piled up for one client are merged into one."""
+    deliveries: dict[int, pb.PostprocCommand] = {}
     size = 0
-    for _ in range(_FUSED_ORDERS):
-        if size >= _FUSED_BYTES or not (frame := orders.receive()):
+    for _ in range(_MERGE_COMMANDS):
+        if size >= _MERGE_BYTES or not (frame := commands.receive()):
             break
         if frame.after_gap:
-            raise SystemExit("a frame from the engine loop was lost")  # Its requests fail, as they must.
+            raise SystemExit("a frame from the engine loop was lost")  # The worker then fails our requests.
         size += len(frame.payload)
-        order = pb.Order.FromString(frame.payload)
-        if not order.HasField("delivery"):
-            yield order
-        elif order.client in deliveries:
-            deliveries[order.client].MergeFrom(order)
+        command = pb.PostprocCommand.FromString(frame.payload)
+        if not command.HasField("delivery"):
+            yield command
+        elif command.client in deliveries:
+            deliveries[command.client].MergeFrom(command)
         else:
-            deliveries[order.client] = order
+            deliveries[command.client] = command
     yield from deliveries.values()

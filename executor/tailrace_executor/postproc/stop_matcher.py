@@ -15,23 +15,25 @@ class StopMatcher:
     def add(self, text: str, tentative: str = "", *, armed: bool = True) -> str:
         """Takes new text, and returns what is safe to show. After a match, that is the output's last text.
 
-        `tentative` follows `text` if the output ends here, which a match makes so. While the matcher is
-        not `armed`, whole stop strings pass; one that has only begun may still match later.
+        `tentative` is text that the detokenizer has not made final. It is searched too, since a match ends the
+        output and so makes it final. Before `min_tokens` the matcher is not `armed`: it lets complete stop
+        strings through, but still holds back the start of one.
         """
         text = self.held + text
         whole = text + tentative
-        if armed and (found := [(at + len(stop), at, stop) for stop in self._stops if (at := whole.find(stop)) >= 0]):
-            end, start, self.matched = min(found)  # The first to be complete, however the text was cut.
+        found = [(at + len(stop), at, stop) for stop in self._stops if (at := whole.find(stop)) >= 0]
+        if armed and found:
+            end, start, self.matched = min(found)  # The one that ends first, so that token boundaries do not matter.
             self.held = ""
             return whole[: end if self._include_stop else start]
-        safe = next(
-            (at for at in range(max(len(text) - self._longest + 1, 0), len(text)) if self._may_begin(text, at)),
-            len(text),
-        )
+        safe = max(len(text) - self._longest + 1, 0)
+        while safe < len(text) and not self._may_begin(text, safe):
+            safe += 1
         self.held = text[safe:]
         return text[:safe]
 
     def _may_begin(self, text: str, at: int) -> bool:
+        """Whether the text from `at` on is the start of some stop string."""
         if text[at] not in self._first_characters:
             return False
         rest = text[at:]

@@ -13,45 +13,54 @@ from tailrace_rpc.internal.v1.processes_pb2 import TextJob
 from tailrace_rpc.limits import INDEX_BITS, MAX_N
 from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_STOP, Finish
 
-_TRACEBACK_CHARACTERS = 1800  # So that it fits a gRPC status too.
+_TRACEBACK_CHARACTERS = 1800  # So that the error also fits in a gRPC status.
 
 
 class _Output:
+    """The state of one output's text."""
+
     def __init__(self, job: TextJob, toolkit: Toolkit, custom: CustomRequest | None) -> None:
         vocabulary = toolkit.vocabulary if job.detokenize else None
         self._detokenizer = Detokenizer(vocabulary, job.skip_special_tokens) if vocabulary else None
         self._matcher = StopMatcher(list(job.stop), job.include_stop) if job.stop else None
-        self._textless = frozenset(() if job.include_stop else job.end_token_ids)
-        self._unarmed = job.min_tokens
+        self._hidden_tokens = frozenset(() if job.include_stop else job.end_token_ids)
+        self._tokens_to_min = job.min_tokens
         self.custom = custom
         self.stop_string: str | None = None
-        self.over = False  # The client has been sent its end.
+        self.has_ended = False  # The client has been sent its end.
 
     def add(self, token: int) -> str:
-        if token in self._textless or not self._detokenizer:
+        """Returns the text that can now be sent."""
+        if token in self._hidden_tokens or not self._detokenizer:
             return ""
         text = self._detokenizer.add(token)
         if self._matcher:
-            self._unarmed -= 1
-            text = self._matcher.add(text, self._detokenizer.tentative, armed=self._unarmed <= 0)
+            self._tokens_to_min -= 1
+            text = self._matcher.add(text, self._detokenizer.tentative, armed=self._tokens_to_min <= 0)
             self.stop_string = self._matcher.matched
         return text
 
-    def rest(self) -> str:
+    def flush(self) -> str:
+        """The text that was still held back when the output ended."""
         if self.stop_string is not None or not self._detokenizer:
             return ""
         return (self._matcher.held if self._matcher else "") + self._detokenizer.tentative
 
 
 class TextStage:
-    """An output that ends here, by a stop string or a failure, swallows tokens until the engine's ending comes."""
+    """The text work for one client.
+
+    An output can end here, by a stop string or a failed post-processor, while the engine still runs it. Its
+    further tokens are discarded until the engine's own ending arrives.
+    """
 
     def __init__(self, toolkit: Toolkit, progress: Callable[[], None]) -> None:
         self._toolkit = toolkit
         self._progress = progress
         self._outputs: dict[int, _Output] = {}
         self._has_custom = False
-        self._texts: dict[int, str] = {}  # These two gather for the frame in hand.
+        # The new text by output id, and the endings, of the frame that `apply` is working on.
+        self._texts: dict[int, str] = {}
         self._endings: list[Ending] = []
 
     def start(self, job: TextJob) -> None:
@@ -68,68 +77,79 @@ class TextStage:
         self._texts, self._endings = {}, []
         texts, endings = self._texts, self._endings
         failed = [failure.request_id for failure in frame.failures]
-        for scores in frame.scores if self._has_custom else ():
-            if (output := outputs.get(scores.output_id)) and output.custom and not scores.prompt:
-                output.custom.scores[scores.output_id % MAX_N].add(scores.rows)
-        numbers, ends = frame.token_outputs[:], {ending.output_id: ending for ending in frame.endings}
-        last = {number: position for position, number in enumerate(numbers)} if ends else {}
-        surplus = []
-        for position, (number, token) in enumerate(zip(numbers, frame.tokens[:], strict=True)):
-            if (output := outputs.get(number)) is None:
+        if self._has_custom:
+            self._collect_logprobs(frame)
+        output_ids, ends = frame.token_outputs[:], {ending.output_id: ending for ending in frame.endings}
+        last_position = {output_id: position for position, output_id in enumerate(output_ids)} if ends else {}
+        after_end = []
+        for position, (output_id, token) in enumerate(zip(output_ids, frame.tokens[:], strict=True)):
+            if (output := outputs.get(output_id)) is None:
                 continue
-            if output.over:
-                surplus.append(position)
+            if output.has_ended:
+                after_end.append(position)
                 continue
             text, finish = output.add(token), None
             if output.stop_string is not None:
                 finish = Finish(reason=FINISH_REASON_STOP, stop_string=output.stop_string)
-            elif number in ends and last[number] == position:
-                finish = ends[number].finish
+            elif output_id in ends and last_position[output_id] == position:
+                finish = ends[output_id].finish
             if finish or output.custom:
-                self._advance(frame, number, [token], text, finish)
+                self._advance(frame, output_id, [token], text, finish)
             elif text:
-                texts[number] = texts.get(number, "") + text
-        for position in reversed(surplus):
+                texts[output_id] = texts.get(output_id, "") + text
+        for position in reversed(after_end):
             del frame.token_outputs[position], frame.tokens[position]
 
-        for number, ending in ends.items():
-            if number not in outputs:
+        for output_id, ending in ends.items():
+            if output_id not in outputs:
                 endings.append(ending)
                 continue
-            if not outputs[number].over:
-                self._advance(frame, number, [], "", ending.finish)
-            del outputs[number]
-        for number in (request_id << INDEX_BITS | index for request_id in failed for index in range(MAX_N)):
-            outputs.pop(number, None)
+            if not outputs[output_id].has_ended:
+                self._advance(frame, output_id, [], "", ending.finish)
+            del outputs[output_id]
+        for request_id in failed:
+            for output_id in _output_ids(request_id):
+                outputs.pop(output_id, None)
         del frame.endings[:]
-        frame.endings.extend(ending for ending in endings if ending.finish.reason)
+        frame.endings.extend(ending for ending in endings if ending.finish.reason)  # A failed output has none.
         frame.text_outputs.extend(texts)
         frame.texts.extend(texts.values())
         return endings
 
-    def _advance(self, frame: ResultFrame, number: int, tokens: list[int], text: str, finish: Finish | None) -> None:
-        output = self._outputs[number]
-        text += output.rest() if finish else ""
+    def _collect_logprobs(self, frame: ResultFrame) -> None:
+        for scores in frame.scores:
+            if (output := self._outputs.get(scores.output_id)) and output.custom and not scores.prompt:
+                output.custom.scores[scores.output_id % MAX_N].add(scores.rows)
+
+    def _advance(self, frame: ResultFrame, output_id: int, tokens: list[int], text: str, finish: Finish | None) -> None:
+        """Records text, calls the custom post-processor if there is one, and ends the output if `finish` is set."""
+        output = self._outputs[output_id]
+        text += output.flush() if finish else ""
         if text:
-            self._texts[number] = self._texts.get(number, "") + text
+            self._texts[output_id] = self._texts.get(output_id, "") + text
         if output.custom:
             try:
-                if result := output.custom.advance(number % MAX_N, tokens, text, finish):
-                    frame.results.add(output_id=number, result=result)
+                if result := output.custom.advance(output_id % MAX_N, tokens, text, finish):
+                    frame.results.add(output_id=output_id, result=result)
             except BaseException as error:
-                self._fail(frame, number >> INDEX_BITS, output.custom.name, error)
+                self._fail(frame, output_id >> INDEX_BITS, output.custom.name, error)
                 return
             finally:
                 self._progress()
         if finish:
-            output.over = True
-            self._endings.append(Ending(output_id=number, finish=finish))
+            output.has_ended = True
+            self._endings.append(Ending(output_id=output_id, finish=finish))
 
     def _fail(self, frame: ResultFrame, request_id: int, name: str, error: BaseException) -> None:
         trace = "".join(traceback.format_exception(error)).encode(errors="replace").decode()
         message = f"post-processor {name!r} failed:\n{trace[-_TRACEBACK_CHARACTERS:]}"
         frame.failures.add(request_id=request_id, code=StatusCode.INTERNAL.value[0], message=message)
-        for number in range(request_id << INDEX_BITS, request_id + 1 << INDEX_BITS):
-            if (output := self._outputs.get(number)) and not output.over:
-                output.over = True
-                self._endings.append(Ending(output_id=number))
+        for output_id in _output_ids(request_id):
+            if (output := self._outputs.get(output_id)) and not output.has_ended:
+                output.has_ended = True
+                self._endings.append(Ending(output_id=output_id))
+
+
+def _output_ids(request_id: int) -> range:
+    """Every id that the request's outputs could have."""
+    return range(request_id << INDEX_BITS, (request_id + 1) << INDEX_BITS)

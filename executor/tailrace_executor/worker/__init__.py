@@ -1,1 +1,1 @@
-"""The worker process: gRPC services on a side thread, the engine loop on the main one."""
+"""The worker process. The gRPC services run on a side thread, and the engine loop (`loop.py`) on the main one."""

@@ -1,4 +1,4 @@
-"""Puts a worker together: the gRPC server on a side thread, signals, and the exit."""
+"""Assembles a worker: its gRPC server on a side thread, its signal handling, and its exit."""
 
 import asyncio
 import contextlib
@@ -11,7 +11,7 @@ from typing import Any, NoReturn, TypeVar
 
 import grpc
 
-from tailrace_executor.worker.identity import Site
+from tailrace_executor.worker.identity import Identity
 from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.services.control import ControlService
 from tailrace_executor.worker.services.inference import InferenceService
@@ -25,56 +25,61 @@ from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
 
 T = TypeVar("T")
 
-_CLOSING_SECONDS = 0.25  # For last replies to leave. Streams that are still open then are cut.
+_GRACE_SECONDS = 0.25  # At exit, for the last replies to be sent. Streams that are still open then are cut.
 
 
-async def _made_on_loop(site: Site, drain_timeout: float) -> Lifecycle:
-    return Lifecycle(site, drain_timeout)
+async def _make_lifecycle(identity: Identity, drain_timeout: float) -> Lifecycle:
+    """A coroutine, since `Lifecycle` binds to the running event loop."""
+    return Lifecycle(identity, drain_timeout)
 
 
 class Worker:
     """Made on the main thread, which then calls `listen` and `run`."""
 
-    def __init__(self, site: Site, *, keepalive: bool = True, drain_timeout: float = 0) -> None:
+    def __init__(self, identity: Identity, *, keepalive: bool = True, drain_timeout: float = 0) -> None:
         raise_descriptor_limit()
         self._aio = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._aio.run_forever, name="tailrace-grpc", daemon=True)
         self._thread.start()
-        self._life = self._call(_made_on_loop(site, drain_timeout))
-        self._server = self._call(self._assemble(site.key, keepalive))
+        self._lifecycle = self._run_on_grpc_thread(_make_lifecycle(identity, drain_timeout))
+        self._server = self._run_on_grpc_thread(self._make_server(identity.key, keepalive))
         self._watch_signals()
 
     def listen(self, address: str, credentials: grpc.ServerCredentials | None = None) -> str:
         """Starts to answer calls, and returns the address with its port filled in."""
-        return self._call(self._listen(address, credentials))
+        return self._run_on_grpc_thread(self._listen(address, credentials))
 
     def listen_for_probes(self, address: str) -> str:
         """Also serves health alone, in plaintext, on a second address."""
-        return self._call(self._listen_for_probes(address))
+        return self._run_on_grpc_thread(self._listen_for_probes(address))
 
     def load(self, config: WorkerConfig, report: Callable[[InitWorkerResponse], object]) -> None:
-        """What InitWorker does, begun from within. If it fails, the worker exits."""
+        """Loads a model as InitWorker does, with no caller. If the load fails, the worker exits."""
 
         async def follow() -> None:
-            async for response in self._life.load(config):
+            async for response in self._lifecycle.load(config):
                 report(response)
                 if response.HasField("failure"):
-                    self._life.end("its model did not load", 1)
+                    self._lifecycle.end("its model did not load", 1)
 
-        self._aio.call_soon_threadsafe(self._life.spawn, follow())
+        self._aio.call_soon_threadsafe(self._lifecycle.spawn, follow())
 
     def run(self) -> NoReturn:
-        self._life.run_main_thread()
+        self._lifecycle.run_main_thread()
         self._thread.join()  # The gRPC thread ends the process.
         sys.exit(1)
 
-    def _call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    def _run_on_grpc_thread(self, coroutine: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(coroutine, self._aio).result()
 
-    async def _assemble(self, key: Key, keepalive: bool) -> grpc.aio.Server:
-        life = self._life
-        await life.health.set_ready(False)
-        control, telemetry, inference = ControlService(life, key), TelemetryService(life), InferenceService(life, key)
+    async def _make_server(self, key: Key, keepalive: bool) -> grpc.aio.Server:
+        lifecycle = self._lifecycle
+        await lifecycle.health.set_ready(False)
+        control, telemetry, inference = (
+            ControlService(lifecycle, key),
+            TelemetryService(lifecycle),
+            InferenceService(lifecycle, key),
+        )
         handlers: dict[methods.Method[Any, Any], Handler] = {
             methods.INIT_WORKER: control.init_worker,
             methods.ATTACH: control.attach,
@@ -88,39 +93,40 @@ class Worker:
             methods.GET_WORKER_INFO: control.get_worker_info,
             methods.FETCH_STATS: telemetry.fetch_stats,
             methods.FETCH_KV_CACHE_EVENTS: telemetry.fetch_kv_cache_events,
-            methods.MEET: lambda request: life.loop.handoff.service.meet(request),
-            methods.MOVE: lambda request: life.loop.handoff.service.move(request),
-            methods.RELEASE: lambda request: life.loop.handoff.service.release(request),
+            methods.MEET: lambda request: lifecycle.loop.kv_transfer.service.meet(request),
+            methods.MOVE: lambda request: lifecycle.loop.kv_transfer.service.move(request),
+            methods.RELEASE: lambda request: lifecycle.loop.kv_transfer.service.release(request),
         }
-        verifier = Verifier(key, life.instance_id)
-        return make_server(handlers, verifier, life.health.service, keepalive=keepalive)
+        verifier = Verifier(key, lifecycle.instance_id)
+        return make_server(handlers, verifier, lifecycle.health.service, keepalive=keepalive)
 
     async def _listen_for_probes(self, address: str) -> str:
-        self._probe_server = make_health_server(self._life.health.service)
+        self._probe_server = make_health_server(self._lifecycle.health.service)
         address = bind(self._probe_server, address)
         await self._probe_server.start()
         return address
 
     async def _listen(self, address: str, credentials: grpc.ServerCredentials | None) -> str:
-        site = self._life.site
-        site.address, site.tls = bind(self._server, address, credentials), credentials is not None
+        identity = self._lifecycle.identity
+        identity.address, identity.tls = bind(self._server, address, credentials), credentials is not None
         await self._server.start()
-        self._life.spawn(self._exit_at_end())
-        return site.address
+        self._lifecycle.spawn(self._exit_at_end())
+        return identity.address
 
     async def _exit_at_end(self) -> None:
-        await self._life.ended
-        await asyncio.sleep(0.01)  # Streams write their last message; once the server stops, they cannot be told why.
+        await self._lifecycle.ended
+        await asyncio.sleep(0.01)  # Lets open streams send the reason, which they cannot once the server stops.
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._server.stop(_CLOSING_SECONDS), 2 * _CLOSING_SECONDS)
-        # The main thread may be deep in a load or a step, and nothing is left that the kernel does not free.
+            await asyncio.wait_for(self._server.stop(_GRACE_SECONDS), 2 * _GRACE_SECONDS)
+        # Exit without waiting for the main thread, which may be deep in a load or a step. The operating
+        # system frees all that the worker holds.
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        os._exit(self._life.exit_status)
+        os._exit(self._lifecycle.exit_status)
 
     def _watch_signals(self) -> None:
-        """Python handlers wait for the main thread, which may be stuck. The wake-up descriptor does not."""
+        """Python runs signal handlers on the main thread, which may be stuck, so this uses the wake-up descriptor."""
         reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         stopping = (signal.SIGTERM, signal.SIGINT)
         for number in stopping:
@@ -128,7 +134,7 @@ class Worker:
         signal.set_wakeup_fd(writer)
 
         def on_signal() -> None:
-            if os.read(reader, 1)[0] in stopping:  # The first drains; a second does not wait.
-                self._life.stop(drain=not self._life.stopping)
+            if os.read(reader, 1)[0] in stopping:  # The first signal drains requests, and a second stops at once.
+                self._lifecycle.stop(drain=not self._lifecycle.stopping)
 
         self._aio.call_soon_threadsafe(self._aio.add_reader, reader, on_signal)

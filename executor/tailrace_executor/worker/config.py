@@ -46,15 +46,12 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
     config.MergeFrom(given)
     if not config.model:
         raise LoadError("model must name a Hugging Face model or a folder")
-    for field, value in [*config.ListFields(), *config.kv_cache_config.ListFields(), *config.lora_config.ListFields()]:
-        if type(value) in (int, float) and not (0 < value < math.inf or (value == 0 and field.name in _MAY_BE_ZERO)):
-            least = "0 or more" if field.name in _MAY_BE_ZERO else "above 0"
-            raise LoadError(f"{field.name} must be {least}, not {value}")
+    _check_numbers_are_positive(config)
     if (fraction := config.kv_cache_config.free_gpu_memory_fraction) > 1:
         raise LoadError(f"free_gpu_memory_fraction must be at most 1, not {fraction}")
     if (count := config.num_postprocess_workers) > _MAX_POSTPROCESS_WORKERS:
         raise LoadError(f"num_postprocess_workers must be at most {_MAX_POSTPROCESS_WORKERS}, not {count}")
-    if config.max_unread_bytes < 1 << 20:  # Clients acknowledge in batches.
+    if config.max_unread_bytes < 1 << 20:  # Clients acknowledge in batches, so even a prompt one leaves some unread.
         raise LoadError(f"max_unread_bytes must be at least {1 << 20}, not {config.max_unread_bytes}")
     if config.dtype not in _DTYPES:
         raise LoadError(f"dtype must be one of {', '.join(_DTYPES)}, not {config.dtype!r}")
@@ -70,6 +67,14 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
     return config
 
 
+def _check_numbers_are_positive(config: WorkerConfig) -> None:
+    for message in (config, config.kv_cache_config, config.lora_config):
+        for field, value in message.ListFields():
+            may_be_zero = field.name in _MAY_BE_ZERO
+            if type(value) in (int, float) and not (0 < value < math.inf or (may_be_zero and value == 0)):
+                raise LoadError(f"{field.name} must be {'0 or more' if may_be_zero else 'above 0'}, not {value}")
+
+
 def _resolve_adapters(config: WorkerConfig) -> None:
     lora = config.lora_config
     lora.max_loras = lora.max_loras or min(lora.max_cpu_loras or 8, 8)
@@ -83,6 +88,7 @@ def _resolve_adapters(config: WorkerConfig) -> None:
     if lora.lora_dir and config.tensor_parallel_size > 1:
         raise LoadError("lora_dir does not combine with tensor_parallel_size above 1")
     for name, path in lora.lora_dir.items():
+        # "owner/name" is a Hub name, unless "owner" is a folder here: then it is a mistyped path.
         on_hub = re.fullmatch(HUB_NAME, path) and not os.path.isdir(os.path.dirname(path))
         if not name:
             raise LoadError(f"lora_dir gives {path!r} an empty name")

@@ -1,4 +1,4 @@
-"""Whether the engine loop is getting anywhere, and the answers of `grpc.health.v1`."""
+"""Detects a stalled engine loop, and gives the answers of `grpc.health.v1`."""
 
 import asyncio
 import logging
@@ -12,24 +12,24 @@ from tailrace_rpc.limits import heartbeat_period
 logger = logging.getLogger("tailrace.worker")
 
 
-class Pulse:
-    """The engine loop writes this, and the gRPC thread reads it."""
+class LoopProgress:
+    """A counter that the engine loop advances as it works, and that the gRPC thread watches."""
 
     def __init__(self) -> None:
-        self.idle = True
-        self.beats = 0
+        self.is_idle = True  # The loop is waiting for work, which is no stall.
+        self.count = 0
 
-    def beat(self) -> None:
-        self.beats += 1
+    def advance(self) -> None:
+        self.count += 1
 
 
 class Health:
-    """Lives on the gRPC thread."""
+    """Runs on the gRPC thread. Readiness needs a loaded model and no stall; liveness needs only the latter."""
 
-    def __init__(self, pulse: Pulse) -> None:
+    def __init__(self, progress: LoopProgress) -> None:
         self.service = health.aio.HealthServicer()
         self.stalled_seconds = 0.0
-        self._pulse = pulse
+        self._progress = progress
         self._ready = self._stuck = False
 
     async def set_ready(self, ready: bool) -> None:
@@ -43,7 +43,8 @@ class Health:
         silence = Silence(period)
         while True:
             await asyncio.sleep(period)
-            self.stalled_seconds = silence.tick(object() if self._pulse.idle else self._pulse.beats)
+            # A new object equals no earlier value, so an idle loop always counts as making progress.
+            self.stalled_seconds = silence.tick(object() if self._progress.is_idle else self._progress.count)
             if self._stuck != (self.stalled_seconds >= stall_timeout):
                 self._stuck = not self._stuck
                 logger.warning("the engine loop is %s", "stuck" if self._stuck else "running again")

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from tailrace_executor.engine.parallel.launcher import Launch
+from tailrace_executor.engine import Launch
 from tailrace_rpc.auth.keys import Key
 
 
 @dataclass
-class Site:
+class Identity:
     key: Key
-    trusted_network: bool = False
-    launch: Launch | None = None
-    address: str = ""  # These two are known once it listens.
+    trusted_network: bool = False  # Set by `serve --trusted-network`: unencrypted traffic may leave this host.
+    launch: Launch | None = None  # Set where torchrun, mpirun or srun started the ranks.
+    # The gRPC server's address, and whether it serves TLS. Both are filled in when it starts to listen.
+    address: str = ""
     tls: bool = False

@@ -1,4 +1,7 @@
-"""A worker's states, from empty to gone. All but `run_main_thread` runs on the gRPC thread."""
+"""A worker's states: empty, loading, ready, draining, and then its exit.
+
+Everything here runs on the gRPC thread, except `run_main_thread` and `_build_loop`.
+"""
 
 import asyncio
 import contextlib
@@ -15,12 +18,12 @@ from grpc import StatusCode
 from tailrace_executor.engine import EngineContext
 from tailrace_executor.memory import lasting_objects
 from tailrace_executor.worker.config import resolve_config
-from tailrace_executor.worker.disaggregation.kv_transfer import check_settings
-from tailrace_executor.worker.health import Health, Pulse
-from tailrace_executor.worker.identity import Site
+from tailrace_executor.worker.disaggregation.kv_transfer import check_transfer_settings
+from tailrace_executor.worker.health import Health, LoopProgress
+from tailrace_executor.worker.identity import Identity
 from tailrace_executor.worker.loader import close_engine, load
-from tailrace_executor.worker.loop import Loop
-from tailrace_executor.worker.loop_calls import Mailbox
+from tailrace_executor.worker.loop import EngineLoop
+from tailrace_executor.worker.loop_calls import LoopCalls
 from tailrace_executor.worker.telemetry.timeline import Timeline
 from tailrace_executor.worker.telemetry.vllm_publisher import Publisher
 from tailrace_rpc import VERSION
@@ -30,29 +33,29 @@ from tailrace_rpc.v1 import control_pb2 as pb
 logger = logging.getLogger("tailrace.worker")
 
 _PROGRESS_SECONDS = 0.25
-_FAREWELL_SECONDS = 1.0  # For clients to hear that their requests have failed.
+_FAREWELL_SECONDS = 1.0  # After a drain's time is up, for clients to learn that their requests have failed.
 
 
 class Lifecycle:
-    def __init__(self, site: Site, drain_timeout: float) -> None:
+    def __init__(self, identity: Identity, drain_timeout: float) -> None:
         self.instance_id = secrets.token_hex(16)
-        self.site = site
+        self.identity = identity
         self.state = pb.WORKER_STATE_EMPTY
-        self.mailbox = Mailbox()
-        self._pulse = Pulse()
-        self.health = Health(self._pulse)
+        self.loop_calls = LoopCalls()
+        self._progress = LoopProgress()
+        self.health = Health(self._progress)
         self._aio = asyncio.get_running_loop()
-        self.ended: asyncio.Future[str] = self._aio.create_future()  # Becomes the reason.
+        self.ended: asyncio.Future[str] = self._aio.create_future()  # Resolves to why the worker ends.
         self.exit_status = 0
         self._drain_timeout = drain_timeout
-        self.open_calls: set[asyncio.Future[None]] = set()  # Of Generate; a drain waits for them.
+        self.open_calls: set[asyncio.Future[None]] = set()  # One for each open Generate call. A drain waits for them.
         self._drain_over = asyncio.Event()
-        self._loop: Loop | None = None
+        self._loop: EngineLoop | None = None
         self._stage = ""
         self._tasks: set[asyncio.Task[Any]] = set()
 
     @property
-    def loop(self) -> Loop:
+    def loop(self) -> EngineLoop:
         if self._loop is None:
             doing = "is loading its model" if self.state == pb.WORKER_STATE_LOADING else "has no model"
             raise RequestError(f"the worker {doing}", StatusCode.UNAVAILABLE)
@@ -63,7 +66,7 @@ class Lifecycle:
         return self.state == pb.WORKER_STATE_DRAINING
 
     def info(self) -> pb.WorkerInfo:
-        info = pb.WorkerInfo(instance_id=self.instance_id, state=self.state, address=self.site.address)
+        info = pb.WorkerInfo(instance_id=self.instance_id, state=self.state, address=self.identity.address)
         info.versions.update(tailrace=VERSION, python=platform.python_version())
         if self._loop:
             info.MergeFrom(self._loop.loaded.info)
@@ -71,22 +74,25 @@ class Lifecycle:
         return info
 
     def spawn(self, coroutine: Coroutine[Any, Any, Any]) -> "asyncio.Task[Any]":
+        """Starts a task and keeps a reference to it, which asyncio does not."""
         task = asyncio.create_task(coroutine)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
 
     def from_any_thread(self, callback: Callable[..., object]) -> Callable[..., None]:
+        """Wraps a callback so that any thread may call it, and it runs on the gRPC thread."""
+
         def call_on_grpc_thread(*arguments: object) -> None:
             self._aio.call_soon_threadsafe(callback, *arguments)
 
         return call_on_grpc_thread
 
     def run_main_thread(self) -> None:
-        """Loads, then runs the engine loop. It returns only if that fails."""
+        """Waits for a model to load, then runs the engine loop. It returns only if that fails."""
         try:
             while self._loop is None:
-                self.mailbox.run()
+                self.loop_calls.run_pending()
             self._loop.run()
         except EngineDeadError as error:
             self.from_any_thread(self.end)(str(error), 1)
@@ -95,7 +101,7 @@ class Lifecycle:
             self.from_any_thread(self.end)(f"its engine failed with {describe(error)}", 1)
 
     async def load(self, config: pb.WorkerConfig) -> AsyncGenerator[pb.InitWorkerResponse, None]:
-        """The load goes on if the caller leaves."""
+        """Yields progress, then the outcome. The load goes on even if the caller stops listening."""
         if self.state != pb.WORKER_STATE_EMPTY:
             raise RequestError("the worker has a model already, or is loading one", StatusCode.FAILED_PRECONDITION)
         self.state, self._stage, began = pb.WORKER_STATE_LOADING, "starting", self._aio.time()
@@ -107,7 +113,7 @@ class Lifecycle:
         yield loading.result()
 
     def stop(self, *, drain: bool, timeout: float | None = None) -> None:
-        """Begins to shut down. A later call can only bring the end nearer."""
+        """Begins to shut down. A later call can shorten the drain, but not extend it."""
         seconds = (self._drain_timeout if timeout is None else timeout) if drain else 0
         self._aio.call_later(seconds, self._drain_over.set)
         if not self.stopping:
@@ -121,33 +127,8 @@ class Lifecycle:
             self.ended.set_result(reason)
 
     async def _load(self, given: pb.WorkerConfig) -> pb.InitWorkerResponse:
-        def report(stage: str) -> None:
-            self._stage = stage
-
-        def build() -> None:
-            config, site = resolve_config(given), self.site
-            check_settings(config, site)
-            with lasting_objects(), contextlib.ExitStack() as undo:
-                # Bound first, so that a port in use is found before a long load.
-                publisher = undo.enter_context(Publisher(config, site.trusted_network))
-                timeline = undo.enter_context(contextlib.closing(Timeline(config.trace)))
-                trace = timeline.tracer.wrap if timeline.tracer.enabled else None
-                fail = self.from_any_thread(lambda cause: self.end(cause, 1))
-                context = EngineContext(
-                    report=report,
-                    progress=self._pulse.beat,
-                    trace=trace,
-                    fail=fail,
-                    wake=self.mailbox.wake,
-                    launch=site.launch,
-                )
-                loop = Loop(load(config, context, undo), site, self.mailbox, self._pulse, timeline)
-                publisher.start(loop.events, loop.loaded.info)
-                undo.pop_all()
-            self._loop = loop
-
         try:
-            await asyncio.wrap_future(self.mailbox.ask(build))
+            await asyncio.wrap_future(self.loop_calls.submit(lambda: self._build_loop(given)))
         except Exception as error:
             if self.state == pb.WORKER_STATE_LOADING:
                 self.state = pb.WORKER_STATE_EMPTY
@@ -159,23 +140,48 @@ class Lifecycle:
         self.spawn(self.health.watch(self.loop.loaded.config.stall_timeout))
         return pb.InitWorkerResponse(ready=self.info())
 
+    def _build_loop(self, given: pb.WorkerConfig) -> None:
+        """Loads the model, on the main thread. A failure undoes everything, so that another load can follow."""
+
+        def report(stage: str) -> None:
+            self._stage = stage
+
+        config, identity = resolve_config(given), self.identity
+        check_transfer_settings(config, identity)
+        with lasting_objects(), contextlib.ExitStack() as undo:
+            # The publisher binds first, so that a port in use is found before a long load.
+            publisher = undo.enter_context(Publisher(config, identity.trusted_network))
+            timeline = undo.enter_context(contextlib.closing(Timeline(config.trace)))
+            context = EngineContext(
+                report=report,
+                progress=self._progress.advance,
+                trace=timeline.tracer.wrap if timeline.tracer.enabled else None,
+                fail=self.from_any_thread(lambda cause: self.end(cause, 1)),
+                wake=self.loop_calls.wake,
+                launch=identity.launch,
+            )
+            loop = EngineLoop(load(config, context, undo), identity, self.loop_calls, self._progress, timeline)
+            publisher.start(loop.events, loop.loaded.info)
+            undo.pop_all()
+        self._loop = loop
+
     async def _stop(self) -> None:
         await self.health.set_ready(False)
         if loop := self._loop:
             refusal = RequestError("the worker is shutting down", StatusCode.UNAVAILABLE)
-            self.mailbox.post(lambda: loop.refuse_requests(refusal, running_too=False))
+            self.loop_calls.call_soon(lambda: loop.refuse_new_requests(refusal))
             await self._until_idle(loop, self._drain_over.wait())
-            self.mailbox.post(lambda: loop.refuse_requests(refusal, running_too=True))
+            self.loop_calls.call_soon(lambda: loop.fail_everything(refusal))
             await self._until_idle(loop, asyncio.sleep(_FAREWELL_SECONDS))
             await asyncio.to_thread(close_engine, loop.loaded.engine)
         self.end("it was shut down", 0)
 
-    async def _until_idle(self, loop: Loop, deadline: Coroutine[Any, Any, Any]) -> None:
+    async def _until_idle(self, loop: EngineLoop, deadline: Coroutine[Any, Any, Any]) -> None:
         async def idle() -> None:
             settled = asyncio.Event()
-            self.mailbox.post(lambda: loop.when_idle(self.from_any_thread(settled.set)))
+            self.loop_calls.call_soon(lambda: loop.when_idle(self.from_any_thread(settled.set)))
             await settled.wait()
-            if under_way := self.open_calls | loop.handoff.service.moving:
-                await asyncio.wait(under_way)
+            if open_calls := self.open_calls | loop.kv_transfer.service.moving:
+                await asyncio.wait(open_calls)
 
         await asyncio.wait([self.spawn(idle()), self.spawn(deadline)], return_when=asyncio.FIRST_COMPLETED)

@@ -1,12 +1,13 @@
-"""From a WorkerConfig to an engine, a tokenizer and the limits in force."""
+"""Loads the engine and the tokenizer that a WorkerConfig names, and works out the limits in force."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tailrace_executor.engine import Engine, EngineContext
+from tailrace_executor.engine import Capability, Engine, EngineContext
 from tailrace_executor.imports import import_object
 from tailrace_executor.memory import available_memory
+from tailrace_executor.worker.capabilities import capabilities_of
 from tailrace_rpc import limits
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import Limits, WorkerConfig, WorkerInfo
@@ -16,27 +17,29 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedModel:
     config: WorkerConfig
     engine: Engine
+    capabilities: frozenset[Capability]
     tokenizer: "Tokenizer | None"
-    decoder: "Tokenizer | None"  # The one that makes text.
-    info: WorkerInfo  # The fields that describe the model.
+    postprocess_tokenizer: "Tokenizer | None"  # Turns output tokens into text. Usually the same as `tokenizer`.
+    info: WorkerInfo  # Only the fields that describe the model. `Lifecycle.info` adds those of the process.
 
 
-def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loaded:
+def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> LoadedModel:
     """`config` has its defaults filled in. `undo` is unwound if this or any later part of the load fails."""
     context.report("importing the engine")
     engine: Engine = import_object("engine", config.engine)(config, context)
     undo.callback(close_engine, engine)
     if len(engine.info.other_pids) + 1 != config.tensor_parallel_size:
         raise LoadError(f"the engine {config.engine!r} does not support tensor_parallel_size")
-    tokenizer = (
-        None if config.skip_tokenizer_init else _load_tokenizer(config.tokenizer or config.model, config, context)
-    )
-    decoder = tokenizer
+    capabilities = capabilities_of(engine)
+    tokenizer = None
+    if not config.skip_tokenizer_init:
+        tokenizer = _load_tokenizer(config.tokenizer or config.model, config, context)
+    postprocess_tokenizer = tokenizer
     if config.postprocess_tokenizer_dir:
-        decoder = _load_tokenizer(config.postprocess_tokenizer_dir, config, context)
+        postprocess_tokenizer = _load_tokenizer(config.postprocess_tokenizer_dir, config, context)
 
     model = engine.info
     info = WorkerInfo(
@@ -74,7 +77,7 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
             stall_timeout=config.stall_timeout,
         ),
     )
-    return Loaded(config, engine, tokenizer, decoder, info)
+    return LoadedModel(config, engine, capabilities, tokenizer, postprocess_tokenizer, info)
 
 
 def close_engine(engine: Engine) -> None:
@@ -84,6 +87,6 @@ def close_engine(engine: Engine) -> None:
 
 def _load_tokenizer(source: str, config: WorkerConfig, context: EngineContext) -> "Tokenizer":
     context.report("loading the tokenizer")
-    from tailrace_executor.tokenizer import Tokenizer
+    from tailrace_executor.tokenizer import Tokenizer  # It imports transformers, which takes seconds.
 
     return Tokenizer(source, config)

@@ -1,4 +1,7 @@
-"""The engine loop: take requests, step, send results. It waits for nothing but work."""
+"""The engine loop, on the worker's main thread: take requests, step the engine, deliver the results.
+
+It blocks only when there is nothing to run, and never waits for a client.
+"""
 
 import logging
 import math
@@ -12,15 +15,23 @@ from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from tailrace_executor.memory import format_bytes
-from tailrace_executor.worker.disaggregation.kv_transfer import Handoff
-from tailrace_executor.worker.health import Pulse
-from tailrace_executor.worker.identity import Site
-from tailrace_executor.worker.loader import Loaded
-from tailrace_executor.worker.loop_calls import Mailbox
-from tailrace_executor.worker.requests.intake import Dispatcher
-from tailrace_executor.worker.requests.planning import Intake
-from tailrace_executor.worker.results.delivery import Post
+from tailrace_executor.worker.disaggregation.kv_transfer import KvTransfer
+from tailrace_executor.worker.health import LoopProgress
+from tailrace_executor.worker.identity import Identity
+from tailrace_executor.worker.loader import LoadedModel
+from tailrace_executor.worker.loop_calls import LoopCalls
+from tailrace_executor.worker.requests.admission import Admission
+from tailrace_executor.worker.requests.intake import Intake
+from tailrace_executor.worker.requests.logits_budget import LogitsBudget
+from tailrace_executor.worker.requests.planning import Planner
+from tailrace_executor.worker.requests.prompts import Prompts
+from tailrace_executor.worker.requests.validation import Validator
+from tailrace_executor.worker.results.delivery import ResultDelivery
+from tailrace_executor.worker.results.running import RunningSequences
+from tailrace_executor.worker.results.step_sorter import StepSorter
 from tailrace_executor.worker.state.attachment import Attachment
+from tailrace_executor.worker.state.outbox import INLINE
+from tailrace_executor.worker.state.sequence_ids import make_sequence_id
 from tailrace_executor.worker.telemetry.logs import KvEventLog
 from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_executor.worker.telemetry.timeline import Timeline
@@ -32,103 +43,140 @@ from tailrace_rpc.limits import MAX_WAIT_SECONDS
 
 logger = logging.getLogger("tailrace.worker")
 
-_INTAKE_SECONDS = 0.05  # For one client between two steps, so that a flood of requests stalls nobody.
+# How long one client's frames may be read between two steps, so that a flood of requests stalls no stream.
+_INTAKE_SECONDS = 0.05
+# A client that is this far past `max_unread_bytes` is not even reading its errors, and is detached.
+_UNREAD_GRACE_BYTES = 256 << 20
 
 
-class Loop:
-    """Other threads read `loaded`, `intake`, `stats` and `events`, and reach the rest through the mailbox."""
+class EngineLoop:
+    """Other threads may use the public attributes and `pids`. They call the methods through `LoopCalls`."""
 
-    def __init__(self, loaded: Loaded, site: Site, mailbox: Mailbox, pulse: Pulse, timeline: Timeline) -> None:
+    def __init__(
+        self, loaded: LoadedModel, identity: Identity, loop_calls: LoopCalls, progress: LoopProgress, timeline: Timeline
+    ) -> None:
+        engine, limits = loaded.engine, loaded.info.limits
         self.loaded = loaded
         self.context = new_context()
+        self.prompts = Prompts(loaded)
         self.stats = Stats(loaded.config, loaded.info)
-        self.handoff = Handoff(loaded, site, mailbox, self.stats)
-        self.intake = Intake(loaded, self.handoff.tickets)
+        self.kv_transfer = KvTransfer(loaded, identity, loop_calls, self.stats)
         capacity = loaded.config.kv_cache_config.event_buffer_max_size
         self.events = KvEventLog(capacity, loaded.info.num_blocks) if capacity else None
-        self._mailbox = mailbox
-        self._pulse = pulse
-        self.timeline = timeline
-        self._post = Post(self.context, loaded, mailbox, timeline, pulse.beat, self._on_report, self._on_lane_down)
-        self._read = timeline.tracer.wrap("intake", self._read_requests)
-        self._dispatcher = Dispatcher(loaded, self.intake, self._post, self.stats, self.handoff)
-        self._max_unread_bytes = loaded.info.limits.max_unread_bytes
-        self._poller = zmq.Poller()
-        self._poller.register(mailbox.descriptor, zmq.POLLIN)
-        self._by_socket: dict[Any, Attachment] = {}
+        self._loop_calls = loop_calls
+        self._progress = progress
+        self._timeline = timeline
+
+        self._clients: dict[int, Attachment] = {}  # By number.
         self._by_id: dict[str, Attachment] = {}
+        self._by_socket: dict[Any, Attachment] = {}
         self._on_dropped: dict[int, Callable[[str], object]] = {}
-        self._when_idle: list[Callable[[], object]] = []
-        self._blocked = False
+
+        # The way out.
+        self._delivery = ResultDelivery(
+            self.context,
+            loaded,
+            self._clients,
+            loop_calls,
+            timeline,
+            progress.advance,
+            self._on_delivery_report,
+            self._on_postprocessor_lost,
+        )
+        self._running = RunningSequences(engine, self._delivery, self.kv_transfer, self.stats)
+        self._sorter = StepSorter(engine, self._running, self._delivery, self.kv_transfer, self.stats)
+        # The way in.
+        budget = LogitsBudget(self._clients, limits.max_logits_bytes, engine.info.vocab_size)
+        self._intake = Intake(
+            Validator(loaded),
+            Planner(loaded, self.prompts, self.kv_transfer.tickets),
+            Admission(budget, self._running, self._delivery),
+            self._running,
+            self._delivery,
+            self.stats,
+            limits.max_queued_requests,
+        )
+
+        self._read = timeline.tracer.wrap("intake", self._read_frames)
+        self._max_unread_bytes = limits.max_unread_bytes
+        self._poller = zmq.Poller()
+        self._poller.register(loop_calls.descriptor, zmq.POLLIN)
+        self._idle_callbacks: list[Callable[[], object]] = []
+        self._engine_is_blocked = False
 
     @property
     def pids(self) -> list[int]:
-        return [os.getpid(), *self.loaded.engine.info.other_pids, *self._post.pids]
+        return [os.getpid(), *self.loaded.engine.info.other_pids, *self._delivery.pids]
 
     def run(self) -> None:
-        dispatcher, post, leases = self._dispatcher, self._post, self.handoff.leases
+        running, delivery, stats = self._running.requests, self._delivery, self.stats
         while True:
-            patience = leases.expire()
-            self.handoff.sweep()
+            next_expiry = self.kv_transfer.clean_up()
             # An abort changes the stats, so it is followed by a step even if nothing is left to run.
-            self._receive(0 if (dispatcher.running and not self._blocked) or self.stats.is_stale else patience)
-            if post.urgent and dispatcher.running:
-                post.flush()
-            if dispatcher.running or self.stats.is_stale:
+            can_step = (running and not self._engine_is_blocked) or stats.is_stale
+            self._receive(timeout=0 if can_step else next_expiry)
+            if delivery.is_urgent and running:
+                delivery.flush()
+            if running or stats.is_stale:
                 self._step()
-            post.flush()
-            if self.timeline.tracer.spans:
-                self.timeline.flush()
-            if self._when_idle and not (leases.held or any(each.requests for each in dispatcher.clients.values())):
-                while self._when_idle:
-                    self._when_idle.pop()()
+            delivery.flush()
+            if self._timeline.tracer.spans:
+                self._timeline.flush()
+            while self._idle_callbacks and self._is_idle():
+                self._idle_callbacks.pop()()
 
     def attach(self, client: Attachment, on_dropped: Callable[[str], object]) -> None:
-        """`on_dropped` hears why the worker gave the client up. Its owner still calls `detach`."""
-        self._dispatcher.clients[client.number] = client
-        self._by_socket[client.pipe.socket] = self._by_id[client.id] = client
+        """If the loop drops the client, it calls `on_dropped` with the reason. The caller must still `detach`."""
+        self._clients[client.number] = self._by_id[client.id] = self._by_socket[client.pipe.socket] = client
         self._on_dropped[client.number] = on_dropped
         self._poller.register(client.pipe.socket, zmq.POLLIN)
-        self._post.open(client)
+        self._delivery.open(client)
 
     def detach(self, client: Attachment) -> None:
-        if self.timeline.tracer.enabled and client.id in self._by_id:
-            self._read(client)  # Its last spans.
+        if self._timeline.tracer.enabled and client.id in self._by_id:
+            self._read(client)  # Its last frames carry its last spans for the timeline.
         self._drop(client, "the client has left")
         client.close()
 
     def abort(self, attachment_id: str, request_ids: list[int]) -> None:
         if client := self._by_id.get(attachment_id):
-            self._dispatcher.abort(client, request_ids)
+            self._intake.abort(client, request_ids)
 
     def reset_prefix_cache(self) -> None:
         if reset := getattr(self.loaded.engine, "reset_prefix_cache", None):
             reset()
-            self._step()
+            self._step()  # The engine reports the reset as a KV event of its next step.
 
-    def refuse_requests(self, error: RequestError, *, running_too: bool) -> None:
-        self._dispatcher.refusal = error
-        for client in self._dispatcher.clients.values() if running_too else ():
-            self._dispatcher.fail_all(client, error)
-        for lease in list(self.handoff.leases.held) if running_too else ():
-            self.handoff.leases.end(lease, "has ended: the context worker is shutting down")
+    def refuse_new_requests(self, error: RequestError) -> None:
+        self._intake.refusal = error
+
+    def fail_everything(self, error: RequestError) -> None:
+        """Ends every unfinished request and every lease, when a drain's time is up."""
+        for client in self._clients.values():
+            self._running.fail_all(client, error)
+        self.kv_transfer.leases.end_all("has ended: the context worker is shutting down")
 
     def when_idle(self, callback: Callable[[], object]) -> None:
-        """Calls back once every client has confirmed the end of every request, and every lease has ended."""
-        self._when_idle.append(callback)
+        """Calls back once every client has settled every request, and every lease has ended."""
+        self._idle_callbacks.append(callback)
 
-    def _receive(self, seconds: float | None) -> None:
-        self._pulse.idle = seconds != 0
-        ready = dict(self._poller.poll(None if seconds is None else math.ceil(1000 * min(seconds, MAX_WAIT_SECONDS))))
-        self._pulse.idle = False
-        self._pulse.beat()
-        if ready.pop(self._mailbox.descriptor, None):
-            self._mailbox.run()
+    def _is_idle(self) -> bool:
+        return not (self.kv_transfer.leases.active or any(client.requests for client in self._clients.values()))
+
+    def _receive(self, timeout: float | None) -> None:
+        """Waits for other threads' calls and clients' frames, for at most `timeout` seconds, and handles them."""
+        self._progress.is_idle = timeout != 0
+        milliseconds = None if timeout is None else math.ceil(1000 * min(timeout, MAX_WAIT_SECONDS))
+        ready = dict(self._poller.poll(milliseconds))
+        self._progress.is_idle = False
+        self._progress.advance()
+        if ready.pop(self._loop_calls.descriptor, None):
+            self._loop_calls.run_pending()
         for socket in ready:
             if client := self._by_socket.get(socket):
                 self._read(client)
 
-    def _read_requests(self, client: Attachment) -> None:
+    def _read_frames(self, client: Attachment) -> None:
         deadline = time.monotonic() + _INTAKE_SECONDS
         checker = client.pipe.checker
         while time.monotonic() < deadline and (frame := client.pipe.receive()):
@@ -138,10 +186,11 @@ class Loop:
                 message = RequestFrame()
                 checker.dropped += 1
             if frame.after_gap:
+                # The lost frame may have settled any of the client's requests, so none can wait for that.
                 error = RequestError("a frame from this client to the worker was lost", StatusCode.DATA_LOSS)
-                self._dispatcher.fail_all(client, error, forget=True)
-            self._dispatcher.receive(client, message)
-            self.timeline.add("client", message.spans)
+                self._running.fail_all(client, error, forget=True)
+            self._intake.receive(client, message)
+            self._timeline.add("client", message.spans)
         self.stats.logits_bytes[client.number] = client.arena.used_bytes
         self.stats.dropped_frames += checker.dropped
         checker.dropped = 0
@@ -149,35 +198,45 @@ class Loop:
     def _step(self) -> None:
         began = time.monotonic()
         step = self.loaded.engine.step()
-        self._blocked = step.blocked
-        self._dispatcher.route(step, began)
-        # The logs come before the results: a caller that has its result finds the step in them.
+        self._engine_is_blocked = step.blocked
+        self._sorter.sort(step, began)
+        # The logs are written before the results are flushed, so a caller with a result finds its step in them.
         if step.kv_events and self.events:
             self.events.append(step.kv_events)
         self.stats.record(step, time.monotonic() - began)
 
-    def _on_report(self, report: DeliveryReport) -> None:
+    def _on_delivery_report(self, report: DeliveryReport) -> None:
         for ending in report.endings:
-            self._dispatcher.ended(report.client, ending.output_id, ending.finish)
-        if not (client := self._dispatcher.clients.get(report.client)):
+            self.stats.count_ending(ending.finish.reason)
+            # The engine does not know of a stop string or a failed post-processor, and still runs that output.
+            if (sequence_id := make_sequence_id(report.client, ending.output_id)) in self._running.requests:
+                self._running.stop(sequence_id, ending.finish)
+        if not (client := self._clients.get(report.client)):
             return
+        # A report can arrive in the middle of a flush, so dropping the client is left for later.
         if report.broken:
-            self._mailbox.post(lambda: self._drop(client, "the pipe that carries results is broken"))
+            self._loop_calls.call_soon(lambda: self._drop(client, "the pipe that carries results is broken"))
         elif report.unread_bytes > self._max_unread_bytes and not client.is_gateway:
             cause = f"the client left more than max_unread_bytes ({format_bytes(self._max_unread_bytes)}) unread"
-            self._dispatcher.fail_all(client, RequestError(cause, StatusCode.RESOURCE_EXHAUSTED))
-            if report.unread_bytes > self._max_unread_bytes + (256 << 20):  # It sends, and never reads.
-                self._mailbox.post(lambda: self._drop(client, cause))
+            self._running.fail_all(client, RequestError(cause, StatusCode.RESOURCE_EXHAUSTED))
+            if report.unread_bytes > self._max_unread_bytes + _UNREAD_GRACE_BYTES:
+                self._loop_calls.call_soon(lambda: self._drop(client, cause))
 
-    def _on_lane_down(self, lane: int, reason: str) -> None:
-        self._dispatcher.fail_lane(lane, RequestError(reason, StatusCode.UNAVAILABLE))
+    def _on_postprocessor_lost(self, postprocessor: int, reason: str) -> None:
+        """Fails its requests, even those that the engine has finished: their last frames may never have been sent."""
+        error = RequestError(reason, StatusCode.UNAVAILABLE)
+        for client in self._clients.values():
+            for request in client.requests.values():
+                if request.outbox.postprocessor == postprocessor:
+                    request.outbox = client.outboxes[INLINE]
+                    self._running.fail(request, error)
 
     def _drop(self, client: Attachment, reason: str) -> None:
         if self._by_id.pop(client.id, None):
             logger.info("client %d is detached: %s", client.number, reason)
-            self._dispatcher.detach(client)
-            self._post.close(client)
+            self._running.drop_all(client)
+            del self._clients[client.number], self._by_socket[client.pipe.socket]
+            self._delivery.close(client)
             self.stats.logits_bytes.pop(client.number, None)
             self._poller.unregister(client.pipe.socket)
-            del self._by_socket[client.pipe.socket]
             self._on_dropped.pop(client.number)(reason)

@@ -1,4 +1,4 @@
-"""Calls from other threads, for the main thread to make between steps."""
+"""How other threads reach the engine loop: they queue calls, which the main thread makes between steps."""
 
 import os
 from collections import deque
@@ -9,21 +9,20 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-class Mailbox:
+class LoopCalls:
+    """Calls are made in the order in which they were queued."""
+
     def __init__(self) -> None:
-        self.descriptor = os.eventfd(0, os.EFD_CLOEXEC)  # Readable while calls wait.
+        self.descriptor = os.eventfd(0, os.EFD_CLOEXEC)  # Readable while calls wait, so the loop can poll it.
         self._calls: deque[Callable[[], object]] = deque()
 
-    def post(self, call: Callable[[], object]) -> None:
+    def call_soon(self, call: Callable[[], object]) -> None:
         """An exception from `call` ends the worker."""
         self._calls.append(call)
         self.wake()
 
-    def wake(self) -> None:
-        os.eventfd_write(self.descriptor, 1)
-
-    def ask(self, call: Callable[[], T]) -> Future[T]:
-        """The outcome goes to the future. The call is made even if nobody waits any more."""
+    def submit(self, call: Callable[[], T]) -> Future[T]:
+        """Like `call_soon`, but the result or the exception goes to the future, which cannot be cancelled."""
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
 
@@ -33,11 +32,15 @@ class Mailbox:
             except Exception as error:
                 future.set_exception(error)
 
-        self.post(answer)
+        self.call_soon(answer)
         return future
 
-    def run(self) -> None:
-        """Blocks until there are calls, and makes them."""
-        os.read(self.descriptor, 8)  # Unlike eventfd_read, it goes on after a signal.
+    def wake(self) -> None:
+        """Interrupts the loop's wait, with no call to make."""
+        os.eventfd_write(self.descriptor, 1)
+
+    def run_pending(self) -> None:
+        """On the main thread: blocks until it is woken, and makes the calls that wait."""
+        os.read(self.descriptor, 8)  # Unlike os.eventfd_read, this retries when a signal interrupts it.
         for _ in range(len(self._calls)):
             self._calls.popleft()()

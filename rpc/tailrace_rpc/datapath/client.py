@@ -69,7 +69,9 @@ class Link:
                     self._flush()
                     size = 0
                 self._ledger.open(state)
-                self._next.submissions.add(request_id=state.id, request=request, unwatched=state.unwatched)
+                self._next.submissions.add(
+                    request_id=state.id, request=request, unwatched=state.unwatched, from_admin=state.from_admin
+                )
                 size += request.ByteSize()
             self._flush()
 

@@ -83,6 +83,7 @@ class RequestState:
         self.id = 0
         self.streaming = streaming
         self.unwatched = False  # The caller gets to see it only once it is done.
+        self.from_admin = False  # Set by the worker's Inference service, for a call with admin rights.
         self.context_only = request.disaggregated_params.context_only
         self.prompt = request.prompt if request.HasField("prompt") else None
         self.prompt_token_ids = list(request.prompt_token_ids.ids)

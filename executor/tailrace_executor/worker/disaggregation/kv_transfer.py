@@ -1,4 +1,8 @@
-"""Split prefill and decode, as the engine loop sees it: tickets go out with leases, and come in for pulls."""
+"""Moves a prompt's KV blocks from a context worker to a generation worker. Any worker can be either.
+
+The context worker pins the blocks under a lease, and gives the caller a signed ticket for them. The caller
+takes the ticket to the generation worker, which pulls the blocks over the Transfer service.
+"""
 
 import time
 from collections.abc import Callable
@@ -17,9 +21,9 @@ from tailrace_executor.transfer.peers import Peer, Peers
 from tailrace_executor.transfer.service import TransferService
 from tailrace_executor.worker.disaggregation.leases import Leases
 from tailrace_executor.worker.disaggregation.tickets import Tickets
-from tailrace_executor.worker.identity import Site
-from tailrace_executor.worker.loader import Loaded
-from tailrace_executor.worker.loop_calls import Mailbox
+from tailrace_executor.worker.identity import Identity
+from tailrace_executor.worker.loader import LoadedModel
+from tailrace_executor.worker.loop_calls import LoopCalls
 from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_rpc.control.channel import tls_credentials
 from tailrace_rpc.errors import LoadError, RequestError, describe
@@ -29,58 +33,61 @@ from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.transfer_pb2 import MoveRequest
 
 
-def check_settings(config: WorkerConfig, site: Site) -> None:
-    """Before the model loads."""
+def check_transfer_settings(config: WorkerConfig, identity: Identity) -> None:
+    """Finds wrong settings before the model takes its time to load."""
     try:
         Backend(config.transfer_backend, config.transfer_host, config.transfer_timeout, Pool(0)).check()
     except ValueError as error:
         raise LoadError(f"transfer_backend or transfer_host is wrong: {error}") from None
-    if not (is_loopback(config.transfer_host) or site.trusted_network):
+    if not (is_loopback(config.transfer_host) or identity.trusted_network):
         raise LoadError(
             "KV blocks travel unencrypted, so a transfer_host beyond loopback needs serve's --trusted-network"
         )
     tls_credentials(config.transfer_tls_ca or False)
 
 
-class Handoff:
-    """Bytes move on the links' own threads. The loop only copies them out of its cache, and into it."""
+class KvTransfer:
+    """Other threads move the bytes between workers. The engine loop only copies them out of its cache, and into it."""
 
-    def __init__(self, loaded: Loaded, site: Site, mailbox: Mailbox, stats: Stats) -> None:
+    def __init__(self, loaded: LoadedModel, identity: Identity, loop_calls: LoopCalls, stats: Stats) -> None:
         config, self._engine = loaded.config, cast(BlockMover, loaded.engine)
         self._pool = pool = Pool(available_memory() // 4)
         backend = Backend(config.transfer_backend, config.transfer_host, config.transfer_timeout, pool)
-        self.tickets = Tickets(site.key, loaded)
-        self.leases = Leases(loaded, pool, mailbox, stats)
+        self.tickets = Tickets(identity.key, loaded)
+        self.leases = Leases(loaded, pool, loop_calls, stats)
         self.service = TransferService(backend, self.leases)
-        self._peers = Peers(backend, site.key.derive(["admin"]))
+        self._peers = Peers(backend, identity.key.derive(["admin"]))
         self._pulls: dict[int, Future[Bytes]] = {}  # By sequence id.
-        self._mailbox = mailbox
+        self._loop_calls = loop_calls
         self._stats = stats
-        self._trusted = config.transfer_tls_ca or True
-        host, _, port = site.address.rpartition(":")
-        self._address = join_address(config.transfer_host, port) if is_wildcard(host) else site.address
-        self._tls = site.tls
+        self._tls_ca = config.transfer_tls_ca or True
+        host, _, port = identity.address.rpartition(":")
+        self._address = join_address(config.transfer_host, port) if is_wildcard(host) else identity.address
+        self._tls = identity.tls
         self._beyond_loopback = not (is_loopback(host) and is_loopback(config.transfer_host))
 
-    def issue(self, sequence_id: int, prompt: list[int], first_token: int) -> tuple[str, bytes]:
-        """A new lease, and its ticket."""
+    def issue_ticket(self, sequence_id: int, prompt: list[int], first_token: int) -> tuple[str, bytes]:
+        """On the context worker: pins a finished sequence's blocks, and returns the lease's id and its ticket."""
         lease, expiry = self.leases.grant(sequence_id, len(prompt)), time.time() + self.leases.seconds
         ticket = Ticket(address=self._address, tls=self._tls, lease_id=lease, expiry=expiry, first_token=first_token)
         return lease, self.tickets.sign(ticket, prompt)
 
-    def pull(self, sequence_id: int, ticket: Ticket, lacks: range, on_failure: Callable[[RequestError], None]) -> None:
-        size, began = self._engine.export_size(len(lacks)), time.monotonic()
+    def pull(
+        self, sequence_id: int, ticket: Ticket, positions: range, on_failure: Callable[[RequestError], None]
+    ) -> None:
+        """On the generation worker: starts to fetch the keys and values of the prompt positions that it lacks."""
+        size, began = self._engine.export_size(len(positions)), time.monotonic()
 
         def fetch(peer: Peer) -> Bytes:
             try:
-                data = self._pool.take(size)  # Its pages are warm.
-            except RequestError:  # What waits for the loop is no larger than the blocks that it will fill.
+                data = self._pool.take(size)  # Reused memory, which causes no page faults.
+            except RequestError:  # The pool is full. This is still bounded: the cache has reserved as much in blocks.
                 data = np.empty(size, np.uint8)
-            peer.move(MoveRequest(id=ticket.lease_id, start=lacks.start), data)
+            peer.move(MoveRequest(id=ticket.lease_id, start=positions.start), data)
             return data
 
-        def arrive(pull: Future[Bytes]) -> None:
-            if not self._pulls.pop(sequence_id, None):
+        def on_arrival(pull: Future[Bytes]) -> None:
+            if not self._pulls.pop(sequence_id, None):  # It was cancelled.
                 return
             if error := pull.exception():
                 code = error.code if isinstance(error, RequestError) else StatusCode.INTERNAL
@@ -92,17 +99,20 @@ class Handoff:
                 self._engine.import_blocks(sequence_id, pull.result().data)
                 self._stats.count_transfer(sequence_id, time.monotonic() - began, size)
 
-        self._pulls[sequence_id] = self._peers.send(ticket.address, fetch, ticket.tls and self._trusted)
-        self._pulls[sequence_id].add_done_callback(lambda pull: self._mailbox.post(partial(arrive, pull)))
+        self._pulls[sequence_id] = self._peers.send(ticket.address, fetch, ticket.tls and self._tls_ca)
+        self._pulls[sequence_id].add_done_callback(lambda pull: self._loop_calls.call_soon(partial(on_arrival, pull)))
 
-    def forget(self, sequence_id: int) -> None:
-        """The sequence has left the engine. Bytes that are on their way to it are dropped when they come."""
+    def cancel_pull(self, sequence_id: int) -> None:
+        """For a sequence that has left the engine. Bytes that are already on their way are dropped when they come."""
         if pull := self._pulls.pop(sequence_id, None):
             pull.cancel()
 
-    def sweep(self) -> None:
+    def clean_up(self) -> float | None:
+        """Ends expired leases and frees used buffers. Returns the seconds until the next lease expires, if any."""
+        next_expiry = self.leases.expire()
         self._pool.sweep()
+        return next_expiry
 
-    def give_up(self, ticket: Ticket) -> None:
-        """Tells the context worker. If that fails, its lease runs out by itself."""
-        self._peers.send(ticket.address, lambda peer: peer.release(ticket.lease_id), ticket.tls and self._trusted)
+    def release_ticket(self, ticket: Ticket) -> None:
+        """Tells the context worker that the blocks will not be pulled. If that fails, the lease still expires."""
+        self._peers.send(ticket.address, lambda peer: peer.release(ticket.lease_id), ticket.tls and self._tls_ca)

@@ -10,13 +10,13 @@ from grpc import StatusCode
 
 from tailrace_executor.engine import BlockMover
 from tailrace_executor.transfer.memory_pool import Bytes, Pool
-from tailrace_executor.worker.loader import Loaded
-from tailrace_executor.worker.loop_calls import Mailbox
+from tailrace_executor.worker.loader import LoadedModel
+from tailrace_executor.worker.loop_calls import LoopCalls
 from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.transfer_pb2 import MoveRequest
 
-_REMEMBERED = 4096  # Ended leases, so that a late ticket's error can say why.
+_MAX_ENDED = 4096  # How many ended leases are remembered, so that a late ticket's error can say why it is void.
 
 
 class _Lease(NamedTuple):
@@ -26,52 +26,58 @@ class _Lease(NamedTuple):
 
 
 class Leases:
-    """The coroutines are the Transfer service's shelf. All else runs on the engine loop."""
+    """The Transfer service calls `memory_for` and `release` on the gRPC thread. All else runs on the engine loop."""
 
-    def __init__(self, loaded: Loaded, pool: Pool, mailbox: Mailbox, stats: Stats) -> None:
+    def __init__(self, loaded: LoadedModel, pool: Pool, loop_calls: LoopCalls, stats: Stats) -> None:
         self.seconds = loaded.config.lease_timeout
-        self.held: OrderedDict[str, _Lease] = OrderedDict()  # The first to expire is first.
+        self.active: OrderedDict[str, _Lease] = OrderedDict()  # In the order in which they expire.
         self._ended: OrderedDict[str, str] = OrderedDict()
         self._engine = loaded.engine
         self._pool = pool
-        self._mailbox = mailbox
+        self._loop_calls = loop_calls
         self._stats = stats
 
     def grant(self, sequence_id: int, tokens: int) -> str:
-        self.held[name := secrets.token_hex(16)] = _Lease(sequence_id, tokens, time.monotonic() + self.seconds)
-        self._stats.leases = len(self.held)
-        return name
+        lease_id = secrets.token_hex(16)
+        self.active[lease_id] = _Lease(sequence_id, tokens, time.monotonic() + self.seconds)
+        self._stats.leases = len(self.active)
+        return lease_id
 
-    def end(self, name: str, why: str = "was aborted") -> None:
-        if lease := self.held.pop(name, None):
+    def end(self, lease_id: str, why: str = "was aborted") -> None:
+        """Frees the blocks. `why` completes the error "the ticket ..." for whoever still tries to use it."""
+        if lease := self.active.pop(lease_id, None):
             self._engine.abort(lease.sequence_id)
-            self._stats.leases, self._stats.changed = len(self.held), True
-            self._ended[name] = why
-            if len(self._ended) > _REMEMBERED:
+            self._stats.leases, self._stats.changed = len(self.active), True
+            self._ended[lease_id] = why
+            if len(self._ended) > _MAX_ENDED:
                 self._ended.popitem(last=False)
 
+    def end_all(self, why: str) -> None:
+        for lease_id in list(self.active):
+            self.end(lease_id, why)
+
     def expire(self) -> float | None:
-        """Returns the seconds until the next one is due."""
-        while self.held:
-            name, lease = next(iter(self.held.items()))
+        """Ends the leases that are overdue, and returns the seconds until the next one is."""
+        while self.active:
+            lease_id, lease = next(iter(self.active.items()))
             if (left := lease.deadline - time.monotonic()) > 0:
                 return left
-            self.end(name, f"has expired: lease_timeout is {self.seconds:g} s")
+            self.end(lease_id, f"has expired: lease_timeout is {self.seconds:g} s")
         return None
 
     async def memory_for(self, request: MoveRequest) -> Bytes:
-        return await asyncio.wrap_future(self._mailbox.ask(lambda: self._hand_over(request)))
+        return await asyncio.wrap_future(self._loop_calls.submit(lambda: self._export(request)))
 
     def keep(self, request: MoveRequest, data: Bytes) -> None:
         raise AssertionError("nothing can be put in a worker")
 
-    async def release(self, name: str) -> None:
-        self._mailbox.post(lambda: self.end(name))
+    async def release(self, lease_id: str) -> None:
+        self._loop_calls.call_soon(lambda: self.end(lease_id))
 
-    def _hand_over(self, request: MoveRequest) -> Bytes:
+    def _export(self, request: MoveRequest) -> Bytes:
         if request.put:
             raise RequestError("a worker takes no tensors: it only hands out the blocks of its leases")
-        if (lease := self.held.get(request.id)) is None:
+        if (lease := self.active.get(request.id)) is None:
             why = self._ended.get(request.id, "is unknown to the context worker: is it old, or has that restarted?")
             raise RequestError(f"the ticket {why}", StatusCode.FAILED_PRECONDITION)
         engine = cast(BlockMover, self._engine)

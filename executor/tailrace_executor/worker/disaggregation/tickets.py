@@ -1,4 +1,4 @@
-"""A ticket vouches for a lease: where it is, for which prompt, and what a worker must be like to use its blocks."""
+"""A ticket is a signed claim on a lease: where the blocks are, for which prompt, and of which model and layout."""
 
 import hashlib
 import hmac
@@ -7,7 +7,7 @@ from array import array
 
 from grpc import StatusCode
 
-from tailrace_executor.worker.loader import Loaded
+from tailrace_executor.worker.loader import LoadedModel
 from tailrace_rpc.auth.keys import Key, hkdf
 from tailrace_rpc.auth.signing import CALL_WINDOW_SECONDS
 from tailrace_rpc.errors import RequestError
@@ -21,11 +21,12 @@ def _digest(prompt: list[int]) -> bytes:
 
 
 class Tickets:
-    def __init__(self, key: Key, loaded: Loaded) -> None:
+    def __init__(self, key: Key, loaded: LoadedModel) -> None:
         self._key = hkdf(key.derive(["admin"]).signing_key(), "tailrace/v1/ticket")
         self._model = loaded.config.model
         info = loaded.engine.info
-        # The model is last, since its fingerprint depends on the dtype.
+        # Both workers must agree on these. The first to differ is named in the error, so the model comes last:
+        # its fingerprint also changes with the dtype.
         self._terms = {
             "transfer_backend": loaded.config.transfer_backend,
             "engine": loaded.config.engine,
@@ -46,7 +47,7 @@ class Tickets:
         return Ticket.FromString(body)
 
     def accept(self, signed: bytes, prompt: list[int]) -> Ticket:
-        """For a request that is to go on here."""
+        """Verifies a ticket, and checks that this worker can generate from its blocks."""
         ticket = self.verify(signed)
         for name, ours in self._terms.items():
             if (theirs := ticket.terms.get(name)) != ours:
@@ -56,6 +57,7 @@ class Tickets:
                 raise RequestError(cause, StatusCode.FAILED_PRECONDITION)
         if ticket.prompt_digest != _digest(prompt):
             raise RequestError("the ticket is for another prompt")
-        if time.time() > ticket.expiry + CALL_WINDOW_SECONDS:  # Sooner than that, the context worker's clock decides.
+        # Clocks differ, so only a ticket that is long expired is refused here. The context worker refuses the rest.
+        if time.time() > ticket.expiry + CALL_WINDOW_SECONDS:
             raise RequestError("the ticket has expired", StatusCode.FAILED_PRECONDITION)
         return ticket

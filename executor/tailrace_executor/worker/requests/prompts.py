@@ -1,23 +1,23 @@
-"""From a request's text, chat or ids to a prompt that the model can take."""
+"""Turns a request's text, chat messages or token ids into a prompt, and checks that the model can take it."""
 
 import json
 from collections.abc import Sequence
 from typing import Any
 
-from tailrace_executor.worker.loader import Loaded
+from tailrace_executor.worker.loader import LoadedModel
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
 
 
 class Prompts:
-    """Safe from many threads."""
+    """Thread-safe: the Tokenize RPC uses it outside the engine loop."""
 
-    def __init__(self, loaded: Loaded) -> None:
+    def __init__(self, loaded: LoadedModel) -> None:
         model, limits = loaded.engine.info, loaded.info.limits
         self._tokenizer = loaded.tokenizer
         self._vocab_size = model.vocab_size
         cache_tokens = model.num_blocks * model.tokens_per_block or model.max_seq_len
-        self.max_total = min(model.max_seq_len, cache_tokens)  # Of a prompt and its output.
+        self.max_total_tokens = min(model.max_seq_len, cache_tokens)  # Of a prompt and its output together.
         prompt_limits = [
             (model.max_seq_len, "max_seq_len"),
             (limits.max_input_len, "max_input_len"),
@@ -25,7 +25,7 @@ class Prompts:
         ]
         if not loaded.config.enable_chunked_prefill:
             prompt_limits.append((model.max_num_tokens, "max_num_tokens without chunked prefill"))
-        self._prompt_limit = min(prompt_limits, key=lambda limit: limit[0])
+        self._prompt_limit = min(prompt_limits, key=lambda limit: limit[0])  # The tightest, and its name.
 
     def tokenize(self, request: GenerateRequest, add_special_tokens: bool, *, must_fit: bool = False) -> list[int]:
         kind = request.WhichOneof("input")
@@ -37,7 +37,8 @@ class Prompts:
             raise RequestError(f"{kind} needs a tokenizer, and skip_tokenizer_init is set; send prompt_token_ids")
         text = self._render(request.chat) if kind == "chat" else request.prompt
         most, name = self._prompt_limit
-        # Megabytes take seconds to tokenize, during which no stream would move.
+        # Megabytes take seconds to tokenize, during which no stream would move, so text that cannot possibly fit
+        # is refused first. The cheap test comes before `longest_token`, which scans the vocabulary.
         if must_fit and len(text) > 8 * most and len(text) > most * self._tokenizer.longest_token:
             raise RequestError(
                 f"the prompt has {len(text)} characters, too many for the {most} tokens that {name} allows"
@@ -51,12 +52,7 @@ class Prompts:
             raise RequestError("the prompt is empty; it needs at least 1 token")
         if len(prompt) > most:
             raise RequestError(f"the prompt has {len(prompt)} tokens; {name} allows {most}")
-        self.check_token_ids("prompt_token_ids", prompt)
-
-    def check_token_ids(self, name: str, ids: Sequence[int]) -> None:
-        for token in (min(ids), max(ids)) if ids else ():
-            if not 0 <= token < self._vocab_size:
-                raise RequestError(f"{name} holds {token}; token ids are from 0 to {self._vocab_size - 1}")
+        check_token_ids("prompt_token_ids", prompt, self._vocab_size)
 
     def _render(self, chat: Chat) -> str:
         assert self._tokenizer
@@ -74,6 +70,14 @@ class Prompts:
             return self._tokenizer.render_chat(messages, add_generation_prompt, variables)
         except Exception as error:  # Templates raise whatever they like.
             raise RequestError(f"the chat template refused the messages: {describe(error)}") from error
+
+
+def check_token_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:
+    if not ids:
+        return
+    for token in (min(ids), max(ids)):
+        if not 0 <= token < vocab_size:
+            raise RequestError(f"{name} holds {token}; token ids are from 0 to {vocab_size - 1}")
 
 
 def parse_json(name: str, text: str) -> Any:

@@ -1,7 +1,7 @@
-"""Gathers results in outboxes, and hands them to postprocessors once a step.
+"""Gathers results in outboxes, and hands them to the postprocessors, which add text and send them to clients.
 
-Lane 0 is the engine loop's own postprocessor, and the others are postprocess workers. A request stays
-in one lane, so its frames keep their order.
+The engine loop has a postprocessor of its own, and each postprocess worker is one more. A request stays with
+one postprocessor, so its frames keep their order.
 """
 
 import itertools
@@ -13,16 +13,17 @@ from grpc import StatusCode
 
 from tailrace_executor.postproc.custom import Toolkit
 from tailrace_executor.postproc.postprocessor import Postprocessor
-from tailrace_executor.worker.loader import Loaded
-from tailrace_executor.worker.loop_calls import Mailbox
-from tailrace_executor.worker.results.postproc_process import PoolLane
-from tailrace_executor.worker.state.attachment import Attachment, Outbox
+from tailrace_executor.worker.loader import LoadedModel
+from tailrace_executor.worker.loop_calls import LoopCalls
+from tailrace_executor.worker.results.postproc_process import PostprocProcess
+from tailrace_executor.worker.state.attachment import Attachment, Request
+from tailrace_executor.worker.state.outbox import INLINE, Outbox
 from tailrace_executor.worker.telemetry.timeline import Timeline
 from tailrace_rpc.errors import RequestError, describe
-from tailrace_rpc.internal.v1.frames_pb2 import ResultFrame
+from tailrace_rpc.internal.v1.frames_pb2 import Accepted, ResultFrame
 from tailrace_rpc.internal.v1.processes_pb2 import (
     DeliveryReport,
-    Order,
+    PostprocCommand,
     PostprocessorLaunch,
     PostprocessorReport,
     ResultPipe,
@@ -32,124 +33,157 @@ from tailrace_rpc.limits import MAX_FRAME_BYTES
 from tailrace_rpc.v1.inference_pb2 import Finish
 
 
-class Post:
+class ResultDelivery:
     def __init__(
         self,
         context: zmq.Context[zmq.Socket[bytes]],
-        loaded: Loaded,
-        mailbox: Mailbox,
+        loaded: LoadedModel,
+        clients: Mapping[int, Attachment],
+        loop_calls: LoopCalls,
         timeline: Timeline,
         progress: Callable[[], None],
         on_report: Callable[[DeliveryReport], None],
-        on_lane_down: Callable[[int, str], None],
+        on_postprocessor_lost: Callable[[int, str], None],
     ) -> None:
-        """The callbacks are called on the engine loop, and never while a step is being sorted."""
-        config, tokenizer = loaded.config, loaded.decoder.backend if loaded.decoder else None
+        """Starts the postprocess workers. Callbacks run on the engine loop, and never while a step is being sorted."""
+        self.is_urgent = False  # An ending or a failure is pending, and should not wait for the next step.
+        self._clients = clients
         self._timeline = timeline
         self._on_report = on_report
-        self._on_lane_down = on_lane_down
-        self._clients: dict[int, Attachment] = {}
-        self._pending: dict[Outbox, None] = {}
-        self._turns = itertools.count()
-        self.urgent = False  # Something is pending that should not wait for the next step.
+        self._on_postprocessor_lost = on_postprocessor_lost
+        self._pending: dict[Outbox, None] = {}  # An ordered set of the outboxes that the next flush empties.
+        self._round_robin = itertools.count()
 
-        self._pool: list[PoolLane] = []
-        if count := config.num_postprocess_workers:
-            launch = PostprocessorLaunch(post_processors=config.post_processors, tracing=timeline.tracer.enabled)
-            launch.tokenizer_json = tokenizer.to_str() if tokenizer else ""
-            self._pool = [
-                PoolLane(context, launch, config.stall_timeout, mailbox, self._hear, partial(self._lane_down, lane))
-                for lane in range(1, count + 1)
-            ]
-        for failure in filter(None, (lane.started.exception() for lane in self._pool)):
-            for lane in self._pool:
-                lane.close()
-            raise failure
-        toolkit = Toolkit(None, {}) if self._pool else Toolkit(tokenizer, config.post_processors)
-        own = Postprocessor(context, 0, toolkit, timeline.tracer, on_report, progress)
-        self._lanes: list[Postprocessor | PoolLane] = [own, *self._pool]
-        self._hand_over = [own.handle, *(timeline.tracer.wrap("send", lane.handle) for lane in self._pool)]
+        self._processes = self._start_processes(context, loaded, loop_calls)
+        if self._processes:  # They do all text work, so this process need not import the users' functions.
+            toolkit = Toolkit(None, {})
+        else:
+            tokenizer = loaded.postprocess_tokenizer
+            toolkit = Toolkit(tokenizer.backend if tokenizer else None, loaded.config.post_processors)
+        inline = Postprocessor(context, 0, toolkit, timeline.tracer, on_report, progress)
+        self._postprocessors: list[Postprocessor | PostprocProcess] = [inline, *self._processes]
+        self._send_to = [inline.handle, *(timeline.tracer.wrap("send", each.handle) for each in self._processes)]
 
     @property
     def pids(self) -> list[int]:
-        return [pid for lane in self._pool if (pid := lane.pid)]
+        return [pid for process in self._processes if (pid := process.pid)]
 
     def open(self, client: Attachment) -> None:
-        self._clients[client.number] = client
-        client.outboxes = [Outbox(client.number, lane) for lane in range(len(self._lanes))]
-        for lane in self._lanes:
-            lane.handle(_open_order(client))
+        client.outboxes = [Outbox(client.number, index) for index in range(len(self._postprocessors))]
+        for postprocessor in self._postprocessors:
+            postprocessor.handle(_open_command(client))
 
     def close(self, client: Attachment) -> None:
-        del self._clients[client.number]
-        for outbox, lane in zip(client.outboxes, self._lanes, strict=True):
+        for outbox, postprocessor in zip(client.outboxes, self._postprocessors, strict=True):
             self._pending.pop(outbox, None)
-            lane.handle(Order(client=client.number, close=True))
+            postprocessor.handle(PostprocCommand(client=client.number, close=True))
 
     def acknowledge(self, client: Attachment, counters: Mapping[int, int], *, probe: bool) -> None:
-        for outbox, lane in zip(client.outboxes, self._lanes, strict=True):
-            if lane.sender_id >= 0 and (counter := counters.get(lane.sender_id, 0)) > outbox.acknowledged:
+        """Tells each postprocessor how far the client has read. A `probe` has each send a frame, even an empty one."""
+        for outbox, postprocessor in zip(client.outboxes, self._postprocessors, strict=True):
+            counter = counters.get(postprocessor.sender_id, 0) if postprocessor.sender_id is not None else 0
+            if counter > outbox.acknowledged:
                 outbox.acknowledged = counter
-                lane.handle(Order(client=client.number, acknowledged=counter))
+                postprocessor.handle(PostprocCommand(client=client.number, acknowledged=counter))
             if probe:
-                self.frame(outbox)
-                outbox.order.delivery.probe = True
+                self.mark_pending(outbox)
+                outbox.command.delivery.probe = True
 
-    def outbox_for(self, client: Attachment, text: TextJob | None) -> Outbox:
-        """Where a new request's results go. One that needs no text has nothing to gain from the pool."""
-        if not (text and self._pool):
-            return client.outboxes[0]
-        lanes = [number for number, lane in enumerate(self._pool, 1) if lane.pid] or [1]
-        return client.outboxes[lanes[next(self._turns) % len(lanes)]]
+    def choose_outbox(self, client: Attachment, text: TextJob | None) -> Outbox:
+        """Requests that need text take turns among the live postprocess workers. All others stay inline."""
+        if not (text and self._processes):
+            return client.outboxes[INLINE]
+        live = [index for index, process in enumerate(self._processes, 1) if process.pid]
+        candidates = live or [1]  # With none alive, the request waits for the first to be replaced.
+        return client.outboxes[candidates[next(self._round_robin) % len(candidates)]]
 
-    def frame(self, outbox: Outbox, bulk: int = 0) -> ResultFrame:
-        """The outbox's next frame, with room for about `bulk` more bytes."""
+    def mark_pending(self, outbox: Outbox) -> None:
         self._pending[outbox] = None
-        if bulk and outbox.bulk and outbox.bulk + bulk > MAX_FRAME_BYTES // 4:
-            outbox.seal()
-        outbox.bulk += bulk
-        return outbox.order.delivery.frame
 
-    def start_text(self, outbox: Outbox, request_id: int, text: TextJob | None) -> None:
-        if text:
-            text.request_id = request_id
-            self.frame(outbox, bulk=text.ByteSize())
-            outbox.order.delivery.jobs.append(text)
+    def frame(self, outbox: Outbox, adding: int = 0) -> ResultFrame:
+        """The frame to add results to, with room for about `adding` more bytes. It goes out with the next flush."""
+        self._pending[outbox] = None
+        if adding and outbox.approximate_bytes and outbox.approximate_bytes + adding > MAX_FRAME_BYTES // 4:
+            outbox.seal()
+        outbox.approximate_bytes += adding
+        return outbox.command.delivery.frame
+
+    def accept(self, request: Request, accepted: Accepted) -> None:
+        self.frame(request.outbox, adding=4 * len(accepted.prompt_token_ids)).accepted.append(accepted)
+        self.start_text(request)
+
+    def start_text(self, request: Request) -> None:
+        """Tells the postprocessor how to turn the request's tokens into text. It must precede those tokens."""
+        if job := request.plan.text:
+            job.request_id = request.id
+            self.frame(request.outbox, adding=job.ByteSize())
+            request.outbox.command.delivery.jobs.append(job)
 
     def end(self, outbox: Outbox, output_id: int, finish: Finish) -> None:
         self.frame(outbox).endings.add(output_id=output_id, finish=finish)
-        self.urgent = True
+        self.is_urgent = True
 
     def fail(self, outbox: Outbox, request_id: int, error: BaseException, following: int = 0) -> None:
+        """Fails a request, and the `following` ids after it."""
         if isinstance(error, RequestError):
             code = error.code
         else:
             code = StatusCode.RESOURCE_EXHAUSTED if isinstance(error, MemoryError) else StatusCode.INTERNAL
         message = describe(error)
-        frame = self.frame(outbox, bulk=len(message))
+        frame = self.frame(outbox, adding=len(message))
         frame.failures.add(request_id=request_id, following=following, code=code.value[0], message=message)
-        self.urgent = True
+        self.is_urgent = True
+
+    def refuse(self, client: Attachment, request_id: int, error: BaseException, following: int = 0) -> None:
+        """Fails requests that were never accepted, and so have no outbox of their own."""
+        self.fail(client.outboxes[INLINE], request_id, error, following)
 
     def flush(self) -> None:
+        # The inline postprocessor reports as it goes, and a stop string that it finds makes its outbox pending again.
         while self._pending:
             outbox, _ = self._pending.popitem()
-            for order in outbox.take():
-                self._hand_over[outbox.lane](order)
-        self.urgent = False
+            for command in outbox.take():
+                self._send_to[outbox.postprocessor](command)
+        self.is_urgent = False
 
-    def _hear(self, report: PostprocessorReport) -> None:
+    def _start_processes(
+        self, context: zmq.Context[zmq.Socket[bytes]], loaded: LoadedModel, loop_calls: LoopCalls
+    ) -> list[PostprocProcess]:
+        config, tokenizer = loaded.config, loaded.postprocess_tokenizer
+        if not config.num_postprocess_workers:
+            return []
+        launch = PostprocessorLaunch(
+            tokenizer_json=tokenizer.backend.to_str() if tokenizer else "",
+            post_processors=config.post_processors,
+            tracing=self._timeline.tracer.enabled,
+        )
+        processes = [
+            PostprocProcess(
+                context, launch, config.stall_timeout, loop_calls, self._take_report, partial(self._reset, index)
+            )
+            for index in range(1, config.num_postprocess_workers + 1)
+        ]
+        for process in processes:
+            if error := process.started.exception():
+                for each in processes:
+                    each.close()
+                raise error
+        return processes
+
+    def _take_report(self, report: PostprocessorReport) -> None:
         self._timeline.add("postprocess worker", report.spans)
         for delivery in report.deliveries:
             self._on_report(delivery)
 
-    def _lane_down(self, lane: int, reason: str) -> None:
-        """What was on its way is dropped: the next process would send its tokens on without their text."""
+    def _reset(self, index: int, reason: str) -> None:
+        """A postprocess worker is lost. Its outboxes are discarded: its successor knows nothing of their requests."""
         for client in self._clients.values():
-            self._pending.pop(client.outboxes[lane], None)
-            client.outboxes[lane] = Outbox(client.number, lane)
-            self._lanes[lane].handle(_open_order(client))
-        self._on_lane_down(lane, reason)
+            self._pending.pop(client.outboxes[index], None)
+            client.outboxes[index] = Outbox(client.number, index)
+            self._postprocessors[index].handle(_open_command(client))
+        self._on_postprocessor_lost(index, reason)
 
 
-def _open_order(client: Attachment) -> Order:
-    return Order(client=client.number, open=ResultPipe(address=client.result_address, key=client.keys.results))
+def _open_command(client: Attachment) -> PostprocCommand:
+    pipe = ResultPipe(address=client.result_address, key=client.keys.results)
+    return PostprocCommand(client=client.number, open=pipe)

@@ -13,13 +13,18 @@ from functools import partial
 
 import zmq
 
-from tailrace_executor.worker.loop_calls import Mailbox
+from tailrace_executor.worker.loop_calls import LoopCalls
 from tailrace_rpc.datapath.pipes import Receiver, Sender
 from tailrace_rpc.errors import LoadError, TailraceError, describe
 from tailrace_rpc.host.descriptors import check_descriptors
 from tailrace_rpc.host.process import Child
 from tailrace_rpc.host.silence import Silence
-from tailrace_rpc.internal.v1.processes_pb2 import Order, PostprocessorLaunch, PostprocessorReport, PostprocessorStarted
+from tailrace_rpc.internal.v1.processes_pb2 import (
+    PostprocCommand,
+    PostprocessorLaunch,
+    PostprocessorReport,
+    PostprocessorStarted,
+)
 from tailrace_rpc.limits import heartbeat_period
 
 logger = logging.getLogger("tailrace.worker")
@@ -29,10 +34,11 @@ _RETRY_SECONDS = 1.0
 _sender_ids = itertools.count(1)
 
 
-class PoolLane:
-    """A thread of its own starts and watches the process, and reaches the engine loop through the mailbox.
+class PostprocProcess:
+    """A supervisor thread starts and watches the process. The callbacks and all public methods run on the engine loop.
 
-    While there is no process, orders wait for the next. `on_down` must forget those that were sent before.
+    While there is no process, commands wait for its successor. When a process is lost, so are the commands that
+    it had not handled: `on_lost` must fail their requests.
     """
 
     def __init__(
@@ -40,67 +46,69 @@ class PoolLane:
         context: zmq.Context[zmq.Socket[bytes]],
         launch: PostprocessorLaunch,
         stall_timeout: float,
-        mailbox: Mailbox,
+        loop_calls: LoopCalls,
         on_report: Callable[[PostprocessorReport], None],
-        on_down: Callable[[str], None],
+        on_lost: Callable[[str], None],
     ) -> None:
         self.pid: int | None = None
-        self.sender_id = -1
-        self.started: Future[None] = Future()  # The first process's start. If that fails, there is no other.
+        self.sender_id: int | None = None  # The live process's id in the frames that it sends.
+        self.started: Future[None] = Future()  # Of the first process. If that cannot start, no other is tried.
         self._context = context
         self._launch = launch
         self._stall_timeout = stall_timeout
-        self._mailbox = mailbox
+        self._loop_calls = loop_calls
         self._on_report = on_report
-        self._on_down = on_down
-        self._orders: Sender | None = None
+        self._on_lost = on_lost
+        self._commands: Sender | None = None
         self._backlog: list[bytes] = []
         self._closed = False
-        threading.Thread(target=self._supervise, name="tailrace-pool", daemon=True).start()
+        threading.Thread(target=self._supervise, name="tailrace-postproc", daemon=True).start()
 
-    def handle(self, order: Order) -> None:
-        if self._orders:
-            self._orders.send(order.SerializeToString())  # If the process has gone, its thread will say so.
+    def handle(self, command: PostprocCommand) -> None:
+        if self._commands:
+            self._commands.send(command.SerializeToString())  # If the process is dead, the supervisor will report it.
         else:
-            self._backlog.append(order.SerializeToString())
+            self._backlog.append(command.SerializeToString())
 
     def close(self) -> None:
         self._closed = True
 
-    def _up(self, sender_id: int, address: str, key: bytes) -> None:
-        self.sender_id, self._orders = sender_id, Sender(self._context, address, key)
+    def _connect(self, sender_id: int, address: str, key: bytes) -> None:
+        self.sender_id, self._commands = sender_id, Sender(self._context, address, key)
         for payload in self._backlog:
-            self._orders.send(payload)
+            self._commands.send(payload)
         self._backlog.clear()
 
-    def _down(self, reason: str) -> None:
-        if self._orders:
-            self._orders.close()
-        self.sender_id, self._orders, self._backlog = -1, None, []
+    def _disconnect(self, reason: str) -> None:
+        if self._commands:
+            self._commands.close()
+        self.sender_id, self._commands, self._backlog = None, None, []
         if not self._closed:
             logger.warning("%s", reason)
-            self._on_down(reason)
+            self._on_lost(reason)
 
     def _supervise(self) -> None:
         while not self._closed:
             try:
-                self._mailbox.post(partial(self._down, self._run_one()))
+                self._loop_calls.call_soon(partial(self._disconnect, self._run_one()))
             except (TailraceError, OSError, zmq.ZMQError) as error:
                 if not self.started.done():
                     self.started.set_exception(error)
                     return
-                self._mailbox.post(partial(self._down, f"a postprocess worker could not start: {describe(error)}"))
+                self._loop_calls.call_soon(
+                    partial(self._disconnect, f"a postprocess worker could not start: {describe(error)}")
+                )
                 time.sleep(_RETRY_SECONDS)
 
     def _run_one(self) -> str:
-        """One process, from start to end. Returns why it ended."""
+        """Starts a process and waits until it ends or hangs. Returns what happened to it."""
         check_descriptors("the worker")
         with contextlib.ExitStack() as stack:
-            order_key, report_key = secrets.token_bytes(32), secrets.token_bytes(32)
+            command_key, report_key = secrets.token_bytes(32), secrets.token_bytes(32)
             reports = stack.enter_context(contextlib.closing(Receiver(self._context).expect(report_key)))
             launch = PostprocessorLaunch(
                 sender_id=next(_sender_ids),
-                order_key=order_key,
+                command_key=command_key,
                 report_key=report_key,
                 report_address=reports.address,
                 heartbeat_seconds=heartbeat_period(self._stall_timeout),
@@ -110,9 +118,9 @@ class PoolLane:
             stack.callback(child.stop, 0)
             child.tell(launch.SerializeToString())
             answer = PostprocessorStarted.FromString(child.answer(_START_SECONDS))
-            if not answer.order_address:
+            if not answer.command_address:
                 raise LoadError(answer.error or f"a postprocess worker {child.ending.result(5)} as it started")
-            self._mailbox.post(partial(self._up, launch.sender_id, answer.order_address, order_key))
+            self._loop_calls.call_soon(partial(self._connect, launch.sender_id, answer.command_address, command_key))
             self.pid = child.pid
             stack.callback(setattr, self, "pid", None)
             if not self.started.done():
@@ -121,19 +129,21 @@ class PoolLane:
 
     def _watch(self, child: Child, reports: Receiver) -> str:
         period = heartbeat_period(self._stall_timeout)
-        silence, heard = Silence(period), 0
-        exited, exit_signal = os.pipe()
+        silence, reports_received = Silence(period), 0
+        exited, exit_signal = os.pipe()  # Closing the write end lets the poller notice the child's exit.
         child.ending.add_done_callback(lambda _: os.close(exit_signal))
         poller = zmq.Poller()
         poller.register(reports.socket, zmq.POLLIN)
         poller.register(exited, zmq.POLLIN)
         try:
-            while silence.tick(heard) < self._stall_timeout and not self._closed:
+            while silence.tick(reports_received) < self._stall_timeout and not self._closed:
                 ready = dict(poller.poll(int(1000 * period) + 1))
                 while frame := reports.receive():
-                    heard += 1
-                    if frame.payload:
-                        self._mailbox.post(partial(self._on_report, PostprocessorReport.FromString(frame.payload)))
+                    reports_received += 1
+                    if frame.payload:  # An empty report is only a heartbeat.
+                        self._loop_calls.call_soon(
+                            partial(self._on_report, PostprocessorReport.FromString(frame.payload))
+                        )
                 if exited in ready:
                     return child.ending.result()
         finally:

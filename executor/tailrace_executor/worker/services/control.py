@@ -1,4 +1,4 @@
-"""The Control service."""
+"""The Control service: loading a model, attaching clients, aborts and shutdown."""
 
 import asyncio
 import contextlib
@@ -19,42 +19,43 @@ from tailrace_shm import offer_descriptor
 
 
 class ControlService:
-    def __init__(self, worker: Lifecycle, key: Key) -> None:
-        self._worker = worker
+    def __init__(self, lifecycle: Lifecycle, key: Key) -> None:
+        self._lifecycle = lifecycle
         self._key = key
 
     def init_worker(self, request: pb.InitWorkerRequest) -> AsyncGenerator[pb.InitWorkerResponse, None]:
-        return self._worker.load(request.config)
+        return self._lifecycle.load(request.config)
 
     async def get_worker_info(self, request: pb.GetWorkerInfoRequest) -> pb.GetWorkerInfoResponse:
-        return pb.GetWorkerInfoResponse(info=self._worker.info())
+        return pb.GetWorkerInfoResponse(info=self._lifecycle.info())
 
     async def shutdown(self, request: pb.ShutdownRequest) -> pb.ShutdownResponse:
         timeout = request.drain_timeout if request.HasField("drain_timeout") else None
         if timeout is not None and not 0 <= timeout < math.inf:
             raise RequestError(f"drain_timeout must be at least 0 and finite, not {timeout}")
-        self._worker.stop(drain=request.drain, timeout=timeout)
+        self._lifecycle.stop(drain=request.drain, timeout=timeout)
         return pb.ShutdownResponse()
 
     async def reset_prefix_cache(self, request: pb.ResetPrefixCacheRequest) -> pb.ResetPrefixCacheResponse:
-        worker, done = self._worker, asyncio.Event()
-        worker.mailbox.post(worker.loop.reset_prefix_cache)
-        worker.mailbox.post(worker.from_any_thread(done.set))
+        lifecycle, done = self._lifecycle, asyncio.Event()
+        lifecycle.loop_calls.call_soon(lifecycle.loop.reset_prefix_cache)
+        lifecycle.loop_calls.call_soon(lifecycle.from_any_thread(done.set))
         await done.wait()
         return pb.ResetPrefixCacheResponse()
 
     async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
-        loop = self._worker.loop
-        self._worker.mailbox.post(lambda: loop.abort(request.attachment_id, list(request.request_ids)))
+        loop = self._lifecycle.loop
+        self._lifecycle.loop_calls.call_soon(lambda: loop.abort(request.attachment_id, list(request.request_ids)))
         for ticket in request.tickets:
-            await loop.handoff.leases.release(loop.handoff.tickets.verify(ticket).lease_id)
+            await loop.kv_transfer.leases.release(loop.kv_transfer.tickets.verify(ticket).lease_id)
         return pb.AbortResponse()
 
     async def attach(self, request: pb.AttachRequest) -> AsyncGenerator[pb.AttachResponse, None]:
-        worker, loop = self._worker, self._worker.loop
-        if worker.state != pb.WORKER_STATE_READY:
+        """The client is attached for as long as this stream is open. It carries heartbeats, then why it closed."""
+        lifecycle, loop = self._lifecycle, self._lifecycle.loop
+        if lifecycle.state != pb.WORKER_STATE_READY:
             raise RequestError("the worker is not taking clients: it is starting or stopping", StatusCode.UNAVAILABLE)
-        attached = pb.Attached(info=worker.info())
+        attached = pb.Attached(info=lifecycle.info())
         dropped: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         async with contextlib.AsyncExitStack() as stack:
             if request.HasField("data_path"):
@@ -62,11 +63,11 @@ class ControlService:
             yield pb.AttachResponse(attached=attached)
             period = heartbeat_period(attached.info.limits.stall_timeout)
             while True:
-                ends, _ = await asyncio.wait([dropped, worker.ended], timeout=period, return_when="FIRST_COMPLETED")
+                ends, _ = await asyncio.wait([dropped, lifecycle.ended], timeout=period, return_when="FIRST_COMPLETED")
                 if ends:
                     break
                 beat = pb.Heartbeat(
-                    steps=loop.stats.steps, stalled_seconds=worker.health.stalled_seconds, pids=loop.pids
+                    steps=loop.stats.steps, stalled_seconds=lifecycle.health.stalled_seconds, pids=loop.pids
                 )
                 yield pb.AttachResponse(heartbeat=beat)
             yield pb.AttachResponse(closed=ends.pop().result())
@@ -75,6 +76,7 @@ class ControlService:
     async def _data_path(
         self, offer: pb.DataPathOffer, attached: pb.Attached, dropped: "asyncio.Future[str]"
     ) -> AsyncIterator[None]:
+        """Gives a same-host client its request pipe and its arena, and writes their addresses into `attached`."""
         if offer.frame_version != FRAME_VERSION:
             raise RequestError(
                 f"the client's frames are version {offer.frame_version} and the worker's {FRAME_VERSION}",
@@ -82,14 +84,14 @@ class ControlService:
             )
         if not is_address(offer.result_address) or len(offer.nonce) != 16:
             raise RequestError("result_address must be an abstract Tailrace socket, and nonce 16 bytes")
-        worker, loop = self._worker, self._worker.loop
+        lifecycle, loop = self._lifecycle, self._lifecycle.loop
         client = Attachment(loop.context, self._key, offer.result_address, offer.nonce)
         client.is_admin = caller.get().is_admin
         attached.attachment_id, attached.request_address = client.id, client.pipe.address
-        worker.mailbox.post(lambda: loop.attach(client, worker.from_any_thread(dropped.set_result)))
+        lifecycle.loop_calls.call_soon(lambda: loop.attach(client, lifecycle.from_any_thread(dropped.set_result)))
         try:
             async with offer_descriptor(client.arena.descriptor, client.keys.arena) as name:
                 attached.arena_address = name
                 yield
         finally:
-            worker.mailbox.post(lambda: loop.detach(client))
+            lifecycle.loop_calls.call_soon(lambda: loop.detach(client))

@@ -1,4 +1,4 @@
-"""Turns a request's growing state into Generate's messages, each small enough for any client."""
+"""Turns a request's growing state into Generate's messages, each well under gRPC's default limit of 4 MiB."""
 
 import asyncio
 from collections.abc import Iterator
@@ -9,13 +9,13 @@ from tailrace_rpc.limits import PAGE_BYTES
 from tailrace_rpc.logprobs import to_message
 from tailrace_rpc.v1 import inference_pb2 as pb
 
-_SENT = pb.PostprocResult()  # Takes the place of a result that need not be kept.
-_ROWS = 256  # Tokens, or rows of logprobs, in one message.
+_ALREADY_SENT = pb.PostprocResult()  # Replaces a post-processor's result once that is sent, to free it.
+_ROWS_PER_MESSAGE = 256  # Tokens, or rows of logprobs, in one message.
 
 
 @dataclass
-class _Sent:
-    """How much of one output has been sent."""
+class _Progress:
+    """How much of one output has arrived, or has been sent."""
 
     tokens: int = 0
     texts: int = 0
@@ -24,20 +24,21 @@ class _Sent:
 
 
 class Responder:
-    """Nothing is queued: a slow reader costs no more than the state itself, and gets larger deltas."""
+    """Serves one Generate call. Messages are built on demand, so a slow reader just gets larger deltas."""
 
     def __init__(self, state: RequestState, ledger: Ledger) -> None:
         self.is_finished = False
-        self.abandoned = ""  # Why, once it is.
+        self.abandoned = ""  # The cause, once `abandon` is called.
         self._state = state
         self._ledger = ledger
-        self._sent_prompt = state.prompt_token_ids  # The link replaces this list, and never changes it.
+        # The ids that the caller sent. If the worker's prompt differs, the state gets a new list.
+        self._sent_prompt = state.prompt_token_ids
         self._accepted = self._computed = False
-        self._sent = [_Sent() for _ in state.tracks]
+        self._sent = [_Progress() for _ in state.tracks]
 
     @property
     def unsent_bytes(self) -> int:
-        """Roughly, and without logits, which are bounded when the request starts."""
+        """An estimate. It leaves out logits, which `max_logits_bytes` bounds already."""
         total = 0
         for track, sent in zip(self._state.tracks, self._sent, strict=True):
             total += (8 if track.logprobs is None else track.logprobs.type.itemsize) * (len(track.tokens) - sent.tokens)
@@ -45,46 +46,49 @@ class Responder:
         return total
 
     def abandon(self, cause: str) -> None:
-        """Sends no more, and lets go of what is large."""
+        """Stops sending, and frees the logits, logprobs and post-processor results."""
         self.is_finished, self.abandoned = True, cause
         with self._ledger.lock:
             if self._state.done:
-                self._let_go()
-            else:  # Their regions may be released only once the request is settled.
-                self._state.on_done.append(self._let_go)
+                self._release_buffers()
+            else:  # A region of the arena may be released only after its request is settled.
+                self._state.on_done.append(self._release_buffers)
 
-    async def news(self) -> None:
+    async def wait_for_update(self) -> None:
         state, future = self._state, asyncio.get_running_loop().create_future()
         with self._ledger.lock:
-            if state.done or self._marks() != self._sent:
+            if state.done or self._arrived() != self._sent:
                 return
             state.on_news.append(future)
         await future
 
     def take(self) -> Iterator[pb.GenerateResponse]:
+        """The messages for all that has arrived since the last call."""
         state = self._state
         with self._ledger.lock:
-            marks, done = self._marks(), state.done
+            arrived, done = self._arrived(), state.done
             accepted, cached_tokens = state.sender is not None, state.cached_tokens
-        for response in () if self.abandoned else self._responses(marks, accepted, cached_tokens):
+        if self.abandoned:
+            return
+        for response in self._responses(arrived, accepted, cached_tokens):
             yield response
             if self.abandoned:
                 return
         self.is_finished |= done
 
-    def _marks(self) -> list[_Sent]:
+    def _arrived(self) -> list[_Progress]:
         return [
-            _Sent(len(track.tokens), len(track.texts), len(track.results), bool(track.finish))
+            _Progress(len(track.tokens), len(track.texts), len(track.results), bool(track.finish))
             for track in self._state.tracks
         ]
 
-    def _let_go(self) -> None:
+    def _release_buffers(self) -> None:
         self._state.context_logits = None
         for track in self._state.tracks:
             track.logits, track.logprobs, track.prompt_logprobs, track.results = None, None, None, []
 
     def _responses(
-        self, marks: list[_Sent], accepted: bool, cached_tokens: int | None
+        self, arrived: list[_Progress], accepted: bool, cached_tokens: int | None
     ) -> Iterator[pb.GenerateResponse]:
         state = self._state
         if accepted and not self._accepted:
@@ -100,38 +104,36 @@ class Responder:
             self._computed = True
             yield from self._logits(None, 0, state.context_logits.max_rows if state.context_logits else 0)
             yield pb.GenerateResponse(computed=pb.PromptComputed(cached_tokens=cached_tokens))
-        for index, (track, sent, mark) in enumerate(zip(state.tracks, self._sent, marks, strict=True)):
-            if mark != sent:
-                yield from self._output(index, track, sent, mark)
-        self._sent = marks
+        for index, (track, sent, available) in enumerate(zip(state.tracks, self._sent, arrived, strict=True)):
+            if available != sent:
+                yield from self._output(index, track, sent, available)
+        self._sent = arrived
 
-    def _output(self, index: int, track: Track, sent: _Sent, mark: _Sent) -> Iterator[pb.GenerateResponse]:
-        for start in range(0, len(track.prompt_logprobs or ()), _ROWS) if mark.tokens and not sent.tokens else ():
-            assert track.prompt_logprobs is not None
-            rows = to_message(track.prompt_logprobs.rows(start, start + _ROWS))
-            yield pb.GenerateResponse(prompt_logprobs=pb.PromptLogprobs(index=index, rows=rows))
-        yield from self._logits(index, sent.tokens, mark.tokens)
+    def _output(self, index: int, track: Track, sent: _Progress, available: _Progress) -> Iterator[pb.GenerateResponse]:
+        if available.tokens and not sent.tokens:  # The prompt's logprobs are whole once the first token has come.
+            yield from _prompt_logprobs(index, track)
+        yield from self._logits(index, sent.tokens, available.tokens)
         texts = sent.texts
-        for start in range(sent.tokens, mark.tokens, _ROWS) or [mark.tokens]:
-            stop = min(start + _ROWS, mark.tokens)
+        # With no new tokens there is still one delta, for the text, results or finish that did arrive.
+        for start in range(sent.tokens, available.tokens, _ROWS_PER_MESSAGE) or [available.tokens]:
+            stop = min(start + _ROWS_PER_MESSAGE, available.tokens)
             delta = pb.OutputDelta(index=index, token_ids=track.tokens[start:stop])
             if track.logprobs is not None:
                 delta.logprobs.CopyFrom(to_message(track.logprobs.rows(start, stop)))
-            # A piece of text takes a token or more, so the share of an earlier delta is at most this.
-            last_text = mark.texts if stop == mark.tokens else max(texts, mark.texts - (mark.tokens - stop) - 1)
+            # Text must not run ahead of its tokens. Each later token, and the finish, may have added one piece.
+            later_tokens = available.tokens - stop
+            last_text = max(texts, available.texts - later_tokens - 1) if later_tokens else available.texts
             delta.text, texts = "".join(track.texts[texts:last_text]), last_text
-            for place in range(sent.results, mark.results) if stop == mark.tokens else ():
-                if len(delta.postprocess_results) == _ROWS or delta.ByteSize() > PAGE_BYTES:
-                    yield pb.GenerateResponse(delta=delta)
-                    delta = pb.OutputDelta(index=index)
-                delta.postprocess_results.append(track.results[place])
-                track.results[place] = _SENT
-            if stop == mark.tokens and track.finish and mark.finish:
-                delta.finish.CopyFrom(track.finish)
-            yield pb.GenerateResponse(delta=delta)
+            if later_tokens:
+                yield pb.GenerateResponse(delta=delta)
+            else:
+                yield from _last_deltas(delta, track, sent, available)
 
     def _logits(self, index: int | None, first_row: int, stop_row: int) -> Iterator[pb.GenerateResponse]:
-        """It holds no view across a yield, so that `abandon` frees the region."""
+        """Rows of output `index`, or of the context logits for None.
+
+        No view of the arena is held across a yield, so that `abandon` can free the region of a stalled caller.
+        """
 
         def matrix() -> Matrix | None:
             return self._state.context_logits if index is None else self._state.tracks[index].logits
@@ -145,6 +147,28 @@ class Responder:
         for start in range(first_row * row_bytes, stop_row * row_bytes, PAGE_BYTES):
             data = piece(start, min(start + PAGE_BYTES, stop_row * row_bytes))
             yield pb.GenerateResponse(logits=pb.LogitsChunk(index=index, data=data))
+
+
+def _prompt_logprobs(index: int, track: Track) -> Iterator[pb.GenerateResponse]:
+    for start in range(0, len(track.prompt_logprobs or ()), _ROWS_PER_MESSAGE):
+        assert track.prompt_logprobs is not None
+        rows = to_message(track.prompt_logprobs.rows(start, start + _ROWS_PER_MESSAGE))
+        yield pb.GenerateResponse(prompt_logprobs=pb.PromptLogprobs(index=index, rows=rows))
+
+
+def _last_deltas(
+    delta: pb.OutputDelta, track: Track, sent: _Progress, available: _Progress
+) -> Iterator[pb.GenerateResponse]:
+    """Adds the post-processor's results and the finish to `delta`, and spills into more deltas where it fills up."""
+    for number in range(sent.results, available.results):
+        if len(delta.postprocess_results) == _ROWS_PER_MESSAGE or delta.ByteSize() > PAGE_BYTES:
+            yield pb.GenerateResponse(delta=delta)
+            delta = pb.OutputDelta(index=delta.index)
+        delta.postprocess_results.append(track.results[number])
+        track.results[number] = _ALREADY_SENT
+    if track.finish and available.finish:
+        delta.finish.CopyFrom(track.finish)
+    yield pb.GenerateResponse(delta=delta)
 
 
 def _shape(matrix: Matrix | None) -> pb.LogitsShape | None:

@@ -25,7 +25,7 @@ _KEPT_SNAPSHOTS = 8
 
 
 def fill_page(messages: Iterable[M], page_bytes: int = PAGE_BYTES) -> list[M]:
-    """As many as fit, and at least one."""
+    """As many of the messages as fit in a page, and at least one."""
     page: list[M] = []
     for message in messages:
         page_bytes -= message.ByteSize() + 4
@@ -36,7 +36,7 @@ def fill_page(messages: Iterable[M], page_bytes: int = PAGE_BYTES) -> list[M]:
 
 
 class Log(Generic[T]):
-    """Entries are numbered from 0. Those from `first` up to `next` are retained."""
+    """A ring buffer. Entries are numbered from 0, and those from `first` up to `next` are retained."""
 
     def __init__(self, capacity: int) -> None:
         self.lock = threading.RLock()
@@ -60,7 +60,7 @@ class Log(Generic[T]):
                 self._listeners.pop()()
 
     def read(self, start: int) -> tuple[int, list[T]]:
-        """Entries from `start` on, or from the oldest retained, with the number of the first."""
+        """Returns the number of the first entry read, which is above `start` if some were lost, and the entries."""
         with self.lock:
             start = max(start, self.first)
             numbers = range(start, min(self.next, start + PAGE_ENTRIES))
@@ -82,7 +82,7 @@ class Log(Generic[T]):
 class _Cached(NamedTuple):
     parent_hash: int | None
     block: StoredBlock
-    run: BlocksStored  # The event that stored it, for the salt and the adapter.
+    stored_event: BlocksStored  # For the block's salt and adapter.
 
 
 class KvPage(NamedTuple):
@@ -92,10 +92,11 @@ class KvPage(NamedTuple):
 
 
 class KvEventLog(Log[KvCacheEvent]):
-    """It also mirrors the set of cached blocks, to answer with a snapshot where history is gone.
+    """The log of KV-cache events. It also mirrors the set of cached blocks, for readers that have lost events.
 
-    A snapshot is that set, frozen just before some event, and is named by that event's number. Readers
-    share the latest few, so that stalled ones cost no memory; one whose snapshot has gone starts anew.
+    Such a reader gets a snapshot: that set as it was just before some event, keyed by that event's id. It is
+    sent as a `created` event and then one `stored` event for each block. All readers share the latest few
+    snapshots, so a stalled reader costs no memory. A reader whose snapshot is dropped starts on a new one.
     """
 
     def __init__(self, capacity: int, num_blocks: int, page_bytes: int = PAGE_BYTES) -> None:
@@ -104,7 +105,7 @@ class KvEventLog(Log[KvCacheEvent]):
         self._created = CacheCreated(num_blocks_per_cache_level=[num_blocks])
         self._cached: dict[int, _Cached] = {}  # In the order of storing, so parents come first.
         self._snapshots: OrderedDict[int, list[_Cached]] = OrderedDict()
-        self._unfinished = 0  # The newest snapshot, until some reader has all of it.
+        self._unread_snapshot = 0  # The newest snapshot's key until some reader has read all of it, then 0.
         self.append([KvCacheEvent(created=self._created)])
 
     def append(self, events: Iterable[KvCacheEvent]) -> None:
@@ -115,7 +116,7 @@ class KvEventLog(Log[KvCacheEvent]):
                 self.add(event)
 
     def page(self, start: int | None, snapshot_offset: int = 0) -> KvPage:
-        """The events after a reader's place. `start` is None for a place in another instance's log."""
+        """The next page for a cursor. `start` is None for a cursor from another worker, which needs a snapshot."""
         with self.lock:
             if start is not None and not snapshot_offset and start >= self.first:
                 events = fill_page(self.read(start)[1], self._page_bytes)
@@ -124,39 +125,45 @@ class KvEventLog(Log[KvCacheEvent]):
                 start, snapshot_offset = self._snapshot_after(start or 0), 0
             self._snapshots.move_to_end(start)
             blocks = self._snapshots[start]
-        places = range(snapshot_offset, min(len(blocks) + 1, snapshot_offset + PAGE_ENTRIES))
-        events = fill_page((self._snapshot_event(start, blocks, place) for place in places), self._page_bytes)
-        snapshot_offset = (snapshot_offset + len(events)) % (len(blocks) + 1)
+        indices = range(snapshot_offset, min(len(blocks) + 1, snapshot_offset + PAGE_ENTRIES))
+        events = fill_page((self._snapshot_event(start, blocks, index) for index in indices), self._page_bytes)
+        snapshot_offset = (snapshot_offset + len(events)) % (len(blocks) + 1)  # 0 once the snapshot is complete.
         with self.lock:
-            if not snapshot_offset and start == self._unfinished:
-                self._unfinished = 0
+            if not snapshot_offset and start == self._unread_snapshot:
+                self._unread_snapshot = 0
         return KvPage(events, start, snapshot_offset)
 
     def _snapshot_after(self, start: int) -> int:
-        """A new one is made only once the newest was read to its end, so readers cannot keep evicting each other's."""
-        if self._unfinished > start:
-            return self._unfinished
+        """Picks or makes a snapshot that is newer than `start`, and returns its key.
+
+        A new one is made only after the newest has been read to its end. Otherwise slow readers could keep
+        evicting each other's snapshots, and none would finish.
+        """
+        if self._unread_snapshot > start:
+            return self._unread_snapshot
         if self.next not in self._snapshots:
-            self._snapshots[self.next], self._unfinished = list(self._cached.values()), self.next
+            self._snapshots[self.next], self._unread_snapshot = list(self._cached.values()), self.next
             if len(self._snapshots) > _KEPT_SNAPSHOTS:
                 self._snapshots.popitem(last=False)
         return self.next
 
-    def _snapshot_event(self, name: int, blocks: list[_Cached], place: int) -> KvCacheEvent:
-        part = SNAPSHOT_PART_END if place == len(blocks) else SNAPSHOT_PART_BODY
-        if not place:
-            return KvCacheEvent(event_id=name - 1, snapshot=part, created=self._created)
-        parent_hash, block, run = blocks[place - 1]
-        stored = BlocksStored(parent_hash=parent_hash, blocks=[block], salt_digest=run.salt_digest, adapter=run.adapter)
-        return KvCacheEvent(event_id=name - 1, snapshot=part, stored=stored)
+    def _snapshot_event(self, event_id: int, blocks: list[_Cached], index: int) -> KvCacheEvent:
+        part = SNAPSHOT_PART_END if index == len(blocks) else SNAPSHOT_PART_BODY
+        if not index:
+            return KvCacheEvent(event_id=event_id - 1, snapshot=part, created=self._created)
+        parent_hash, block, stored_event = blocks[index - 1]
+        stored = BlocksStored(
+            parent_hash=parent_hash, blocks=[block], salt_digest=stored_event.salt_digest, adapter=stored_event.adapter
+        )
+        return KvCacheEvent(event_id=event_id - 1, snapshot=part, stored=stored)
 
     def _mirror(self, event: KvCacheEvent) -> None:
         if event.HasField("created"):
             self._cached.clear()
         for block_hash in event.removed.block_hashes:
             self._cached.pop(block_hash, None)
-        run = event.stored
-        parent_hash = run.parent_hash if run.HasField("parent_hash") else None
-        for block in run.blocks:
-            self._cached[block.block_hash] = _Cached(parent_hash, block, run)
+        stored_event = event.stored
+        parent_hash = stored_event.parent_hash if stored_event.HasField("parent_hash") else None
+        for block in stored_event.blocks:
+            self._cached[block.block_hash] = _Cached(parent_hash, block, stored_event)
             parent_hash = block.block_hash

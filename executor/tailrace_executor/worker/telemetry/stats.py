@@ -1,4 +1,4 @@
-"""The log of iteration stats, and the running totals."""
+"""The log of iteration stats, with one record for each step, and the totals since the worker started."""
 
 import bisect
 import time
@@ -7,9 +7,8 @@ from functools import cached_property
 
 from tailrace_executor.engine import StepOutput, StepStats
 from tailrace_executor.memory import resident_memory
-from tailrace_executor.worker.state.attachment import CLIENT_SHIFT, OUTPUT_MASK
+from tailrace_executor.worker.state.sequence_ids import client_number_of, index_of, request_id_of
 from tailrace_executor.worker.telemetry.logs import Log
-from tailrace_rpc.limits import INDEX_BITS, MAX_N
 from tailrace_rpc.v1 import telemetry_pb2 as pb
 from tailrace_rpc.v1.control_pb2 import WorkerConfig, WorkerInfo
 from tailrace_rpc.wire import FINISH_REASONS
@@ -80,11 +79,10 @@ class Record:
         )
         message.timestamp.FromNanoseconds(self.time_ns)
         for state in engine.sequences:
-            own = state._replace(id=(state.id & OUTPUT_MASK) >> INDEX_BITS)
             message.request_stats.add(
-                **own._asdict(),
-                output_index=state.id % MAX_N,
-                client=state.id >> CLIENT_SHIFT,
+                **state._replace(id=request_id_of(state.id))._asdict(),
+                output_index=index_of(state.id),
+                client=client_number_of(state.id),
                 dis_serving_stats=self.transfers.get(state.id),
             )
         return message
@@ -96,8 +94,8 @@ class Stats:
     def __init__(self, config: WorkerConfig, info: WorkerInfo) -> None:
         self.log = Log[Record](config.iter_stats_max_iterations) if config.enable_iter_perf_stats else None
         self.steps = 0
-        self.completed = 0  # Sequences, since the last record.
-        self.changed = False  # In some other way, since the last record.
+        self.completed = 0  # Sequences that have ended since the last record.
+        self.changed = False  # Something else that records show has changed since the last one.
         self.leases = 0
         self.dropped_frames = 0
         self.logits_bytes: dict[int, int] = {}  # By client.
@@ -115,6 +113,7 @@ class Stats:
 
     @property
     def is_stale(self) -> bool:
+        """Whether the newest record is out of date, so that the loop should step even with nothing to run."""
         return self.changed or self.completed > 0
 
     def count_start(self, queue_seconds: float) -> None:
@@ -138,6 +137,7 @@ class Stats:
         self._generated_tokens += len(step.tokens)
         self._preemptions += step.stats.preempted
         self._step_latency.observe(seconds)
+        # A transfer's figures are kept for as long as its sequence is in the per-request stats.
         shown = {each.id: self._transfers[each.id] for each in step.stats.sequences if each.id in self._transfers}
         self._transfers = dict(shown)
         if self.log:

@@ -1,7 +1,7 @@
 """Writes the spans of the worker, its postprocess workers and its same-host clients into one Perfetto file.
 
-The format is Chrome's JSON trace. Each write ends with the closing bracket, and the next overwrites it,
-so the file is whole however the worker ends.
+The format is Chrome's JSON trace. Each write ends with the closing bracket, which the next write overwrites,
+so the file is valid JSON however the worker ends.
 """
 
 import json
@@ -20,12 +20,12 @@ _END = b"\n]\n"
 
 
 class Timeline:
-    """With an empty path it does nothing. The engine loop alone writes."""
+    """With an empty path it does nothing. Only the engine loop writes to it."""
 
     def __init__(self, path: str) -> None:
         self._file: int | None = None
         self._size = 0
-        self._named = {os.getpid()}
+        self._named = {os.getpid()}  # The processes whose names are in the file.
         if path:
             try:
                 self._file = os.open(os.path.expanduser(path), os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o666)

@@ -1,7 +1,7 @@
 """Publishes the KV event log in vLLM's zmq format, for llm-d, Dynamo and the like.
 
 It is one more reader of the log, on a thread of its own: if it falls behind, it publishes a snapshot.
-Salted blocks are left out. Consumers hash tokens themselves, and would take them for unsalted ones.
+Blocks with a cache salt are left out: consumers hash the tokens themselves, and would take them for unsalted.
 """
 
 import logging
@@ -29,17 +29,17 @@ _END_OF_REPLAY = [b"", b"\xff" * 8, b""]
 
 
 class Publisher:
-    """With no `kv_events_endpoint` it does nothing. As a context manager it undoes a start that failed."""
+    """With no `kv_events_endpoint` it does nothing. Entering it binds the sockets, and leaving it closes them."""
 
     def __init__(self, config: WorkerConfig, trusted_network: bool) -> None:
         self._config = config
         self._trusted_network = trusted_network
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._topic = (config.kv_events_topic or f"kv@{socket.gethostname()}@{config.model}").encode()
-        self._batches: deque[tuple[int, bytes]] = deque()  # As many as the log has events.
+        self._batches: deque[tuple[int, bytes]] = deque()  # (sequence number, payload), kept for replays.
         self._retained_bytes = 0
         self._sequence = 0
-        self._last_clear = 0  # The newest batch from which a consumer can rebuild the whole cache.
+        self._last_clear = 0  # The newest batch with AllBlocksCleared. From there a consumer can rebuild the cache.
         self._in_snapshot = False
         self._salted: set[int] = set()
         self._sockets: dict[str, zmq.Socket[bytes]] = {}
@@ -61,7 +61,7 @@ class Publisher:
         self._context.destroy(linger=0)
 
     def start(self, log: KvEventLog | None, info: WorkerInfo) -> None:
-        """Also writes the bound endpoints into `info`."""
+        """Starts to publish, and writes the bound endpoints into `info`."""
         for name, bound in self._sockets.items():
             setattr(info, name, bound.getsockopt_string(zmq.LAST_ENDPOINT))
         if self._sockets:
@@ -88,27 +88,28 @@ class Publisher:
         return bound
 
     def _run(self, log: KvEventLog) -> None:
-        news = os.eventfd(0, os.EFD_CLOEXEC)
+        wakeup = os.eventfd(0, os.EFD_CLOEXEC)
         replay = self._sockets.get("kv_events_replay_endpoint")
         poller = zmq.Poller()
-        for source in (news, replay) if replay else (news,):
-            poller.register(source, zmq.POLLIN)
+        poller.register(wakeup, zmq.POLLIN)
+        if replay:
+            poller.register(replay, zmq.POLLIN)
 
         def wake() -> None:
-            os.eventfd_write(news, 1)
+            os.eventfd_write(wakeup, 1)
 
-        place = self._catch_up(log, 0)
+        position = self._catch_up(log, 0)
         while True:
-            log.listen(place, wake)
+            log.listen(position, wake)
             ready = dict(poller.poll())
-            if news in ready:
-                os.eventfd_read(news)
-                place = self._catch_up(log, place)
+            if wakeup in ready:
+                os.eventfd_read(wakeup)
+                position = self._catch_up(log, position)
             if replay and replay in ready:
-                place = self._replay(replay, log, place)
+                position = self._replay(replay, log, position)
 
     def _catch_up(self, log: KvEventLog, start: int | None) -> int:
-        """Publishes a page, or a whole snapshot, and returns the place after it."""
+        """Publishes a page, or a whole snapshot, and returns the position in the log after it."""
         offset = 0
         while True:
             events, start, offset = log.page(start, offset)
@@ -122,26 +123,26 @@ class Publisher:
         self._batches.append((self._sequence, payload))
         self._retained_bytes += len(payload)
         self._sequence += 1
-        # A snapshot in progress is kept whole, whatever its size: half of one would help nobody.
+        # A snapshot in progress is kept whole, whatever its size: a consumer can do nothing with part of one.
         while (len(self._batches) > capacity or self._retained_bytes > _REPLAY_BYTES) and not self._in_snapshot:
             self._retained_bytes -= len(self._batches.popleft()[1])
 
-    def _replay(self, replay: zmq.Socket[bytes], log: KvEventLog, place: int) -> int:
+    def _replay(self, replay: zmq.Socket[bytes], log: KvEventLog, position: int) -> int:
         frames = replay.recv_multipart()
         if len(frames) != 3 or len(frames[2]) != 8:
             logger.debug("a malformed replay request was dropped")
-            return place
+            return position
         start = int.from_bytes(frames[2], "big")
         oldest = self._batches[0][0] if self._batches else self._sequence
-        if start < oldest:  # Where vLLM would leave the reader behind for good, begin again from a snapshot.
+        if start < oldest:  # Those batches are gone. Replay from a snapshot, so that the consumer can recover.
             if self._last_clear < oldest:
-                place = self._catch_up(log, None)
+                position = self._catch_up(log, None)
             start = self._last_clear
         for sequence, payload in self._batches:
             if sequence >= start:
                 replay.send_multipart([frames[0], b"", self._topic, sequence.to_bytes(8, "big"), payload])
         replay.send_multipart([frames[0], b"", *_END_OF_REPLAY])
-        return place
+        return position
 
     def _convert(self, event: KvCacheEvent) -> Iterator[dict[str, Any]]:
         self._in_snapshot = bool(event.snapshot)

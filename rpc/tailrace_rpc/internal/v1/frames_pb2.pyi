@@ -150,10 +150,13 @@ class Submission(_message.Message):
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     REQUEST_FIELD_NUMBER: _builtins.int
     UNWATCHED_FIELD_NUMBER: _builtins.int
+    FROM_ADMIN_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """From 1, rising by one within the attachment."""
     unwatched: _builtins.bool
     """Nobody can look at its results before its end, so its tokens need no frames of their own."""
+    from_admin: _builtins.bool
+    """The Generate call that brought it has admin rights. The worker reads this only from its own Inference service."""
     @_builtins.property
     def request(self) -> _inference_pb2.GenerateRequest:
         """The request."""
@@ -164,10 +167,11 @@ class Submission(_message.Message):
         request_id: _builtins.int = ...,
         request: _inference_pb2.GenerateRequest | None = ...,
         unwatched: _builtins.bool = ...,
+        from_admin: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["request", b"request", "request_id", b"request_id", "unwatched", b"unwatched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_admin", b"from_admin", "request", b"request", "request_id", b"request_id", "unwatched", b"unwatched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -266,7 +266,7 @@ class PostprocessorLaunch(_message.Message):
     SENDER_ID_FIELD_NUMBER: _builtins.int
     TOKENIZER_JSON_FIELD_NUMBER: _builtins.int
     POST_PROCESSORS_FIELD_NUMBER: _builtins.int
-    ORDER_KEY_FIELD_NUMBER: _builtins.int
+    COMMAND_KEY_FIELD_NUMBER: _builtins.int
     REPORT_KEY_FIELD_NUMBER: _builtins.int
     REPORT_ADDRESS_FIELD_NUMBER: _builtins.int
     HEARTBEAT_SECONDS_FIELD_NUMBER: _builtins.int
@@ -275,7 +275,7 @@ class PostprocessorLaunch(_message.Message):
     """Its id in the frames that it sends. No two processes of a worker share one."""
     tokenizer_json: _builtins.str
     """The tokenizer, as the `tokenizers` library saves it. Empty: none."""
-    order_key: _builtins.bytes
+    command_key: _builtins.bytes
     """The key of the frames that it gets."""
     report_key: _builtins.bytes
     """The key of the frames that it sends back."""
@@ -295,7 +295,7 @@ class PostprocessorLaunch(_message.Message):
         sender_id: _builtins.int = ...,
         tokenizer_json: _builtins.str = ...,
         post_processors: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
-        order_key: _builtins.bytes = ...,
+        command_key: _builtins.bytes = ...,
         report_key: _builtins.bytes = ...,
         report_address: _builtins.str = ...,
         heartbeat_seconds: _builtins.float = ...,
@@ -303,7 +303,7 @@ class PostprocessorLaunch(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["heartbeat_seconds", b"heartbeat_seconds", "order_key", b"order_key", "post_processors", b"post_processors", "report_address", b"report_address", "report_key", b"report_key", "sender_id", b"sender_id", "tokenizer_json", b"tokenizer_json", "tracing", b"tracing"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_key", b"command_key", "heartbeat_seconds", b"heartbeat_seconds", "post_processors", b"post_processors", "report_address", b"report_address", "report_key", b"report_key", "sender_id", b"sender_id", "tokenizer_json", b"tokenizer_json", "tracing", b"tracing"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -315,30 +315,30 @@ class PostprocessorStarted(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    ORDER_ADDRESS_FIELD_NUMBER: _builtins.int
+    COMMAND_ADDRESS_FIELD_NUMBER: _builtins.int
     ERROR_FIELD_NUMBER: _builtins.int
-    order_address: _builtins.str
-    """Where it takes orders."""
+    command_address: _builtins.str
+    """Where it takes commands."""
     error: _builtins.str
     """Why it cannot start."""
     def __init__(
         self,
         *,
-        order_address: _builtins.str = ...,
+        command_address: _builtins.str = ...,
         error: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "order_address", b"order_address", "outcome", b"outcome"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["command_address", b"command_address", "error", b"error", "outcome", b"outcome"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["error", b"error", "order_address", b"order_address", "outcome", b"outcome"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["command_address", b"command_address", "error", b"error", "outcome", b"outcome"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["order_address", "error"]  # noqa: Y015
+    _WhichOneofReturnType_outcome: _TypeAlias = _typing.Literal["command_address", "error"]  # noqa: Y015
     _WhichOneofArgType_outcome: _TypeAlias = _typing.Literal["outcome", b"outcome"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_outcome) -> _WhichOneofReturnType_outcome | None: ...
 
 Global___PostprocessorStarted: _TypeAlias = PostprocessorStarted  # noqa: Y015
 
 @_typing.final
-class Order(_message.Message):
+class PostprocCommand(_message.Message):
     """From the engine loop to a postprocessor."""
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -379,7 +379,7 @@ class Order(_message.Message):
     _WhichOneofArgType_action: _TypeAlias = _typing.Literal["action", b"action"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_action) -> _WhichOneofReturnType_action | None: ...
 
-Global___Order: _TypeAlias = Order  # noqa: Y015
+Global___PostprocCommand: _TypeAlias = PostprocCommand  # noqa: Y015
 
 @_typing.final
 class ResultPipe(_message.Message):

@@ -1,0 +1,49 @@
+"""Works out, once at load, which requests an engine can serve."""
+
+from tailrace_executor.engine import Capability, Engine
+from tailrace_rpc.errors import LoadError
+
+# An engine that declares nothing was written before capabilities existed, when every engine was sent requests
+# that need these. Never add to this set: such an engine would silently ignore a newer feature.
+_ASSUMED = frozenset(
+    {
+        Capability.SAMPLING,
+        Capability.PENALTIES,
+        Capability.BANNED_TOKENS,
+        Capability.LOGPROBS,
+        Capability.PROMPT_LOGPROBS,
+        Capability.CONTEXT_LOGITS,
+        Capability.GENERATION_LOGITS,
+    }
+)
+_BLOCK_MOVER_METHODS = ("export_size", "export_blocks", "import_blocks")
+
+
+def capabilities_of(engine: Engine) -> frozenset[Capability]:
+    info = engine.info
+    if info.capabilities is None:
+        capabilities = set(_ASSUMED)
+        if info.fingerprint:
+            capabilities.add(Capability.KV_TRANSFER)
+    else:
+        capabilities = _read_declared(engine, info.capabilities)
+    if info.takes_adapters:
+        capabilities.add(Capability.ADAPTERS)
+    return frozenset(capabilities)
+
+
+def _read_declared(engine: Engine, declared: object) -> set[Capability]:
+    if not isinstance(declared, set | frozenset | list | tuple):
+        raise LoadError(f"the engine's capabilities must be a set of Capability, not {declared!r}")
+    if unknown := [name for name in declared if name not in list(Capability)]:
+        raise LoadError(
+            f"the engine declares the capability {unknown[0]!r}; the known ones are {', '.join(Capability)}"
+        )
+    capabilities = set(map(Capability, declared))
+    if Capability.KV_TRANSFER in capabilities:
+        missing = [f"{name}()" for name in _BLOCK_MOVER_METHODS if not hasattr(engine, name)]
+        if not engine.info.fingerprint:
+            missing.append("info.fingerprint")
+        if missing:
+            raise LoadError(f"the engine declares the capability kv_transfer, but lacks {', '.join(missing)}")
+    return capabilities

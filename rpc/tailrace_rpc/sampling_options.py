@@ -1,0 +1,91 @@
+"""The one table of sampling options: each one's name, default and range, and what it needs of the engine.
+
+The SDK sends the options that are named here, and the worker validates and reads them from here. To add one,
+add a field to `tailrace.v1.SamplingParams`, to `SamplingOptions` and to the SDK's `SamplingParams`.
+tests/rpc/test_sampling_options.py fails until the three agree.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from tailrace_rpc.capabilities import Capability
+from tailrace_rpc.limits import MAX_LOGPROBS, MAX_N
+from tailrace_rpc.v1.inference_pb2 import SamplingParams
+
+# An upper bound is a number, or a function of the vocabulary's size.
+Bound = float | Callable[[int], float]
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What the table says of one option."""
+
+    default: Any
+    bounds: tuple[float, Bound] | None  # The least and the most that a number may be. It must also be finite.
+    needs: Capability | None  # What the engine must have, for any value but the default.
+
+
+def _option(default: Any, bounds: tuple[float, Bound] | None = None, needs: Capability | None = None) -> Any:
+    return field(default=default, metadata={"rule": Rule(default, bounds, needs)})
+
+
+def _last_token_id(vocab_size: int) -> int:
+    return vocab_size - 1
+
+
+def _max_logprobs(vocab_size: int) -> int:
+    return min(MAX_LOGPROBS, vocab_size)
+
+
+@dataclass(kw_only=True, slots=True)
+class SamplingOptions:
+    """A request's `tailrace.v1.SamplingParams`, with defaults filled in. The proto explains each option."""
+
+    max_tokens: int = _option(32, (1, math.inf))
+    n: int = _option(1, (1, MAX_N))
+    temperature: float | None = _option(None, (0, math.inf), Capability.SAMPLING)
+    top_k: int | None = _option(None, (0, math.inf), Capability.SAMPLING)
+    top_p: float | None = _option(None, (0, 1), Capability.SAMPLING)
+    min_p: float = _option(0.0, (0, 1), Capability.SAMPLING)
+    seed: int | None = _option(None, needs=Capability.SAMPLING)
+    min_tokens: int = _option(0, (0, math.inf), Capability.BANNED_TOKENS)
+    repetition_penalty: float = _option(1.0, (1e-6, 1e6), Capability.PENALTIES)
+    presence_penalty: float = _option(0.0, (-1e6, 1e6), Capability.PENALTIES)
+    frequency_penalty: float = _option(0.0, (-1e6, 1e6), Capability.PENALTIES)
+    stop: Sequence[str] = _option(())
+    stop_token_ids: Sequence[int] = _option(())
+    bad_token_ids: Sequence[int] = _option((), needs=Capability.BANNED_TOKENS)
+    end_id: int | None = _option(None, (0, _last_token_id))
+    pad_id: int | None = _option(None, (0, _last_token_id))
+    logprobs: int | None = _option(None, (0, _max_logprobs), Capability.LOGPROBS)
+    prompt_logprobs: int | None = _option(None, (0, _max_logprobs), Capability.PROMPT_LOGPROBS)
+    truncate_prompt_tokens: int | None = _option(None, (1, math.inf))
+    ignore_eos: bool = _option(False)
+    include_stop_str_in_output: bool = _option(False)
+    return_context_logits: bool = _option(False, needs=Capability.CONTEXT_LOGITS)
+    return_generation_logits: bool = _option(False, needs=Capability.GENERATION_LOGITS)
+    detokenize: bool = _option(True)
+    add_special_tokens: bool = _option(True)
+    skip_special_tokens: bool = _option(True)
+    prompt_logits_start: int = _option(0)
+    logits_dtype: str = _option("float32")
+
+    @classmethod
+    def from_message(cls, message: SamplingParams) -> Self:
+        return cls(**{descriptor.name: value for descriptor, value in message.ListFields()})
+
+    @property
+    def effective_temperature(self) -> float:
+        """With no temperature, sampling is greedy unless `top_k` or `top_p` is set, as in TensorRT-LLM."""
+        if self.temperature is not None:
+            return self.temperature
+        return 0.0 if self.top_k is None and self.top_p is None else 1.0
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.effective_temperature == 0 or self.top_k == 1
+
+
+RULES: dict[str, Rule] = {option.name: option.metadata["rule"] for option in fields(SamplingOptions)}

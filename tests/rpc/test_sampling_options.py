@@ -1,0 +1,69 @@
+"""The table of sampling options, against the proto, the SDK and the engine's interface."""
+
+import math
+from dataclasses import fields
+
+import pytest
+from google.protobuf.descriptor import FieldDescriptor
+
+from tailrace import SamplingParams
+from tailrace._params import write_sampling_params
+from tailrace.v1 import inference_pb2
+from tailrace_executor.engine import Sampling
+from tailrace_rpc.sampling_options import RULES, SamplingOptions
+
+PROTO = inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name
+# The SDK takes these so that it can refuse them by name. Each has a value that it must refuse.
+REFUSED = {"use_beam_search": True, "length_penalty": 1.0, "logits_processor": print, "guided_decoding": {}}
+
+
+def other_than_default(name):
+    field = PROTO[name]
+    if field.type == FieldDescriptor.TYPE_BOOL:
+        return not RULES[name].default
+    value = "float16" if field.type == FieldDescriptor.TYPE_STRING else 7
+    return [value] if field.is_repeated else value
+
+
+def test_the_table_the_proto_and_the_sdk_have_the_same_options():
+    assert set(RULES) == set(PROTO) == {field.name for field in fields(SamplingParams)} - set(REFUSED)
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_an_sdk_option_that_is_not_in_the_table_is_refused(name):
+    with pytest.raises(ValueError, match=name):
+        SamplingParams(**{name: REFUSED[name]})
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_an_option_gets_from_the_sdk_to_the_worker_and_changes_no_other(name):
+    value, message = other_than_default(name), inference_pb2.SamplingParams()
+    write_sampling_params(SamplingParams(**{name: value}), message)
+    assert SamplingOptions.from_message(message) == SamplingOptions(**{name: value})
+
+
+@pytest.mark.parametrize("name", RULES)
+def test_leaving_an_option_out_means_the_same_everywhere(name):
+    default, field = RULES[name].default, PROTO[name]
+    # The SDK leaves out an option that is at its own default.
+    assert getattr(SamplingParams(), name) in (None, default)
+    # So does protobuf, for a zero in a field that is not `optional`.
+    assert field.has_presence or (default == () if field.is_repeated else default == field.default_value)
+
+
+def test_a_boolean_is_read_by_its_value_and_not_by_its_presence():
+    options = SamplingOptions.from_message(inference_pb2.SamplingParams(detokenize=False, add_special_tokens=True))
+    assert options == SamplingOptions(detokenize=False)
+
+
+def test_every_float_has_bounds_and_every_default_is_within_them():
+    for name, rule in RULES.items():
+        assert rule.bounds or PROTO[name].type != FieldDescriptor.TYPE_DOUBLE, f"{name} would let NaN through"
+        if rule.bounds and rule.default is not None:
+            least, most = rule.bounds
+            assert least <= rule.default <= most and math.isfinite(rule.default)
+
+
+def test_whatever_an_engine_is_given_of_sampling_is_an_option_with_a_capability():
+    for field in fields(Sampling):
+        assert RULES[field.name].needs and RULES[field.name].default in (None, field.default)
