@@ -68,7 +68,7 @@ async def client(address, transport, seed):
 
     with LLM.connect(address, transport=transport) as llm:
         await asyncio.gather(*(lane() for _ in range(IN_FLIGHT)))
-        assert not llm._proxy.ledger.requests and not llm._proxy.ledger.tracks
+        assert not llm._proxy.ledger.requests and not llm._proxy.ledger.outputs
 
 
 def footprint(process):

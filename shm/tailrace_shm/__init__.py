@@ -1,7 +1,7 @@
 """A shared-memory arena with one writer and one reader: a sparse, sealed memfd with no name to leak."""
 
 from tailrace_shm.descriptor_passing import offer_descriptor, take_descriptor
-from tailrace_shm.reader import ArenaReader, Lease
+from tailrace_shm.reader import ArenaReader, MappedRegion
 from tailrace_shm.writer import ArenaFullError, ArenaWriter
 
-__all__ = ["ArenaFullError", "ArenaReader", "ArenaWriter", "Lease", "offer_descriptor", "take_descriptor"]
+__all__ = ["ArenaFullError", "ArenaReader", "ArenaWriter", "MappedRegion", "offer_descriptor", "take_descriptor"]

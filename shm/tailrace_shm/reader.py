@@ -1,6 +1,6 @@
 """The client's side of an arena.
 
-A region is released when its lease is gone, and every view holds the lease. The arena is mapped
+A region is released when its region is gone, and every view holds the region. The arena is mapped
 once, writable, and never closed: the mapping goes with the last view. Finalizers may run in any
 thread and under any lock, so they take none.
 """
@@ -26,10 +26,10 @@ class _Held:
 
 
 class _View(np.ndarray[Any, Any]):
-    lease: "Lease"
+    region: "MappedRegion"
 
 
-class Lease:
+class MappedRegion:
     """The right to one region."""
 
     def __init__(self, memory: mmap.mmap, held: _Held) -> None:
@@ -43,10 +43,10 @@ class Lease:
         self._held.filled = max(size, self._held.filled)
 
     def view(self, size: int) -> np.ndarray[Any, Any]:
-        """The first `size` bytes, as a buffer that keeps the lease alive."""
+        """The first `size` bytes, as a buffer that keeps the region alive."""
         self.mark_filled(size)
         view = np.frombuffer(self._map, np.uint8, size, self._held.offset).view(_View)
-        view.lease = self
+        view.region = self
         return view
 
 
@@ -63,23 +63,23 @@ class ArenaReader:
         self._pid = os.getpid()
         _readers.add(self)
 
-    def lease(self, offset: int, size: int) -> Lease:
+    def open_region(self, offset: int, size: int) -> MappedRegion:
         """`size` is the most that the region may come to hold."""
         if offset % mmap.PAGESIZE or not 0 <= offset <= offset + size <= len(self._map) or size < 0:
             raise ValueError(f"no region of {size} bytes can be at {offset} in the arena")
         if offset in self._held:
             raise ValueError(f"the region at {offset} is held already")
         held = self._held[offset] = _Held(offset, size)
-        lease = Lease(self._map, held)
-        weakref.finalize(lease, self._drop, held).atexit = False
-        return lease
+        region = MappedRegion(self._map, held)
+        weakref.finalize(region, self._drop, held).atexit = False
+        return region
 
     def take_released(self) -> list[int]:
         """Offsets that the writer may now reuse. One thread at a time calls this."""
         return [self._released.popleft() for _ in range(len(self._released))]
 
     def close(self) -> None:
-        """For when the writer has gone: frees every page but the leased ones, and those as they end."""
+        """For when the writer has gone: frees every page but those of open regions, and those as they end."""
         self._closed = True
         start = 0
         for offset, held in sorted(self._held.copy().items()):

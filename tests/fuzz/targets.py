@@ -21,7 +21,7 @@ from tailrace_executor.worker.state.attachment import Attachment
 from tailrace_executor.worker.telemetry.timeline import Timeline
 from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.auth.signing import Verifier, make_token, sign_call
-from tailrace_rpc.datapath.ledger import Matrix
+from tailrace_rpc.datapath.ledger import LogitsBuffer
 from tailrace_rpc.datapath.pipes import FrameChecker, Receiver, seal
 from tailrace_rpc.internal.v1.frames_pb2 import Region, RequestFrame, ResultFrame
 from tailrace_shm import ArenaReader, ArenaWriter
@@ -63,7 +63,7 @@ def region(data):
     reader = ArenaReader(os.dup(_arena().descriptor))
     with contextlib.suppress(DecodeError, ValueError):
         said = Region.FromString(data)
-        matrix = Matrix(functools.partial(reader.lease, said.offset), said.rows, said.columns, said.dtype)
+        matrix = LogitsBuffer(functools.partial(reader.open_region, said.offset), said.rows, said.columns, said.dtype)
         view = matrix.memory.view(said.rows * matrix.row_bytes)
         view[:] = 1
         assert said.offset + len(view) <= ARENA_BYTES

@@ -82,7 +82,7 @@ def test_case_6_after_aborts_all_blocks_are_free_and_memory_is_flat(small):
     _, warm = churn(10)
     stats, later = churn(50)
     assert (stats["kvCacheStats"]["freeNumBlocks"], stats["kvCacheStats"]["usedNumBlocks"]) == (BLOCKS, 0)
-    assert later - warm < 8 << 20 and not small._proxy.ledger.requests and not small._proxy.ledger.tracks
+    assert later - warm < 8 << 20 and not small._proxy.ledger.requests and not small._proxy.ledger.outputs
     assert sum(totals(small).finished.values()) - sum(before.values()) == 60 * 20
 
 

@@ -254,7 +254,7 @@ def test_shutdown_from_a_signal_handler_that_interrupts_a_submit():
 @pytest.mark.parametrize("sent", [False, True])
 def test_ctrl_c_in_the_middle_of_a_send_harms_no_other_request(sent):
     with scripted_llm(pace=0.01) as llm:
-        other, sender = llm.generate_async([5], SamplingParams(max_tokens=50)), llm._proxy.transport._link._requests
+        other, sender = llm.generate_async([5], SamplingParams(max_tokens=50)), llm._proxy.transport._datapath._requests
 
         def interrupted(payload, counter):
             del sender.send

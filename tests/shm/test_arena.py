@@ -26,7 +26,7 @@ def resident(descriptor):
 def hand_over(writer, reader, size, byte):
     offset = writer.reserve(size)
     writer.view(offset, size)[:] = bytes([byte]) * size
-    return offset, reader.lease(offset, size).view(size)
+    return offset, reader.open_region(offset, size).view(size)
 
 
 class Arena(RuleBasedStateMachine):
@@ -49,9 +49,9 @@ class Arena(RuleBasedStateMachine):
             return
         used = max(int(size * share), 1)
         self.writer.view(offset, size)[:] = bytes([byte]) * size
-        lease = self.reader.lease(offset, size)
+        region = self.reader.open_region(offset, size)
         self.writer.shrink(offset, used)
-        self.views[offset] = (lease.view(used), byte)
+        self.views[offset] = (region.view(used), byte)
 
     @precondition(lambda self: self.views)
     @rule(data=st.data())
@@ -125,7 +125,7 @@ def test_the_arena_cannot_be_shrunk():
 @pytest.mark.parametrize(("offset", "size"), [(1, 4), (-PAGE, 4), (0, 65 * PAGE), (64 * PAGE, 1), (PAGE, -1)])
 def test_a_reference_outside_the_arena_is_refused(offset, size):
     with pytest.raises(ValueError, match="no region"):
-        pair()[1].lease(offset, size)
+        pair()[1].open_region(offset, size)
 
 
 def test_the_descriptor_goes_only_to_a_holder_of_the_key():

@@ -13,7 +13,7 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tailrace._params import DisaggregatedParams
-from tailrace_rpc.datapath.ledger import Ledger, Matrix, RequestState, Track, Waiter
+from tailrace_rpc.datapath.ledger import Ledger, LogitsBuffer, OutputState, RequestState, Waiter
 from tailrace_rpc.logprobs import Logprob, LogprobRows
 from tailrace_rpc.v1.inference_pb2 import Finish
 from tailrace_rpc.wire import FINISH_REASONS, stop_reason, unpack_result
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 class _Mark(NamedTuple):
-    """How much of a track there was at some moment."""
+    """How much of an output there was at some moment."""
 
     tokens: int
     texts: int
@@ -34,7 +34,7 @@ class _Mark(NamedTuple):
 _START = _Mark(0, 0, 0, None)
 
 
-def _tensor(matrix: Matrix, rows: int) -> "torch.Tensor":
+def _tensor(matrix: LogitsBuffer, rows: int) -> "torch.Tensor":
     """The first rows, with no copy, and with storage of just that size."""
     import torch
 
@@ -69,9 +69,9 @@ def _logprob_tensors(rows: LogprobRows) -> LogprobTensors:
 class CompletionOutput:
     """One of a request's `n` outputs. A `_diff` holds what the latest step of an iteration added."""
 
-    def __init__(self, index: int, track: Track, ledger: Ledger) -> None:
+    def __init__(self, index: int, output: OutputState, ledger: Ledger) -> None:
         self.index = index
-        self._track = track
+        self._output = output
         self._ledger = ledger
         self._frozen: _Mark | None = None
         self._before = _START
@@ -79,19 +79,19 @@ class CompletionOutput:
 
     @property
     def text(self) -> str:
-        return "".join(self._track.texts[: self._shown.texts])
+        return "".join(self._output.texts[: self._shown.texts])
 
     @property
     def text_diff(self) -> str:
-        return "".join(self._track.texts[self._before.texts : self._shown.texts])
+        return "".join(self._output.texts[self._before.texts : self._shown.texts])
 
     @property
     def token_ids(self) -> list[int]:
-        return self._track.tokens[: self.length]
+        return self._output.tokens[: self.length]
 
     @property
     def token_ids_diff(self) -> list[int]:
-        return self._track.tokens[self._before.tokens : self.length]
+        return self._output.tokens[self._before.tokens : self.length]
 
     @property
     def length(self) -> int:
@@ -120,54 +120,54 @@ class CompletionOutput:
         """What the request's post-processor last returned; in a step of an iteration, None if that is not new."""
         count = self._shown.results
         is_new = count > (self._before.results if self._frozen else 0)
-        return unpack_result(self._track.results[count - 1]) if is_new else None
+        return unpack_result(self._output.results[count - 1]) if is_new else None
 
     @property
     def logprobs(self) -> list[dict[int, Logprob]] | None:
         """For each token, it and the likeliest ones. None unless asked for."""
-        table = self._track.logprobs
+        table = self._output.logprobs
         return None if table is None else table.dicts(0, self.length)
 
     @property
     def logprobs_diff(self) -> list[dict[int, Logprob]] | None:
-        table = self._track.logprobs
+        table = self._output.logprobs
         return None if table is None else table.dicts(self._before.tokens, self.length)
 
     @property
     def logprob_tensors(self) -> LogprobTensors | None:
         """`logprobs` without the dicts."""
-        table = self._track.logprobs
+        table = self._output.logprobs
         return None if table is None else _logprob_tensors(table.rows(0, self.length))
 
     @property
     def prompt_logprobs(self) -> list[dict[int, Logprob]] | None:
         """Entry i scores prompt token `prompt_logits_start` + i + 1, and the last entry the first generated token."""
-        table = self._track.prompt_logprobs
+        table = self._output.prompt_logprobs
         return None if table is None else table.dicts(0, len(table) if self.length else 0)
 
     @property
     def prompt_logprob_tensors(self) -> LogprobTensors | None:
         """`prompt_logprobs` without the dicts."""
-        table = self._track.prompt_logprobs
+        table = self._output.prompt_logprobs
         return None if table is None else _logprob_tensors(table.rows(0, len(table) if self.length else 0))
 
     @property
     def cumulative_logprob(self) -> float | None:
         """The sum over the generated tokens. None unless `logprobs` was asked for."""
-        table = self._track.logprobs
+        table = self._output.logprobs
         return None if table is None else math.fsum(table.rows(0, self.length)["values"][:, 0].tolist())
 
     @property
     def generation_logits(self) -> "torch.Tensor | None":
         """[tokens, vocabulary], the caller's to keep and to change. None unless asked for."""
-        if self._track.logits:
-            return _tensor(self._track.logits, self.length)
-        if not self._track.logits_dtype:
+        if self._output.logits:
+            return _tensor(self._output.logits, self.length)
+        if not self._output.logits_dtype:
             return None
         import torch
 
         # The worker has yet to take the request, or never did.
-        return torch.empty(0, self._ledger.vocab_size, dtype=getattr(torch, self._track.logits_dtype))
+        return torch.empty(0, self._ledger.vocab_size, dtype=getattr(torch, self._output.logits_dtype))
 
     def __repr__(self) -> str:
         shown = f"text={self.text!r}, token_ids={self.token_ids}, finish_reason={self.finish_reason!r}"
@@ -179,8 +179,8 @@ class CompletionOutput:
 
     @property
     def _latest(self) -> _Mark:
-        track = self._track
-        return _Mark(len(track.tokens), len(track.texts), len(track.results), track.finish)
+        output = self._output
+        return _Mark(len(output.tokens), len(output.texts), len(output.results), output.finish)
 
 
 class RequestOutput:
@@ -190,7 +190,7 @@ class RequestOutput:
     """
 
     def __init__(self, state: RequestState, ledger: Ledger, abort: Callable[[list[RequestState]], None]) -> None:
-        self.outputs = [CompletionOutput(index, track, ledger) for index, track in enumerate(state.tracks)]
+        self.outputs = [CompletionOutput(index, output, ledger) for index, output in enumerate(state.outputs)]
         self.row: int | None = None  # Its place among the inputs of `generate` or `generate_iter`.
         self._state = state
         self._ledger = ledger

@@ -10,7 +10,7 @@ from typing import Protocol
 
 from tailrace_executor.imports import import_object
 from tailrace_executor.network import interface_of
-from tailrace_executor.transfer.memory_pool import Bytes, Pool
+from tailrace_executor.transfer.memory_pool import Bytes, MemoryPool
 
 Greeting = dict[str, bytes]
 Exchange = Callable[[Greeting], Greeting]  # Gives ours to the other side, and returns theirs.
@@ -42,7 +42,7 @@ class Backend:
     name: str
     host: str
     timeout: float
-    pool: Pool
+    pool: MemoryPool
 
     def check(self) -> None:
         """Raises ValueError for settings with which no link could open."""

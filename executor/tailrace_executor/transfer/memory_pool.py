@@ -17,7 +17,7 @@ from tailrace_shm import ArenaWriter
 Bytes = NDArray[np.uint8]
 
 
-class Pool:
+class MemoryPool:
     """Safe from many threads. Pages are taken when first written."""
 
     def __init__(self, capacity: int) -> None:

@@ -15,7 +15,7 @@ from grpc_health.v1 import health
 
 from tailrace_executor.memory import available_memory
 from tailrace_executor.transfer.link import Backend
-from tailrace_executor.transfer.memory_pool import Bytes, Pool
+from tailrace_executor.transfer.memory_pool import Bytes, MemoryPool
 from tailrace_executor.transfer.peers import Peers
 from tailrace_executor.transfer.service import TransferService
 from tailrace_rpc.auth.keys import Key, StrPath, load_key
@@ -40,7 +40,7 @@ class _Stored(NamedTuple):
 class _Tensors:
     """Stored bytes never change, so a reader that has them needs no lock, and outlasts a release."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: MemoryPool) -> None:
         self._pool = pool
         self.stored: dict[str, _Stored] = {}
 
@@ -88,7 +88,7 @@ class DataPlane:
             if not 0 < value < math.inf:
                 raise ValueError(f"{name} must be above 0 and finite, not {value}")
         self._loop = shared_loop()
-        self._pool = Pool(capacity)
+        self._pool = MemoryPool(capacity)
         settings = Backend(backend, host, timeout, self._pool)
         settings.check()
         settings.prepare()

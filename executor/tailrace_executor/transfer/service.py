@@ -20,7 +20,7 @@ from tailrace_rpc.v1 import transfer_pb2 as pb
 logger = logging.getLogger("tailrace.transfer")
 
 
-class Shelf(Protocol):
+class TensorStore(Protocol):
     """What peers can get from this process, and put there."""
 
     async def memory_for(self, request: pb.MoveRequest) -> Bytes:
@@ -41,10 +41,10 @@ class _Move(NamedTuple):
 class TransferService:
     """Lives on an event loop. `moving` holds a future for each tensor that is under way."""
 
-    def __init__(self, backend: Backend, shelf: Shelf) -> None:
+    def __init__(self, backend: Backend, store: TensorStore) -> None:
         self.moving: set[asyncio.Future[None]] = set()
         self._backend = backend
-        self._shelf = shelf
+        self._store = store
         self._lock = threading.Lock()  # No move is queued for a link once its thread has taken it from `_links`.
         self._links: dict[str, queue.SimpleQueue[_Move | None]] = {}
         self._threads: set[threading.Thread] = set()
@@ -71,7 +71,7 @@ class TransferService:
         over.add_done_callback(self.moving.discard)
         with contextlib.ExitStack() as undo:
             undo.callback(over.set_result, None)
-            data = await self._shelf.memory_for(request)
+            data = await self._store.memory_for(request)
             with self._lock:
                 moves = self._queue_of(request.link_id)
                 moves.put(_Move(request, data, lambda: aio.call_soon_threadsafe(over.set_result, None)))
@@ -79,7 +79,7 @@ class TransferService:
         return pb.MoveResponse(address=data.ctypes.data)
 
     async def release(self, request: pb.ReleaseRequest) -> pb.ReleaseResponse:
-        await self._shelf.release(request.id)
+        await self._store.release(request.id)
         return pb.ReleaseResponse()
 
     def close(self) -> None:
@@ -125,7 +125,7 @@ class TransferService:
             try:
                 link.serve(move.data, put=move.request.put)
                 if move.request.put:
-                    self._shelf.keep(move.request, move.data)
+                    self._store.keep(move.request, move.data)
                     link.send_receipt()
             finally:
                 move.over()

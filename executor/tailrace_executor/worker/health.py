@@ -6,7 +6,7 @@ import logging
 from grpc_health.v1 import health
 from grpc_health.v1.health_pb2 import HealthCheckResponse
 
-from tailrace_rpc.host.silence import Silence
+from tailrace_rpc.host.silence import SilenceTimer
 from tailrace_rpc.limits import heartbeat_period
 
 logger = logging.getLogger("tailrace.worker")
@@ -40,7 +40,7 @@ class Health:
 
     async def watch(self, stall_timeout: float) -> None:
         period = heartbeat_period(stall_timeout)
-        silence = Silence(period)
+        silence = SilenceTimer(period)
         while True:
             await asyncio.sleep(period)
             # A new object equals no earlier value, so an idle loop always counts as making progress.

@@ -10,7 +10,7 @@ from typing import Protocol
 import zmq
 from grpc import StatusCode
 
-from tailrace_rpc.datapath.ledger import ErrorFactory, Ledger, Matrix, Memory, RequestState
+from tailrace_rpc.datapath.ledger import ErrorFactory, Ledger, LogitsBuffer, Memory, RequestState
 from tailrace_rpc.datapath.pipes import AttachmentKeys, Receiver, Sender
 from tailrace_rpc.errors import STATUS_BY_NUMBER, RequestError, describe
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Failure, Region, RequestFrame, ResultFrame
@@ -24,12 +24,12 @@ _ACKNOWLEDGE_BYTES = 1 << 16
 
 
 class Arena(Protocol):
-    def lease(self, offset: int, size: int) -> Memory: ...
+    def open_region(self, offset: int, size: int) -> Memory: ...
     def take_released(self) -> list[int]: ...
     def close(self) -> None: ...
 
 
-class Link:
+class DataPathClient:
     """Sends a ledger's requests, and applies their results to it from a thread of its own.
 
     The ledger's lock also guards the request pipe and the frame that is gathering for it.
@@ -153,27 +153,27 @@ class Link:
         ledger.wake()
 
     def _apply(self, sender: int, frame: ResultFrame) -> None:
-        ledger, tracks = self._ledger, self._ledger.tracks
+        ledger, outputs = self._ledger, self._ledger.outputs
         for accepted in frame.accepted:
             self._accept(sender, accepted)
         for prefilled in frame.prefilled:
             if state := ledger.requests.get(prefilled.request_id):
                 state.cached_tokens = prefilled.cached_tokens
         for scores in frame.scores:
-            if track := tracks.get(scores.output_id):
-                track.add_scores(scores.rows, prompt=scores.prompt)
+            if output := outputs.get(scores.output_id):
+                output.add_scores(scores.rows, prompt=scores.prompt)
         # A slice turns a column into a list in one call, which beats iterating over it.
-        for track, token in zip(map(tracks.get, frame.token_outputs[:]), frame.tokens[:], strict=True):
-            if track:
-                track.tokens.append(token)
-                if track.on_news:
-                    ledger.announce(track.on_news)
+        for output, token in zip(map(outputs.get, frame.token_outputs[:]), frame.tokens[:], strict=True):
+            if output:
+                output.tokens.append(token)
+                if output.on_news:
+                    ledger.announce(output.on_news)
         for output_id, text in zip(frame.text_outputs[:], frame.texts[:], strict=True):
-            if track := tracks.get(output_id):
-                track.texts.append(text)
+            if output := outputs.get(output_id):
+                output.texts.append(text)
         for custom in frame.results:
-            if track := tracks.get(custom.output_id):
-                track.add_result(custom.result)
+            if output := outputs.get(custom.output_id):
+                output.add_result(custom.result)
         for failure in frame.failures:
             self._fail_range(failure)
         for ending in frame.endings:
@@ -188,15 +188,15 @@ class Link:
             state.prompt_token_ids = accepted.prompt_token_ids[:]
         if accepted.HasField("context_logits"):
             state.context_logits = self._matrix(accepted.context_logits)
-        for track, region in zip(state.tracks, accepted.generation_logits, strict=False):
-            track.logits = self._matrix(region)
-        for track, region in zip(state.tracks, accepted.prompt_logprobs, strict=False):
-            assert track.prompt_logprobs is not None
-            size = region.rows * track.prompt_logprobs.type.itemsize
-            track.prompt_logprobs.point_at(self._arena.lease(region.offset, size).view(size))
+        for output, region in zip(state.outputs, accepted.generation_logits, strict=False):
+            output.logits = self._matrix(region)
+        for output, region in zip(state.outputs, accepted.prompt_logprobs, strict=False):
+            assert output.prompt_logprobs is not None
+            size = region.rows * output.prompt_logprobs.type.itemsize
+            output.prompt_logprobs.point_at(self._arena.open_region(region.offset, size).view(size))
 
-    def _matrix(self, region: Region) -> Matrix:
-        return Matrix(partial(self._arena.lease, region.offset), region.rows, region.columns, region.dtype)
+    def _matrix(self, region: Region) -> LogitsBuffer:
+        return LogitsBuffer(partial(self._arena.open_region, region.offset), region.rows, region.columns, region.dtype)
 
     def _fail_range(self, failure: Failure) -> None:
         error = partial(RequestError, failure.message, STATUS_BY_NUMBER[failure.code])

@@ -31,7 +31,7 @@ class Memory(Protocol):
     def view(self, size: int) -> Any: ...
 
 
-class Matrix:
+class LogitsBuffer:
     """Room for up to `max_rows` rows of logits."""
 
     def __init__(self, allocate: Callable[[int], Memory], max_rows: int, columns: int, dtype: str) -> None:
@@ -43,7 +43,7 @@ class Matrix:
         self.tensor: Any = None  # The latest that the SDK has made of it.
 
 
-class Track:
+class OutputState:
     """What has arrived of one output."""
 
     __slots__ = (
@@ -66,7 +66,7 @@ class Track:
         self.results: list[PostprocResult] = []
         self.logprobs: LogprobTable | None = None
         self.prompt_logprobs: LogprobTable | None = None
-        self.logits: Matrix | None = None
+        self.logits: LogitsBuffer | None = None
         self.finish: Finish | None = None
 
     def add_result(self, result: PostprocResult) -> None:
@@ -91,17 +91,17 @@ class RequestState:
         self.on_done: list[Waiter] = []
         # Options out of range are the worker's to refuse.
         dtype = params.logits_dtype if params.logits_dtype in ITEM_BYTES else "float32"
-        self.tracks = [
-            Track(self.on_news, dtype if params.return_generation_logits else "")
+        self.outputs = [
+            OutputState(self.on_news, dtype if params.return_generation_logits else "")
             for _ in range(params.n if 0 < params.n <= MAX_N else 1)
         ]
         for name in ("logprobs", "prompt_logprobs"):
-            for track in self.tracks if params.HasField(name) else ():
-                setattr(track, name, LogprobTable(min(max(getattr(params, name), 0), MAX_LOGPROBS)))
-        self.unfinished = len(self.tracks)
+            for output in self.outputs if params.HasField(name) else ():
+                setattr(output, name, LogprobTable(min(max(getattr(params, name), 0), MAX_LOGPROBS)))
+        self.unfinished = len(self.outputs)
         self.sender: int | None = None  # Known once the worker has accepted it.
         self.cached_tokens: int | None = None  # Known once the prompt has been computed.
-        self.context_logits: Matrix | None = None
+        self.context_logits: LogitsBuffer | None = None
         self.aborted = False
         self.error: ErrorFactory | None = None
         self.done = False
@@ -112,7 +112,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.requests: dict[int, RequestState] = {}
-        self.tracks: dict[int, Track] = {}  # Unfinished outputs, by output id.
+        self.outputs: dict[int, OutputState] = {}  # Unfinished outputs, by output id.
         self.vocab_size = 0  # The worker's, once attached.
         self.death: str | None = None
         self.lock = threading.RLock()  # A signal handler may call in while its thread holds this.
@@ -143,12 +143,12 @@ class Ledger:
         self.check_alive()
         self.last_id = state.id = self.last_id + 1
         self.requests[state.id] = state
-        for index, track in enumerate(state.tracks):
-            self.tracks[state.id << INDEX_BITS | index] = track
+        for index, output in enumerate(state.outputs):
+            self.outputs[state.id << INDEX_BITS | index] = output
 
     def cancel(self, state: RequestState) -> None:
         """Ends, here and now, the outputs that have not ended."""
-        for index in range(len(state.tracks)):
+        for index in range(len(state.outputs)):
             self.end_output(state.id << INDEX_BITS | index, Finish(reason=FINISH_REASON_CANCELLED))
 
     def announce(self, waiters: list[Waiter]) -> None:
@@ -157,10 +157,10 @@ class Ledger:
 
     def end_output(self, output_id: int, finish: Finish) -> RequestState | None:
         """Returns the request if this was its last output."""
-        if (track := self.tracks.pop(output_id, None)) is None:
+        if (output := self.outputs.pop(output_id, None)) is None:
             return None
-        track.finish = Finish()
-        track.finish.CopyFrom(finish)
+        output.finish = Finish()
+        output.finish.CopyFrom(finish)
         state = self.requests[output_id >> INDEX_BITS]
         self.announce(state.on_news)
         state.unfinished -= 1
@@ -171,10 +171,10 @@ class Ledger:
 
     def close(self, state: RequestState, error: ErrorFactory | None = None) -> None:
         del self.requests[state.id]
-        for index, track in enumerate(state.tracks):
-            self.tracks.pop(state.id << INDEX_BITS | index, None)
-            if track.logits:
-                track.logits.memory.mark_filled(len(track.tokens) * track.logits.row_bytes)
+        for index, output in enumerate(state.outputs):
+            self.outputs.pop(state.id << INDEX_BITS | index, None)
+            if output.logits:
+                output.logits.memory.mark_filled(len(output.tokens) * output.logits.row_bytes)
         if state.context_logits and state.cached_tokens is not None:
             state.context_logits.memory.mark_filled(state.context_logits.max_rows * state.context_logits.row_bytes)
         state.error, state.done = error, True

@@ -3,7 +3,7 @@
 import time
 
 
-class Silence:
+class SilenceTimer:
     """Counts only the time that the watcher itself was awake.
 
     The watcher calls `tick` every `period` seconds. A longer gap means that it was stopped (Ctrl-Z,

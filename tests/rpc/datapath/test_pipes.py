@@ -46,8 +46,8 @@ def llm():
         yield llm
 
 
-def link_of(llm):
-    return llm._proxy.transport._link
+def datapath_of(llm):
+    return llm._proxy.transport._datapath
 
 
 def inject(address, *frames):
@@ -60,7 +60,7 @@ def inject(address, *frames):
 
 def tap(llm, lose=lambda frame: False):
     """Records the raw result frames, and loses those that `lose` picks."""
-    checker, seen = link_of(llm).results.checker, []
+    checker, seen = datapath_of(llm).results.checker, []
     real = checker.open
 
     def open_frame(data):
@@ -72,7 +72,7 @@ def tap(llm, lose=lambda frame: False):
 
 
 def test_forged_and_replayed_results_are_dropped_and_counted(llm):
-    seen, results = tap(llm), link_of(llm).results
+    seen, results = tap(llm), datapath_of(llm).results
     output = llm.generate_async([5, 6], SamplingParams(max_tokens=200), streaming=True)
     next(output)
     forged = ResultFrame(token_outputs=[output.request_id << INDEX_BITS], tokens=[999]).SerializeToString()
@@ -82,7 +82,7 @@ def test_forged_and_replayed_results_are_dropped_and_counted(llm):
 
 
 def test_forged_and_replayed_requests_are_dropped_and_counted(llm):
-    sender = link_of(llm)._requests
+    sender = datapath_of(llm)._requests
     llm.generate([1], SamplingParams(max_tokens=1))
     frame = RequestFrame(submissions=[{"request_id": 7, "request": {"prompt_token_ids": {"ids": [1]}}}])
     payload = frame.SerializeToString()
@@ -110,7 +110,7 @@ def test_a_lost_result_frame_is_an_error_and_never_missing_tokens(llm, which):
 
 def test_a_lost_request_frame_is_an_error_and_never_a_hang(llm):
     running = llm.generate_async([1], SamplingParams(max_tokens=FOREVER))
-    sender = link_of(llm)._requests
+    sender = datapath_of(llm)._requests
     real = sender.send
 
     def lose_submissions(payload, counter):

@@ -16,7 +16,7 @@ from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.errors import EngineDeadError, LoadError, RequestError
 from tailrace_rpc.host.descriptors import check_descriptors
 from tailrace_rpc.host.process import Child
-from tailrace_rpc.host.silence import Silence
+from tailrace_rpc.host.silence import SilenceTimer
 from tailrace_rpc.internal.v1.processes_pb2 import WorkerLaunch, WorkerListening
 from tailrace_rpc.v1.control_pb2 import (
     WORKER_STATE_EMPTY,
@@ -103,7 +103,7 @@ def _responses(channel: Channel, config: WorkerConfig) -> Iterator[InitWorkerRes
             arrivals.put(error)
 
     threading.Thread(target=read, name="tailrace-load", daemon=True).start()
-    silence, count = Silence(1), 0
+    silence, count = SilenceTimer(1), 0
     limit = config.stall_timeout or _SILENT_LOAD_SECONDS
     try:
         while silence.tick(count) < max(limit, _SILENT_LOAD_SECONDS / 4):

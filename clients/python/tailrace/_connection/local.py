@@ -10,7 +10,7 @@ import grpc
 
 from tailrace_rpc.control import methods
 from tailrace_rpc.control.channel import CALL_SECONDS, Channel
-from tailrace_rpc.datapath.client import Link
+from tailrace_rpc.datapath.client import DataPathClient
 from tailrace_rpc.datapath.ledger import Ledger, RequestState
 from tailrace_rpc.datapath.pipes import FRAME_VERSION, AttachmentKeys, Receiver, new_context
 from tailrace_rpc.trace import Tracer
@@ -32,7 +32,7 @@ class LocalTransport:
         self._on_broken = on_broken
         self._context = new_context()
         self._results = Receiver(self._context)
-        self._link: Link | None = None
+        self._datapath: DataPathClient | None = None
         self.offer = DataPathOffer(
             frame_version=FRAME_VERSION, result_address=self._results.address, nonce=secrets.token_bytes(16)
         )
@@ -44,12 +44,14 @@ class LocalTransport:
             return False
         self._attachment_id = attached.attachment_id
         arena, tracer = ArenaReader(descriptor), Tracer(attached.info.tracing)
-        self._link = Link(self._ledger, self._results, attached.request_address, keys, arena, self._on_broken, tracer)
+        self._datapath = DataPathClient(
+            self._ledger, self._results, attached.request_address, keys, arena, self._on_broken, tracer
+        )
         return True
 
     def submit(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
-        assert self._link
-        self._link.submit(requests)
+        assert self._datapath
+        self._datapath.submit(requests)
 
     def abort(self, states: list[RequestState]) -> None:
         request = AbortRequest(attachment_id=self._attachment_id, request_ids=[state.id for state in states])
@@ -63,10 +65,10 @@ class LocalTransport:
                 state.aborted = False  # So that it can be tried again.
 
     def tick(self) -> None:
-        assert self._link
-        self._link.tick()
+        assert self._datapath
+        self._datapath.tick()
 
     def close(self) -> None:
-        if self._link:
-            self._link.close()
+        if self._datapath:
+            self._datapath.close()
         self._context.destroy(linger=0)

@@ -18,7 +18,7 @@ from tailrace_rpc.control.channel import CALL_SECONDS, Channel, Stream
 from tailrace_rpc.datapath.ledger import Ledger, RequestState
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.host.process import Child
-from tailrace_rpc.host.silence import Silence
+from tailrace_rpc.host.silence import SilenceTimer
 from tailrace_rpc.limits import heartbeat_period
 from tailrace_rpc.v1.control_pb2 import (
     AbortRequest,
@@ -102,7 +102,7 @@ class Proxy:
         raise error
 
     def _end_leases(self, states: list[RequestState]) -> None:
-        finishes = (state.tracks[0].finish for state in states if state.done)
+        finishes = (state.outputs[0].finish for state in states if state.done)
         if (tickets := [each.ticket for each in finishes if each and each.ticket]) and not self.ledger.death:
             with contextlib.suppress(RequestError):  # If this is lost, the leases run out by themselves.
                 self.channel.start(methods.ABORT, AbortRequest(tickets=tickets), CALL_SECONDS)
@@ -162,7 +162,7 @@ class Proxy:
     def _watch(self) -> None:
         limit = self.info.limits.stall_timeout
         period = heartbeat_period(limit)
-        silence = Silence(period)
+        silence = SilenceTimer(period)
         try:
             while not self._ending.wait(period):
                 if silence.tick(self._beats) >= limit:

@@ -14,7 +14,7 @@ from grpc import StatusCode
 from tailrace_rpc.control import methods
 from tailrace_rpc.control.aio import shared_loop
 from tailrace_rpc.control.channel import FROM_WORKER, Channel
-from tailrace_rpc.datapath.ledger import Ledger, Matrix, RequestState
+from tailrace_rpc.datapath.ledger import Ledger, LogitsBuffer, RequestState
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.limits import INDEX_BITS
 from tailrace_rpc.logprobs import message_bytes
@@ -36,8 +36,8 @@ class _Buffer:
         return memoryview(self.map)[:size]
 
 
-def _matrix(shape: LogitsShape) -> Matrix | None:
-    return Matrix(_Buffer, shape.max_rows, shape.columns, shape.dtype) if shape.max_rows else None
+def _matrix(shape: LogitsShape) -> LogitsBuffer | None:
+    return LogitsBuffer(_Buffer, shape.max_rows, shape.columns, shape.dtype) if shape.max_rows else None
 
 
 class RemoteTransport:
@@ -117,7 +117,7 @@ class RemoteTransport:
         ledger, kind = self._ledger, response.WhichOneof("event")
         if kind == "logits":
             chunk = response.logits
-            matrix = state.tracks[chunk.index].logits if chunk.HasField("index") else state.context_logits
+            matrix = state.outputs[chunk.index].logits if chunk.HasField("index") else state.context_logits
             assert matrix and isinstance(matrix.memory, _Buffer)
             matrix.memory.map.write(chunk.data)
             return
@@ -128,22 +128,22 @@ class RemoteTransport:
                 accepted = response.accepted
                 state.prompt_token_ids = accepted.prompt_token_ids[:] or state.prompt_token_ids
                 state.context_logits = _matrix(accepted.context_logits)
-                for track in state.tracks:
-                    track.logits = _matrix(accepted.generation_logits)
+                for output in state.outputs:
+                    output.logits = _matrix(accepted.generation_logits)
             elif kind == "computed":
                 state.cached_tokens = response.computed.cached_tokens
             elif kind == "prompt_logprobs":
                 rows = message_bytes(response.prompt_logprobs.rows)
-                state.tracks[response.prompt_logprobs.index].add_scores(rows, prompt=True)
+                state.outputs[response.prompt_logprobs.index].add_scores(rows, prompt=True)
             elif kind == "delta":
                 delta = response.delta
-                track = state.tracks[delta.index]
-                track.add_scores(message_bytes(delta.logprobs), prompt=False)
-                track.tokens += delta.token_ids
+                output = state.outputs[delta.index]
+                output.add_scores(message_bytes(delta.logprobs), prompt=False)
+                output.tokens += delta.token_ids
                 if delta.text:
-                    track.texts.append(delta.text)
+                    output.texts.append(delta.text)
                 for result in delta.postprocess_results:
-                    track.add_result(result)
+                    output.add_result(result)
                 ledger.announce(state.on_news)
                 if delta.HasField("finish"):
                     ledger.end_output(state.id << INDEX_BITS | delta.index, delta.finish)

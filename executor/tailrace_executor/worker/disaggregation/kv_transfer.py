@@ -16,7 +16,7 @@ from grpc import StatusCode
 from tailrace_executor.engine import BlockMover
 from tailrace_executor.memory import available_memory
 from tailrace_executor.transfer.link import Backend
-from tailrace_executor.transfer.memory_pool import Bytes, Pool
+from tailrace_executor.transfer.memory_pool import Bytes, MemoryPool
 from tailrace_executor.transfer.peers import Peer, Peers
 from tailrace_executor.transfer.service import TransferService
 from tailrace_executor.worker.disaggregation.leases import Leases
@@ -36,7 +36,7 @@ from tailrace_rpc.v1.transfer_pb2 import MoveRequest
 def check_transfer_settings(config: WorkerConfig, identity: Identity) -> None:
     """Finds wrong settings before the model takes its time to load."""
     try:
-        Backend(config.transfer_backend, config.transfer_host, config.transfer_timeout, Pool(0)).check()
+        Backend(config.transfer_backend, config.transfer_host, config.transfer_timeout, MemoryPool(0)).check()
     except ValueError as error:
         raise LoadError(f"transfer_backend or transfer_host is wrong: {error}") from None
     if not (is_loopback(config.transfer_host) or identity.trusted_network):
@@ -51,7 +51,7 @@ class KvTransfer:
 
     def __init__(self, loaded: LoadedModel, identity: Identity, loop_calls: LoopCalls, stats: Stats) -> None:
         config, self._engine = loaded.config, cast(BlockMover, loaded.engine)
-        self._pool = pool = Pool(available_memory() // 4)
+        self._pool = pool = MemoryPool(available_memory() // 4)
         backend = Backend(config.transfer_backend, config.transfer_host, config.transfer_timeout, pool)
         self.tickets = Tickets(identity.key, loaded)
         self.leases = Leases(loaded, pool, loop_calls, stats)

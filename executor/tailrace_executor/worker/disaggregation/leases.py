@@ -9,7 +9,7 @@ from typing import NamedTuple, cast
 from grpc import StatusCode
 
 from tailrace_executor.engine import BlockMover
-from tailrace_executor.transfer.memory_pool import Bytes, Pool
+from tailrace_executor.transfer.memory_pool import Bytes, MemoryPool
 from tailrace_executor.worker.loader import LoadedModel
 from tailrace_executor.worker.loop_calls import LoopCalls
 from tailrace_executor.worker.telemetry.stats import Stats
@@ -28,7 +28,7 @@ class _Lease(NamedTuple):
 class Leases:
     """The Transfer service calls `memory_for` and `release` on the gRPC thread. All else runs on the engine loop."""
 
-    def __init__(self, loaded: LoadedModel, pool: Pool, loop_calls: LoopCalls, stats: Stats) -> None:
+    def __init__(self, loaded: LoadedModel, pool: MemoryPool, loop_calls: LoopCalls, stats: Stats) -> None:
         self.seconds = loaded.config.lease_timeout
         self.active: OrderedDict[str, _Lease] = OrderedDict()  # In the order in which they expire.
         self._ended: OrderedDict[str, str] = OrderedDict()

@@ -18,7 +18,7 @@ from tailrace_rpc.datapath.pipes import Receiver, Sender
 from tailrace_rpc.errors import LoadError, TailraceError, describe
 from tailrace_rpc.host.descriptors import check_descriptors
 from tailrace_rpc.host.process import Child
-from tailrace_rpc.host.silence import Silence
+from tailrace_rpc.host.silence import SilenceTimer
 from tailrace_rpc.internal.v1.processes_pb2 import (
     PostprocCommand,
     PostprocessorLaunch,
@@ -129,7 +129,7 @@ class PostprocProcess:
 
     def _watch(self, child: Child, reports: Receiver) -> str:
         period = heartbeat_period(self._stall_timeout)
-        silence, reports_received = Silence(period), 0
+        silence, reports_received = SilenceTimer(period), 0
         exited, exit_signal = os.pipe()  # Closing the write end lets the poller notice the child's exit.
         child.ending.add_done_callback(lambda _: os.close(exit_signal))
         poller = zmq.Poller()

@@ -17,7 +17,7 @@ from tailrace_executor.worker.services.responses import Responder
 from tailrace_executor.worker.state.attachment import Attachment
 from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.control.server import caller
-from tailrace_rpc.datapath.client import Link
+from tailrace_rpc.datapath.client import DataPathClient
 from tailrace_rpc.datapath.ledger import Ledger, RequestState
 from tailrace_rpc.datapath.pipes import Receiver
 from tailrace_rpc.errors import EngineDeadError, RequestError
@@ -46,7 +46,7 @@ class _Gateway:
         client.is_gateway = True
         arena = ArenaReader(os.dup(client.arena.descriptor))
         tracer = Tracer(loop.loaded.info.tracing, collections=False)
-        self.link = Link(self.ledger, results, client.pipe.address, client.keys, arena, on_broken, tracer)
+        self.datapath = DataPathClient(self.ledger, results, client.pipe.address, client.keys, arena, on_broken, tracer)
         lifecycle.loop_calls.call_soon(lambda: loop.attach(client, on_broken))
         lifecycle.spawn(self._supervise())
 
@@ -65,7 +65,7 @@ class _Gateway:
         stall_timeout, max_unread_bytes = loop.loaded.config.stall_timeout, loop.loaded.config.max_unread_bytes
         broken = lifecycle.spawn(self._broken.get())
         while not (broken.done() or lifecycle.ended.done() or lifecycle.health.stalled_seconds >= stall_timeout):
-            self.link.tick()
+            self.datapath.tick()
             for responder in [each for each in self.responders if each.unsent_bytes > max_unread_bytes]:
                 self.abandon(
                     responder, f"the caller left more than max_unread_bytes ({format_bytes(max_unread_bytes)}) unread"
@@ -81,7 +81,7 @@ class _Gateway:
             reason = f"its engine made no progress for stall_timeout ({stall_timeout:g} s)"
         broken.cancel()
         self.ledger.death = f"the worker cannot finish the request: {reason}"
-        self.link.close()
+        self.datapath.close()
         lifecycle.loop_calls.call_soon(lambda: loop.detach(self._client))
 
 
@@ -113,7 +113,7 @@ class InferenceService:
         state.from_admin = caller.get().is_admin
         responder = Responder(state, gateway.ledger)
 
-        gateway.link.submit([(state, request)])
+        gateway.datapath.submit([(state, request)])
         gateway.responders[responder] = state
         closed = aio.create_future()
         lifecycle.open_calls.add(closed)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tailrace_rpc.datapath.ledger import Ledger, Matrix, RequestState, Track
+from tailrace_rpc.datapath.ledger import Ledger, LogitsBuffer, OutputState, RequestState
 from tailrace_rpc.limits import PAGE_BYTES
 from tailrace_rpc.logprobs import to_message
 from tailrace_rpc.v1 import inference_pb2 as pb
@@ -34,15 +34,17 @@ class Responder:
         # The ids that the caller sent. If the worker's prompt differs, the state gets a new list.
         self._sent_prompt = state.prompt_token_ids
         self._accepted = self._computed = False
-        self._sent = [_Progress() for _ in state.tracks]
+        self._sent = [_Progress() for _ in state.outputs]
 
     @property
     def unsent_bytes(self) -> int:
         """An estimate. It leaves out logits, which `max_logits_bytes` bounds already."""
         total = 0
-        for track, sent in zip(self._state.tracks, self._sent, strict=True):
-            total += (8 if track.logprobs is None else track.logprobs.type.itemsize) * (len(track.tokens) - sent.tokens)
-            total += sum(result.ByteSize() for result in track.results[sent.results :])
+        for output, sent in zip(self._state.outputs, self._sent, strict=True):
+            total += (8 if output.logprobs is None else output.logprobs.type.itemsize) * (
+                len(output.tokens) - sent.tokens
+            )
+            total += sum(result.ByteSize() for result in output.results[sent.results :])
         return total
 
     def abandon(self, cause: str) -> None:
@@ -78,14 +80,14 @@ class Responder:
 
     def _arrived(self) -> list[_Progress]:
         return [
-            _Progress(len(track.tokens), len(track.texts), len(track.results), bool(track.finish))
-            for track in self._state.tracks
+            _Progress(len(output.tokens), len(output.texts), len(output.results), bool(output.finish))
+            for output in self._state.outputs
         ]
 
     def _release_buffers(self) -> None:
         self._state.context_logits = None
-        for track in self._state.tracks:
-            track.logits, track.logprobs, track.prompt_logprobs, track.results = None, None, None, []
+        for output in self._state.outputs:
+            output.logits, output.logprobs, output.prompt_logprobs, output.results = None, None, None, []
 
     def _responses(
         self, arrived: list[_Progress], accepted: bool, cached_tokens: int | None
@@ -97,37 +99,39 @@ class Responder:
                 accepted=pb.PromptAccepted(
                     prompt_token_ids=state.prompt_token_ids if state.prompt_token_ids != self._sent_prompt else (),
                     context_logits=_shape(state.context_logits),
-                    generation_logits=_shape(state.tracks[0].logits),
+                    generation_logits=_shape(state.outputs[0].logits),
                 )
             )
         if cached_tokens is not None and not self._computed:
             self._computed = True
             yield from self._logits(None, 0, state.context_logits.max_rows if state.context_logits else 0)
             yield pb.GenerateResponse(computed=pb.PromptComputed(cached_tokens=cached_tokens))
-        for index, (track, sent, available) in enumerate(zip(state.tracks, self._sent, arrived, strict=True)):
+        for index, (output, sent, available) in enumerate(zip(state.outputs, self._sent, arrived, strict=True)):
             if available != sent:
-                yield from self._output(index, track, sent, available)
+                yield from self._output(index, output, sent, available)
         self._sent = arrived
 
-    def _output(self, index: int, track: Track, sent: _Progress, available: _Progress) -> Iterator[pb.GenerateResponse]:
+    def _output(
+        self, index: int, output: OutputState, sent: _Progress, available: _Progress
+    ) -> Iterator[pb.GenerateResponse]:
         if available.tokens and not sent.tokens:  # The prompt's logprobs are whole once the first token has come.
-            yield from _prompt_logprobs(index, track)
+            yield from _prompt_logprobs(index, output)
         yield from self._logits(index, sent.tokens, available.tokens)
         texts = sent.texts
         # With no new tokens there is still one delta, for the text, results or finish that did arrive.
         for start in range(sent.tokens, available.tokens, _ROWS_PER_MESSAGE) or [available.tokens]:
             stop = min(start + _ROWS_PER_MESSAGE, available.tokens)
-            delta = pb.OutputDelta(index=index, token_ids=track.tokens[start:stop])
-            if track.logprobs is not None:
-                delta.logprobs.CopyFrom(to_message(track.logprobs.rows(start, stop)))
+            delta = pb.OutputDelta(index=index, token_ids=output.tokens[start:stop])
+            if output.logprobs is not None:
+                delta.logprobs.CopyFrom(to_message(output.logprobs.rows(start, stop)))
             # Text must not run ahead of its tokens. Each later token, and the finish, may have added one piece.
             later_tokens = available.tokens - stop
             last_text = max(texts, available.texts - later_tokens - 1) if later_tokens else available.texts
-            delta.text, texts = "".join(track.texts[texts:last_text]), last_text
+            delta.text, texts = "".join(output.texts[texts:last_text]), last_text
             if later_tokens:
                 yield pb.GenerateResponse(delta=delta)
             else:
-                yield from _last_deltas(delta, track, sent, available)
+                yield from _last_deltas(delta, output, sent, available)
 
     def _logits(self, index: int | None, first_row: int, stop_row: int) -> Iterator[pb.GenerateResponse]:
         """Rows of output `index`, or of the context logits for None.
@@ -135,8 +139,8 @@ class Responder:
         No view of the arena is held across a yield, so that `abandon` can free the region of a stalled caller.
         """
 
-        def matrix() -> Matrix | None:
-            return self._state.context_logits if index is None else self._state.tracks[index].logits
+        def matrix() -> LogitsBuffer | None:
+            return self._state.context_logits if index is None else self._state.outputs[index].logits
 
         def piece(start: int, stop: int) -> bytes:
             own = matrix()
@@ -149,27 +153,27 @@ class Responder:
             yield pb.GenerateResponse(logits=pb.LogitsChunk(index=index, data=data))
 
 
-def _prompt_logprobs(index: int, track: Track) -> Iterator[pb.GenerateResponse]:
-    for start in range(0, len(track.prompt_logprobs or ()), _ROWS_PER_MESSAGE):
-        assert track.prompt_logprobs is not None
-        rows = to_message(track.prompt_logprobs.rows(start, start + _ROWS_PER_MESSAGE))
+def _prompt_logprobs(index: int, output: OutputState) -> Iterator[pb.GenerateResponse]:
+    for start in range(0, len(output.prompt_logprobs or ()), _ROWS_PER_MESSAGE):
+        assert output.prompt_logprobs is not None
+        rows = to_message(output.prompt_logprobs.rows(start, start + _ROWS_PER_MESSAGE))
         yield pb.GenerateResponse(prompt_logprobs=pb.PromptLogprobs(index=index, rows=rows))
 
 
 def _last_deltas(
-    delta: pb.OutputDelta, track: Track, sent: _Progress, available: _Progress
+    delta: pb.OutputDelta, output: OutputState, sent: _Progress, available: _Progress
 ) -> Iterator[pb.GenerateResponse]:
     """Adds the post-processor's results and the finish to `delta`, and spills into more deltas where it fills up."""
     for number in range(sent.results, available.results):
         if len(delta.postprocess_results) == _ROWS_PER_MESSAGE or delta.ByteSize() > PAGE_BYTES:
             yield pb.GenerateResponse(delta=delta)
             delta = pb.OutputDelta(index=delta.index)
-        delta.postprocess_results.append(track.results[number])
-        track.results[number] = _ALREADY_SENT
-    if track.finish and available.finish:
-        delta.finish.CopyFrom(track.finish)
+        delta.postprocess_results.append(output.results[number])
+        output.results[number] = _ALREADY_SENT
+    if output.finish and available.finish:
+        delta.finish.CopyFrom(output.finish)
     yield pb.GenerateResponse(delta=delta)
 
 
-def _shape(matrix: Matrix | None) -> pb.LogitsShape | None:
+def _shape(matrix: LogitsBuffer | None) -> pb.LogitsShape | None:
     return pb.LogitsShape(max_rows=matrix.max_rows, columns=matrix.columns, dtype=matrix.dtype) if matrix else None
