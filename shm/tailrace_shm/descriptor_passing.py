@@ -35,12 +35,12 @@ async def offer_descriptor(descriptor: int, key: bytes) -> AsyncIterator[str]:
     try:
         yield name
     finally:
-        is_open = False  # The number may soon be another file's.
+        is_open = False  # The descriptor may be closed after this, and its number reused for another file.
         server.close()
 
 
 def take_descriptor(name: str, key: bytes) -> int | None:
-    """The descriptor, or None where the socket is not on this host."""
+    """Fetches the descriptor that `offer_descriptor` serves. Returns None if the socket is not on this host."""
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(_SECONDS)
         try:

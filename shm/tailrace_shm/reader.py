@@ -1,8 +1,8 @@
 """The client's side of an arena.
 
-A region is released when its region is gone, and every view holds the region. The arena is mapped
-once, writable, and never closed: the mapping goes with the last view. Finalizers may run in any
-thread and under any lock, so they take none.
+A region is released when its `MappedRegion` is garbage-collected, and every view keeps that object alive. The
+arena is mapped once, writable, and never unmapped explicitly: the mapping ends with the last view. Finalizers may
+run in any thread and while any lock is held, so they take no locks.
 """
 
 import mmap
@@ -18,7 +18,9 @@ from tailrace_shm.extents import whole_pages
 
 
 @dataclass(eq=False)
-class _Held:
+class _RegionRecord:
+    """What the reader knows of an open region. It outlives the `MappedRegion`, whose finalizer needs it."""
+
     offset: int
     size: int
     filled: int = 0
@@ -30,34 +32,34 @@ class _View(np.ndarray[Any, Any]):
 
 
 class MappedRegion:
-    """The right to one region."""
+    """A handle on one region. The writer does not reuse the region while this, or any view of it, is alive."""
 
-    def __init__(self, memory: mmap.mmap, held: _Held) -> None:
+    def __init__(self, memory: mmap.mmap, record: _RegionRecord) -> None:
         self._map = memory
-        self._held = held
+        self._record = record
 
     def mark_filled(self, size: int) -> None:
         """Says how much of the region holds data. The writer takes back the rest."""
-        if size > self._held.size:
-            raise ValueError(f"{size} bytes reach past a region of {self._held.size}")
-        self._held.filled = max(size, self._held.filled)
+        if size > self._record.size:
+            raise ValueError(f"{size} bytes reach past a region of {self._record.size}")
+        self._record.filled = max(size, self._record.filled)
 
     def view(self, size: int) -> np.ndarray[Any, Any]:
         """The first `size` bytes, as a buffer that keeps the region alive."""
         self.mark_filled(size)
-        view = np.frombuffer(self._map, np.uint8, size, self._held.offset).view(_View)
+        view = np.frombuffer(self._map, np.uint8, size, self._record.offset).view(_View)
         view.region = self
         return view
 
 
 class ArenaReader:
     def __init__(self, descriptor: int) -> None:
-        """Takes over the descriptor."""
+        """Maps the arena, and closes `descriptor`."""
         try:
             self._map = mmap.mmap(descriptor, 0)
         finally:
             os.close(descriptor)
-        self._held: dict[int, _Held] = {}
+        self._records: dict[int, _RegionRecord] = {}  # By offset.
         self._released: deque[int] = deque()
         self._closed = False
         self._pid = os.getpid()
@@ -67,11 +69,11 @@ class ArenaReader:
         """`size` is the most that the region may come to hold."""
         if offset % mmap.PAGESIZE or not 0 <= offset <= offset + size <= len(self._map) or size < 0:
             raise ValueError(f"no region of {size} bytes can be at {offset} in the arena")
-        if offset in self._held:
+        if offset in self._records:
             raise ValueError(f"the region at {offset} is held already")
-        held = self._held[offset] = _Held(offset, size)
-        region = MappedRegion(self._map, held)
-        weakref.finalize(region, self._drop, held).atexit = False
+        record = self._records[offset] = _RegionRecord(offset, size)
+        region = MappedRegion(self._map, record)
+        weakref.finalize(region, self._on_region_collected, record).atexit = False
         return region
 
     def take_released(self) -> list[int]:
@@ -79,24 +81,27 @@ class ArenaReader:
         return [self._released.popleft() for _ in range(len(self._released))]
 
     def close(self) -> None:
-        """For when the writer has gone: frees every page but those of open regions, and those as they end."""
+        """Call once the writer has gone. Frees every page except the filled pages of open regions.
+
+        Those pages are freed later, as each region is garbage-collected.
+        """
         self._closed = True
         start = 0
-        for offset, held in sorted(self._held.copy().items()):
-            self._punch(start, offset)
-            start = max(start, offset + whole_pages(held.filled))
-        self._punch(start, len(self._map))
+        for offset, record in sorted(self._records.copy().items()):
+            self._punch_hole(start, offset)
+            start = max(start, offset + whole_pages(record.filled))
+        self._punch_hole(start, len(self._map))
 
-    def _drop(self, held: _Held) -> None:
-        if held.forked or os.getpid() != self._pid:
+    def _on_region_collected(self, record: _RegionRecord) -> None:
+        if record.forked or os.getpid() != self._pid:
             return
-        del self._held[held.offset]
+        del self._records[record.offset]
         if self._closed:
-            self._punch(held.offset, held.offset + whole_pages(held.filled))
+            self._punch_hole(record.offset, record.offset + whole_pages(record.filled))
         else:
-            self._released.append(held.offset)
+            self._released.append(record.offset)
 
-    def _punch(self, start: int, end: int) -> None:
+    def _punch_hole(self, start: int, end: int) -> None:
         if end > start:
             self._map.madvise(mmap.MADV_REMOVE, start, end - start)
 
@@ -106,8 +111,8 @@ _readers: "weakref.WeakSet[ArenaReader]" = weakref.WeakSet()
 
 def _pin_regions() -> None:
     for reader in list(_readers):
-        for held in reader._held.copy().values():
-            held.forked = True
+        for record in reader._records.copy().values():
+            record.forked = True
 
 
 os.register_at_fork(before=_pin_regions)

@@ -2,7 +2,7 @@
 
 Every page is in one of three places: a region, the warm set (free, and perhaps still in memory) or
 the cold set (free, and given back to the system). Regions start and end on page boundaries, since
-MADV_REMOVE works on whole pages. One thread uses a writer.
+MADV_REMOVE works on whole pages. A writer is not thread-safe.
 """
 
 import fcntl
@@ -24,7 +24,8 @@ def _default_size() -> int:
     size = min(2 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, 512 << 30)
     address_space, file_size = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE))
     for limit in (address_space // 8, file_size // 2):  # No limit reads as -1.
-        size = min(size, limit) if limit > 0 else size
+        if limit > 0:
+            size = min(size, limit)
     return size
 
 
@@ -34,7 +35,7 @@ class ArenaWriter:
         self.descriptor = os.memfd_create("tailrace-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
             os.ftruncate(self.descriptor, size)
-            # A peer that could shrink the file could end the other with SIGBUS.
+            # If either process could shrink the file, it could crash the other with SIGBUS.
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
             self._map = mmap.mmap(self.descriptor, size)
@@ -57,13 +58,13 @@ class ArenaWriter:
         return memoryview(self._map)
 
     def reserve(self, size: int) -> int:
-        """A new region's offset."""
+        """Allocates a region of at least `size` bytes, and returns its offset."""
         size = whole_pages(max(size, 1))
         offset = self._warm.take(size)
         if offset is None:
             offset = self._cold.take(size)
         if offset is None:
-            self._cool(0)
+            self._trim_warm_set(0)  # Warm and cold ranges that are adjacent can now merge.
             offset = self._cold.take(size)
         if offset is None:
             raise ArenaFullError(f"the arena of {self._size} bytes has no room for {size} more")
@@ -75,26 +76,27 @@ class ArenaWriter:
         return memoryview(self._map)[offset : offset + size]
 
     def shrink(self, offset: int, size: int) -> None:
-        """Gives back a region's tail. It keeps at least a page, so that its offset stays its name."""
+        """Frees a region's tail. At least one page stays, so that no other region can get the same offset."""
         size = whole_pages(max(size, 1))
         tail = self.regions[offset] - size
         assert tail >= 0
         self.regions[offset] = size
         self._warm.add(offset + size, tail)
-        self._cool(self._warm_bytes)
+        self._trim_warm_set(self._warm_bytes)
 
     def free(self, offset: int) -> None:
         self._warm.add(offset, self.regions.pop(offset))
-        self._cool(self._warm_bytes)
+        self._trim_warm_set(self._warm_bytes)
 
     def close(self) -> None:
-        """Regions stay as they are: the reader may hold them. The mapping goes with its last view."""
-        self._cool(0)
+        """Leaves regions intact, since the reader may still use them. The mapping ends with its last view."""
+        self._trim_warm_set(0)
         os.close(self.descriptor)
         del self._map
 
-    def _cool(self, keep: int) -> None:
-        while self._warm.total > keep:
-            start, size = self._warm.shed(self._warm.total - keep)
+    def _trim_warm_set(self, keep_bytes: int) -> None:
+        """Gives warm pages back to the system, until at most `keep_bytes` of them are left."""
+        while self._warm.total > keep_bytes:
+            start, size = self._warm.trim_smallest(self._warm.total - keep_bytes)
             self._map.madvise(mmap.MADV_REMOVE, start, size)
             self._cold.add(start, size)
