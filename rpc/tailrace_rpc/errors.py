@@ -12,9 +12,13 @@ class TailraceError(RuntimeError):
 
 
 class RequestError(TailraceError):
-    """One request or call failed; the worker lives on. `code` says whether a retry can help."""
+    """One request or call failed; the worker lives on.
 
-    row: int | None = None  # Its place among the inputs of `generate` or `generate_iter`.
+    `code` is a `grpc.StatusCode`. INVALID_ARGUMENT means bad input. After RESOURCE_EXHAUSTED, UNAVAILABLE or
+    DATA_LOSS, a retry may succeed.
+    """
+
+    row: int | None = None  # The request's index among the inputs of `generate` or `generate_iter`.
 
     def __init__(self, message: str, code: StatusCode = StatusCode.INVALID_ARGUMENT) -> None:
         super().__init__(message)
@@ -34,7 +38,7 @@ class EngineDeadError(TailraceError):
 
 
 class LoadError(TailraceError):
-    """The worker could not load the model. `worker_traceback` holds its side of the story."""
+    """The worker could not load the model. `worker_traceback` has the traceback from the worker process."""
 
     def __init__(self, message: str, worker_traceback: str = "") -> None:
         super().__init__(message)

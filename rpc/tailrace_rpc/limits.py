@@ -15,9 +15,9 @@ REQUEST_BITS = 40
 
 ITEM_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}  # The types that logits can have.
 
-HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"
+HUB_NAME = r"\w[\w.-]*/\w[\w.-]*"  # Matches a Hugging Face Hub name, "owner/repository".
 
-MAX_WAIT_SECONDS = 3600
+MAX_WAIT_SECONDS = 3600  # The longest long poll, watch interval, or single wait of the engine loop.
 
 
 def heartbeat_period(stall_timeout: float) -> float:

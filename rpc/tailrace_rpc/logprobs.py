@@ -1,4 +1,4 @@
-"""Rows of logprobs. From the engine to the caller they are one array, of `row_type(top)`."""
+"""Logprobs, one row for each position. From the engine to the caller they travel as an array of `row_type(top)`."""
 
 import functools
 from dataclasses import dataclass
@@ -26,7 +26,10 @@ def row_type(top: int) -> np.dtype[Any]:
 
 
 def logprob_rows(token_ids: ArrayLike, values: ArrayLike, ranks: ArrayLike) -> LogprobRows:
-    """`token_ids` and `values` are [rows, 1 + top]: the actual token, then the likeliest. `ranks` is the former's."""
+    """Packs rows. `ranks` has the rank of each row's actual token.
+
+    `token_ids` and `values` have the shape [rows, 1 + top]: the actual token, then the `top` likeliest ones.
+    """
     count, width = np.shape(token_ids)
     rows = np.empty(count, row_type(width - 1))
     rows["token_ids"], rows["values"], rows["rank"] = token_ids, values, ranks
@@ -39,6 +42,7 @@ def to_message(rows: LogprobRows) -> Logprobs:
 
 
 def message_bytes(message: Logprobs) -> bytes:
+    """The inverse of `to_message`: the packed rows, as bytes."""
     if not (count := len(message.ranks)):
         return b""
     token_ids, values = (np.reshape(column[:], (count, -1)) for column in (message.token_ids, message.values))
@@ -46,7 +50,7 @@ def message_bytes(message: Logprobs) -> bytes:
 
 
 class LogprobTable:
-    """The rows that have arrived of one output, or of its prompt. One thread may add while others read."""
+    """The rows received so far for one output, or for its prompt. One thread may add while others read."""
 
     def __init__(self, top: int) -> None:
         self.type = row_type(top)
@@ -59,20 +63,22 @@ class LogprobTable:
     def add(self, data: bytes) -> None:
         self._data += data
 
-    def point_at(self, memory: Any) -> None:
-        """All the rows are in this buffer, and none will be added."""
+    def use_buffer(self, memory: Any) -> None:
+        """Reads the rows from `memory`, with no copy. It must hold all of them: `add` is not called afterwards."""
         self._data = memory
 
     def rows(self, start: int, stop: int) -> LogprobRows:
         return np.frombuffer(self._data[start * self.type.itemsize : stop * self.type.itemsize], self.type)
 
     def dicts(self, start: int, stop: int) -> list[dict[int, Logprob]]:
-        """Built when first read: they take about twenty times the memory."""
+        """The rows as dicts. These are built on first read, since they take about twenty times the memory."""
         known = len(self._dicts)
-        rows, fresh = self.rows(known, stop), []
-        for ids, values, rank in zip(*(rows[name].tolist() for name in ("token_ids", "values", "rank")), strict=True):
-            entry = {ids[place]: Logprob(values[place], place) for place in range(1, len(ids))}
+        rows = self.rows(known, stop)
+        columns = (rows[name].tolist() for name in ("token_ids", "values", "rank"))
+        fresh = []
+        for ids, values, rank in zip(*columns, strict=True):
+            entry = {ids[position]: Logprob(values[position], position) for position in range(1, len(ids))}
             entry.setdefault(ids[0], Logprob(values[0], rank))
             fresh.append(entry)
-        self._dicts[known : known + len(fresh)] = fresh
+        self._dicts[known : known + len(fresh)] = fresh  # Not `extend`: another reader may have built these too.
         return self._dicts[start:stop]

@@ -1,4 +1,4 @@
-"""What a post-processor is given. It is called as `function(output, tokenizer, args, state)`."""
+"""The arguments of a custom post-processor, which is called as `function(output, tokenizer, args, state)`."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,7 +8,10 @@ from tailrace_rpc.logprobs import Logprob
 
 @dataclass(kw_only=True, slots=True)
 class PostprocOutput:
-    """One output so far, with the names of `CompletionOutput`. A `_diff` is what is new since the last call."""
+    """One output so far, as a custom post-processor sees it. The fields are named as in `CompletionOutput`.
+
+    `text_diff` and `token_ids_diff` hold what is new since the last call for this output.
+    """
 
     index: int
     text: str = ""
@@ -22,10 +25,10 @@ class PostprocOutput:
 
 @dataclass(kw_only=True, slots=True)
 class PostprocState:
-    """Shared by all the calls for one request."""
+    """State that all calls of a custom post-processor for one request share. Keep your own values in `data`."""
 
     prompt_length: int
     n: int
     streaming: bool
     first_call: bool = True
-    data: dict[str, Any] = field(default_factory=dict)  # The post-processor's own.
+    data: dict[str, Any] = field(default_factory=dict)

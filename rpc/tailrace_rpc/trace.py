@@ -15,12 +15,12 @@ T = TypeVar("T")
 
 
 class Tracer:
-    """Any thread records; one at a time takes."""
+    """Any thread may record spans. Only one thread at a time may call `take`."""
 
     def __init__(self, enabled: bool, *, collections: bool = True) -> None:
         """With `collections`, the garbage collector's pauses are spans too, until `close`."""
         self.enabled = enabled
-        self.spans: deque[tuple[str, int, int, int]] = deque(maxlen=100_000)
+        self.spans: deque[tuple[str, int, int, int]] = deque(maxlen=100_000)  # Name, thread id, start, end.
         self._collection_began = 0
         if enabled and collections:
             gc.callbacks.append(self._on_collection)

@@ -1,4 +1,4 @@
-"""Values on the wire, as Python sees them."""
+"""Conversions between protobuf messages and Python values, and the check of a request's size."""
 
 import json
 from typing import Any
@@ -35,9 +35,12 @@ def stop_reason(finish: Finish | None) -> int | str | None:
 
 
 def pack_result(value: Any) -> PostprocResult:
+    """Encodes what a custom post-processor returned."""
     if isinstance(value, bytes | bytearray):
         return PostprocResult(data=bytes(value))
-    return PostprocResult(text=value) if isinstance(value, str) else PostprocResult(json=json.dumps(value))
+    if isinstance(value, str):
+        return PostprocResult(text=value)
+    return PostprocResult(json=json.dumps(value))
 
 
 def unpack_result(result: PostprocResult) -> Any:

@@ -1,7 +1,7 @@
 """Keys and key files.
 
 Each scope has a secret of its own, derived from the root. A key is a set of such secrets, so its
-holder can narrow it, and check credentials for any subset, without ever seeing the root.
+holder can derive a key with fewer scopes, and check credentials for any subset, without ever seeing the root.
 """
 
 import os
@@ -116,7 +116,7 @@ def load_key(path: StrPath | None = None) -> Key:
             try:
                 write_key(Key.generate(), path)
             except KeyFileError:
-                if not path.exists():  # Otherwise another process was first, which is as good.
+                if not path.exists():  # If it exists now, another process created it first, and we use that key.
                     raise
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -131,7 +131,7 @@ def load_key(path: StrPath | None = None) -> Key:
 
 
 def write_key(key: Key, path: StrPath) -> None:
-    """Creates `path` with mode 0600, whole or not at all, and never over an existing file."""
+    """Creates `path` atomically, with mode 0600, and never over an existing file."""
     target = Path(path).expanduser()
     try:
         target.parent.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -50,7 +50,7 @@ class Grant:
         return "admin" in self.scopes and self.signed_call
 
     def require(self, scope: str | None) -> None:
-        """None stands for any scope."""
+        """Raises PERMISSION_DENIED unless the credential allows `scope`. With None, any scope is enough."""
         if scope is not None and scope not in self.scopes:
             raise RequestError(
                 f"this needs the {scope} scope; the credential has {', '.join(self.scopes)}",
@@ -61,7 +61,7 @@ class Grant:
 
 
 class Verifier:
-    """Checks headers for one worker instance. It remembers nonces, so one thread uses it."""
+    """Checks headers for one worker instance. Not thread-safe: it remembers nonces, to refuse replays."""
 
     def __init__(self, key: Key, instance_id: str) -> None:
         self._key_id = key.id
@@ -72,8 +72,9 @@ class Verifier:
             for scopes in combinations(key.scopes, count)
         }
         self._nonces: set[str] = set()
-        self._nonces_by_time: list[tuple[int, str]] = []
-        self._forgotten = -1  # The latest time whose nonces were dropped, in case the clock goes back.
+        self._nonces_by_time: list[tuple[int, str]] = []  # A heap.
+        # Nonces signed up to this time have been dropped, so such calls stay refused even if the clock goes back.
+        self._forgotten_through = -1
 
     def verify(self, header: str | None, method: str, body: bytes, now: float) -> Grant:
         if header is None:
@@ -98,9 +99,9 @@ class Verifier:
 
     def _use_once(self, nonce: str, signed_at: int, now: float) -> None:
         while self._nonces_by_time and self._nonces_by_time[0][0] < now - CALL_WINDOW_SECONDS:
-            self._forgotten, old = heapq.heappop(self._nonces_by_time)
+            self._forgotten_through, old = heapq.heappop(self._nonces_by_time)
             self._nonces.remove(old)
-        if abs(now - signed_at) > CALL_WINDOW_SECONDS or signed_at <= self._forgotten:
+        if abs(now - signed_at) > CALL_WINDOW_SECONDS or signed_at <= self._forgotten_through:
             raise _refusal(f"the call was signed more than {CALL_WINDOW_SECONDS} s from the worker's clock")
         if nonce in self._nonces:
             raise _refusal("the signed call was used before")

@@ -19,7 +19,7 @@ CALL_SECONDS = 30.0
 
 _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.enable_http_proxy", 0),  # $http_proxy would carry even loopback calls elsewhere.
-    ("grpc.use_local_subchannel_pool", 1),  # One client's backoff or closing is not another's.
+    ("grpc.use_local_subchannel_pool", 1),  # Channels share no connection, so no backoff or close either.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
 ]
@@ -30,12 +30,12 @@ KEEPALIVE = [
     ("grpc.keepalive_timeout_ms", 20_000),
     ("grpc.http2.max_pings_without_data", 0),
 ]
-# A trailer that tells the worker's own refusal from a broken connection, which has the same codes.
+# Trailing metadata on errors that the worker raised itself. A broken connection gives the same status codes.
 FROM_WORKER = ("tailrace-refusal", "1")
 
 
 def tls_credentials(tls: bool | StrPath) -> grpc.ChannelCredentials | None:
-    """True trusts the system's authorities, and a path the PEM certificates in that file."""
+    """`tls` is False for no TLS, True to trust the system's CAs, or the path of a PEM file of CAs to trust."""
     if isinstance(tls, bool):
         return grpc.ssl_channel_credentials() if tls else None
     try:
@@ -79,13 +79,13 @@ class Stream(Generic[Out]):
 
 
 class Channel:
-    """Safe from many threads. `hello` comes first: a signed call names the worker's instance."""
+    """Thread-safe. Call `hello` first, to learn the worker's instance id, which every signature covers."""
 
     def __init__(self, address: str, key: Key, tls: bool | StrPath = False) -> None:
         self.address = address
         self.key = key
         self._instance_id = ""
-        self._started: set[object] = set()  # Dropping a call's future would cancel the call.
+        self._pending_calls: set[object] = set()  # Dropping a call's future would cancel the call.
         self._credentials = tls_credentials(tls)
         self._channel: grpc.Channel = self._open(grpc)
 
@@ -95,7 +95,8 @@ class Channel:
         return channel
 
     def hello(self, timeout: float = CALL_SECONDS, wait: bool = False) -> WorkerInfo:
-        """Asks who the worker is. With `wait`, a worker that is not there yet has `timeout` to appear."""
+        """Fetches the worker's info. With `wait`, a worker that is not listening yet has `timeout` to appear."""
+        # A signed call needs the instance id, so this one call uses a token, limited to a single scope.
         token = make_token(self.key.derive(self.key.scopes[-1:]), int(time.time()) + TOKEN_SECONDS)
         method = methods.GET_WORKER_INFO
         try:
@@ -123,8 +124,8 @@ class Channel:
         with _as_request_error():
             stub: Any = self._channel.unary_unary(method.path, None, method.response.FromString)
             future: grpc.Future[Out] = stub.future(body, timeout, metadata)
-        self._started.add(future)
-        future.add_done_callback(self._started.discard)
+        self._pending_calls.add(future)
+        future.add_done_callback(self._pending_calls.discard)
         return future
 
     def stream(self, method: Method[In, Out], request: In) -> Stream[Out]:

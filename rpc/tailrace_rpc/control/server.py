@@ -30,8 +30,9 @@ Handler = Callable[[Any], Awaitable[Message] | AsyncGenerator[Message, None]]
 
 caller: ContextVar[Grant] = ContextVar("caller")  # Within a handler: what its call's credential allows.
 
+_NO_REUSEPORT = ("grpc.so_reuseport", 0)  # Otherwise two servers bind one port with no error.
 _OPTIONS = [
-    ("grpc.so_reuseport", 0),  # Otherwise two servers bind one port with no error.
+    _NO_REUSEPORT,
     ("grpc.max_receive_message_length", 2 * MAX_REQUEST_BYTES),
     # By default, calls are cancelled at random once 1,000 wait for the event loop to pick them up.
     ("grpc.server.max_pending_requests", 1 << 17),
@@ -62,14 +63,14 @@ def make_server(
 
 
 def make_health_server(health_service: health_pb2_grpc.HealthServicer) -> grpc.aio.Server:
-    """Health alone, for probes that can send neither TLS nor headers."""
-    server = grpc.aio.server(options=_OPTIONS[:1])
+    """A server with only the health service, for probes that can use neither TLS nor headers."""
+    server = grpc.aio.server(options=[_NO_REUSEPORT])
     health_pb2_grpc.add_HealthServicer_to_server(health_service, server)
     return server
 
 
 def bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredentials | None = None) -> str:
-    """Listens on HOST:PORT, and returns it with the port that the system chose for 0."""
+    """Listens on HOST:PORT, and returns the bound address. For port 0, that has the port that the system chose."""
     try:
         port = server.add_secure_port(address, credentials) if credentials else server.add_insecure_port(address)
     except RuntimeError:
@@ -78,7 +79,7 @@ def bind(server: grpc.aio.Server, address: str, credentials: grpc.ServerCredenti
 
 
 def _pool_with_json_names(services: list[str]) -> descriptor_pool.DescriptorPool:
-    """Python's stubs leave default JSON names out, and grpcurl then prints snake_case."""
+    """Descriptors for reflection. Python's stubs omit default JSON names, which makes grpcurl print snake_case."""
     pool, default = descriptor_pool.DescriptorPool(), descriptor_pool.Default()
 
     @functools.cache
@@ -100,9 +101,12 @@ def _pool_with_json_names(services: list[str]) -> descriptor_pool.DescriptorPool
 def _guard(
     method: Method[Any, Any], handler: Callable[[Any], Any], verifier: Verifier, streaming: bool
 ) -> "grpc.RpcMethodHandler[Any, Any]":
-    """No deserializer is registered: the signature covers the raw bytes, and comes first."""
+    """Wraps `handler` in the HMAC and scope checks.
 
-    def admit(body: bytes, context: Context) -> Message:
+    No deserializer is registered: the signature covers the raw bytes, and is verified before they are decoded.
+    """
+
+    def verify_and_decode(body: bytes, context: Context) -> Message:
         header = next((value for name, value in context.invocation_metadata() or () if name == "authorization"), None)
         grant = verifier.verify(header if isinstance(header, str) else None, method.path, body, time.time())
         grant.require(method.scope)
@@ -116,13 +120,13 @@ def _guard(
 
     async def unary(body: bytes, context: Context) -> Any:
         async with _as_status(method, context):
-            return await handler(admit(body, context))
+            return await handler(verify_and_decode(body, context))
 
     async def stream(body: bytes, context: Context) -> None:
         # Writing, rather than yielding, lets a cancelled call close the handler's generator at once.
         async with (
             _as_status(method, context),
-            contextlib.aclosing(handler(admit(body, context))) as responses,
+            contextlib.aclosing(handler(verify_and_decode(body, context))) as responses,
         ):
             async for response in responses:
                 try:
@@ -136,13 +140,14 @@ def _guard(
 
 @contextlib.asynccontextmanager
 async def _as_status(method: Method[Any, Any], context: Context) -> AsyncIterator[None]:
-    # Details travel in a header, and clients drop headers of more than 8 KiB.
+    """Turns a handler's exception into a gRPC status."""
     try:
         yield
     except RequestError as error:
+        # Details travel in a header, and clients drop headers of more than 8 KiB.
         details = str(error).encode(errors="backslashreplace")[-2000:].decode(errors="ignore")
         await context.abort(error.code, details, (FROM_WORKER,))
-    except EngineDeadError as error:  # No trailer: to the caller this is as good as a broken connection.
+    except EngineDeadError as error:  # No FROM_WORKER trailer: the caller should treat it as a broken connection.
         await context.abort(grpc.StatusCode.UNAVAILABLE, describe(error))
     except (OSError, MemoryError) as error:
         await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"the worker ran short: {describe(error)}")

@@ -20,19 +20,21 @@ from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 logger = logging.getLogger("tailrace.client")
 
-_ACKNOWLEDGE_BYTES = 1 << 16
+_ACKNOWLEDGE_BYTES = 1 << 16  # After reading this many bytes of results, tell the worker, which limits unread bytes.
 
 
 class Arena(Protocol):
+    """The part of `tailrace_shm.ArenaReader` that is used here. This package does not import that one."""
+
     def open_region(self, offset: int, size: int) -> Memory: ...
     def take_released(self) -> list[int]: ...
     def close(self) -> None: ...
 
 
 class DataPathClient:
-    """Sends a ledger's requests, and applies their results to it from a thread of its own.
+    """Sends requests to the worker, and applies their results to the ledger from a thread of its own.
 
-    The ledger's lock also guards the request pipe and the frame that is gathering for it.
+    The ledger's lock also guards the request pipe and `_next_frame`, which collects what is to be sent next.
     """
 
     def __init__(
@@ -46,18 +48,18 @@ class DataPathClient:
         tracer: Tracer,
     ) -> None:
         self._tracer = tracer
-        self._take = tracer.wrap("receive", self._take_frames)
+        self._traced_read_frames = tracer.wrap("receive", self._read_frames)
         self.results = results.expect(keys.results)
         self._ledger = ledger
         self._requests = Sender(results.socket.context, request_address, keys.requests)
         self._arena = arena
         self._on_broken = on_broken
-        self._next = RequestFrame()
+        self._next_frame = RequestFrame()
         self._counter = 0
-        self._unsent: list[tuple[int, bytes]] = []
+        self._unsent: list[tuple[int, bytes]] = []  # Counter and payload of frames whose send was interrupted.
         self._unacknowledged_bytes = 0
-        self._stop = os.eventfd(0, os.EFD_CLOEXEC)
-        self._thread = threading.Thread(target=self._receive, name="tailrace-results", daemon=True)
+        self._stop_event = os.eventfd(0, os.EFD_CLOEXEC)
+        self._thread = threading.Thread(target=self._run_result_thread, name="tailrace-results", daemon=True)
         self._thread.start()
 
     def submit(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
@@ -69,86 +71,95 @@ class DataPathClient:
                     self._flush()
                     size = 0
                 self._ledger.open(state)
-                self._next.submissions.add(
+                self._next_frame.submissions.add(
                     request_id=state.id, request=request, unwatched=state.unwatched, from_admin=state.from_admin
                 )
                 size += request.ByteSize()
             self._flush()
 
     def tick(self) -> None:
-        """Once a heartbeat: frees what the caller has dropped, and brings lost frames to light."""
+        """Call once a heartbeat. Releases regions that the caller has dropped, and probes for lost frames."""
         with self._ledger.lock:
-            if self._ledger.death:
+            if self._ledger.death_reason:
                 return
-            self._next.released.extend(self._arena.take_released())
-            waiting = bool(self._ledger.requests)
-            sent = self._flush(probe=waiting) if waiting or self._due else True
+            self._next_frame.released.extend(self._arena.take_released())
+            has_requests = bool(self._ledger.requests)
+            if not (has_requests or self._needs_flush):
+                return
+            sent = self._flush(probe=has_requests)
         if not sent:
             self._on_broken("the pipe that carries requests is broken")
 
     def close(self) -> None:
-        """With `ledger.death` set. Results that have arrived still reach their callers; the rest fail."""
-        os.eventfd_write(self._stop, 1)
+        """Set `ledger.death_reason` first. Results that have arrived still reach their callers; other requests fail."""
+        os.eventfd_write(self._stop_event, 1)
         self._thread.join()
-        os.close(self._stop)
+        os.close(self._stop_event)
         self._ledger.fail_all()
         self._tracer.close()
         with self._ledger.lock:
-            last_words = bool(self._tracer.spans) and self._flush()
-        self._requests.close(linger_ms=200 if last_words else 0)
+            sent_final_spans = bool(self._tracer.spans) and self._flush()
+        self._requests.close(linger_ms=200 if sent_final_spans else 0)
         self.results.close()
         self._arena.close()
-        del self._arena  # Its mapping now lasts only as long as the caller's tensors.
+        del self._arena  # The mapping now lasts only as long as the caller's tensors.
 
     @property
-    def _due(self) -> bool:
+    def _needs_flush(self) -> bool:
         """Whether the worker is waiting for something that the next frame would tell it."""
-        frame = self._next
-        freed = frame.settled or frame.abandoned or frame.released or self._tracer.spans
-        return bool(freed or self._unsent or frame.submissions) or self._unacknowledged_bytes > _ACKNOWLEDGE_BYTES
+        frame = self._next_frame
+        frees_memory = frame.settled or frame.abandoned or frame.released
+        has_content = frees_memory or frame.submissions or self._tracer.spans or self._unsent
+        return bool(has_content) or self._unacknowledged_bytes > _ACKNOWLEDGE_BYTES
 
     def _flush(self, *, probe: bool = False) -> bool:
-        frame = self._next
+        """Sends `_next_frame`. Returns False if the worker's end of the pipe has gone."""
+        frame = self._next_frame
         frame.released.extend(self._arena.take_released())
         frame.spans.extend(self._tracer.take())
-        frame.last_request_id, frame.probe = self._ledger.last_id, probe
+        frame.last_request_id = self._ledger.last_id
+        frame.probe = probe
         frame.acknowledged.update(self.results.checker.counters.copy())
-        # Ctrl-C can land anywhere here but inside this one assignment. A frame that it keeps from going out
-        # goes with the next, and one that it makes go out twice is dropped by its counter.
         unsent = [*self._unsent, (self._counter + 1, frame.SerializeToString())]
-        self._next, self._unsent, self._counter = RequestFrame(), unsent, self._counter + 1
+        # Keep this as one assignment: KeyboardInterrupt can be raised anywhere else here, but not inside it. An
+        # interrupted frame stays in `_unsent` for the next flush. If it had gone out already, the worker drops
+        # the second copy by its counter.
+        self._next_frame, self._unsent, self._counter = RequestFrame(), unsent, self._counter + 1
         self._unacknowledged_bytes = 0
         sent = all(self._requests.send(payload, counter) for counter, payload in unsent)
         self._unsent = []
         return sent
 
     def _settle(self, state: RequestState) -> None:
-        (self._next.abandoned if state.sender is None else self._next.settled).append(state.id)
+        if state.sender is None:  # No `Accepted` came, so we do not know its regions, and the worker must free them.
+            self._next_frame.abandoned.append(state.id)
+        else:
+            self._next_frame.settled.append(state.id)
 
-    def _receive(self) -> None:
+    def _run_result_thread(self) -> None:
         poller = zmq.Poller()
         poller.register(self.results.socket, zmq.POLLIN)
-        poller.register(self._stop, zmq.POLLIN)
+        poller.register(self._stop_event, zmq.POLLIN)
         try:
-            while self._stop not in dict(poller.poll()):
-                self._take(64)
-            self._take_frames(10_000)
+            while self._stop_event not in dict(poller.poll()):
+                self._traced_read_frames(64)
+            self._read_frames(10_000)  # Drain what arrived before `close`.
         except Exception as error:
             logger.exception("the result thread failed")
             self._on_broken(f"its results could not be read ({describe(error)})")
 
-    def _take_frames(self, most: int) -> None:
+    def _read_frames(self, max_frames: int) -> None:
         ledger = self._ledger
-        while most and (frame := self.results.receive()):
-            most -= 1
+        while max_frames and (frame := self.results.receive()):
+            max_frames -= 1
             message = ResultFrame.FromString(frame.payload)
             with ledger.lock:
                 self._unacknowledged_bytes += len(frame.payload)
                 if frame.after_gap:
                     self._fail_sender(frame.sender)
                 self._apply(frame.sender, message)
-                # With nothing in flight, what is due can ride with the next request or heartbeat.
-                if ledger.requests and self._due:
+                # With no request in flight, the flush can wait for the next request or heartbeat.
+                if ledger.requests and self._needs_flush:
                     self._flush()
         ledger.wake()
 
@@ -166,8 +177,8 @@ class DataPathClient:
         for output, token in zip(map(outputs.get, frame.token_outputs[:]), frame.tokens[:], strict=True):
             if output:
                 output.tokens.append(token)
-                if output.on_news:
-                    ledger.announce(output.on_news)
+                if output.on_update:
+                    ledger.queue_wakeups(output.on_update)
         for output_id, text in zip(frame.text_outputs[:], frame.texts[:], strict=True):
             if output := outputs.get(output_id):
                 output.texts.append(text)
@@ -187,29 +198,35 @@ class DataPathClient:
         if accepted.prompt_token_ids:
             state.prompt_token_ids = accepted.prompt_token_ids[:]
         if accepted.HasField("context_logits"):
-            state.context_logits = self._matrix(accepted.context_logits)
+            state.context_logits = self._logits_buffer(accepted.context_logits)
         for output, region in zip(state.outputs, accepted.generation_logits, strict=False):
-            output.logits = self._matrix(region)
+            output.logits = self._logits_buffer(region)
         for output, region in zip(state.outputs, accepted.prompt_logprobs, strict=False):
             assert output.prompt_logprobs is not None
             size = region.rows * output.prompt_logprobs.type.itemsize
-            output.prompt_logprobs.point_at(self._arena.open_region(region.offset, size).view(size))
+            output.prompt_logprobs.use_buffer(self._arena.open_region(region.offset, size).view(size))
 
-    def _matrix(self, region: Region) -> LogitsBuffer:
+    def _logits_buffer(self, region: Region) -> LogitsBuffer:
         return LogitsBuffer(partial(self._arena.open_region, region.offset), region.rows, region.columns, region.dtype)
 
     def _fail_range(self, failure: Failure) -> None:
         error = partial(RequestError, failure.message, STATUS_BY_NUMBER[failure.code])
         ids = range(failure.request_id, failure.request_id + failure.following + 1)
-        for request_id in [known for known in self._ledger.requests if known in ids] if failure.following else ids:
+        # A range of lost requests can be far longer than the ledger, so search the ledger instead.
+        failed = [known for known in self._ledger.requests if known in ids] if failure.following else ids
+        for request_id in failed:
             if state := self._ledger.requests.get(request_id):
                 self._fail(state, error)
 
     def _fail_sender(self, sender: int) -> None:
-        """The lost frame may have been the first to mention a request, so those with no sender fail too."""
+        """Fails the requests of a sender, one of whose frames was lost.
+
+        That frame may have been the first to mention a request, so requests with no known sender fail too.
+        """
         error = partial(RequestError, "a frame of results was lost on its way from the worker", StatusCode.DATA_LOSS)
-        for state in [state for state in self._ledger.requests.values() if state.sender in (sender, None)]:
-            self._fail(state, error)
+        for state in list(self._ledger.requests.values()):
+            if state.sender in (sender, None):
+                self._fail(state, error)
 
     def _fail(self, state: RequestState, error: ErrorFactory) -> None:
         self._ledger.close(state, error)

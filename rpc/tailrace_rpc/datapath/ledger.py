@@ -1,9 +1,9 @@
-"""The state of one client's unfinished requests, and the waking of those who wait for them.
+"""The ledger: the state of one client's unfinished requests, and the threads and coroutines that wait for them.
 
 Invariants:
 - A request's state only grows, under the ledger's lock, and is fixed once `done` is set.
 - `done` is set once. Whatever arrives for the request afterwards is dropped.
-- Nothing here forms a reference cycle, so logits are released as soon as the caller lets go.
+- Nothing here forms a reference cycle, so logits are released as soon as the caller drops its last reference.
 """
 
 import asyncio
@@ -22,11 +22,13 @@ from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_CANCELLED, Finish, Gener
 
 # A future for a coroutine, or a function that must not block. Each is woken once.
 Waiter = asyncio.Future[None] | Callable[[], object]
-# Each waiter raises an exception of its own: a shared one would collect every caller's frames.
+# Every waiter gets a new exception, because a shared one would collect all the callers' tracebacks.
 ErrorFactory = Callable[[], TailraceError]
 
 
 class Memory(Protocol):
+    """Where logits live: a region of the arena, or private memory when results come over gRPC."""
+
     def mark_filled(self, size: int) -> None: ...
     def view(self, size: int) -> Any: ...
 
@@ -40,30 +42,30 @@ class LogitsBuffer:
         self.max_rows, self.columns, self.dtype = max_rows, columns, dtype
         self.row_bytes = columns * ITEM_BYTES[dtype]
         self.memory = allocate(max_rows * self.row_bytes)
-        self.tensor: Any = None  # The latest that the SDK has made of it.
+        self.tensor: Any = None  # The SDK's latest torch view of `memory`, cached until the row count changes.
 
 
 class OutputState:
-    """What has arrived of one output."""
+    """Everything that has arrived so far for one of a request's `n` outputs."""
 
     __slots__ = (
         "finish",
         "logits",
         "logits_dtype",
         "logprobs",
-        "on_news",
+        "on_update",
         "prompt_logprobs",
         "results",
         "texts",
         "tokens",
     )
 
-    def __init__(self, on_news: list[Waiter], logits_dtype: str) -> None:
-        self.logits_dtype = logits_dtype  # Empty unless they were asked for.
-        self.on_news = on_news  # Its request's list.
+    def __init__(self, on_update: list[Waiter], logits_dtype: str) -> None:
+        self.logits_dtype = logits_dtype  # Empty unless the request asked for generation logits.
+        self.on_update = on_update  # The same list as `RequestState.on_update`.
         self.tokens: list[int] = []
         self.texts: list[str] = []
-        self.results: list[PostprocResult] = []
+        self.results: list[PostprocResult] = []  # What the request's custom post-processor returned.
         self.logprobs: LogprobTable | None = None
         self.prompt_logprobs: LogprobTable | None = None
         self.logits: LogitsBuffer | None = None
@@ -73,33 +75,36 @@ class OutputState:
         self.results.append(copy.deepcopy(result))  # The original would keep its whole frame alive.
 
     def add_scores(self, rows: bytes, *, prompt: bool) -> None:
-        if (own := self.prompt_logprobs if prompt else self.logprobs) is not None:
-            own.add(rows)
+        table = self.prompt_logprobs if prompt else self.logprobs
+        if table is not None:
+            table.add(rows)
 
 
 class RequestState:
     def __init__(self, request: GenerateRequest, streaming: bool) -> None:
         params = request.sampling_params
-        self.id = 0
+        self.id = 0  # Assigned by `Ledger.open`.
         self.streaming = streaming
-        self.unwatched = False  # The caller gets to see it only once it is done.
+        self.unwatched = False  # True if the caller sees only the final result, so the worker may hold tokens back.
         self.from_admin = False  # Set by the worker's Inference service, for a call with admin rights.
         self.context_only = request.disaggregated_params.context_only
         self.prompt = request.prompt if request.HasField("prompt") else None
         self.prompt_token_ids = list(request.prompt_token_ids.ids)
-        self.on_news: list[Waiter] = []
+        self.on_update: list[Waiter] = []  # Woken by a new token, or by the end of an output or of the request.
         self.on_done: list[Waiter] = []
-        # Options out of range are the worker's to refuse.
+        # The worker refuses options that are out of range. Until it does, any safe value serves here.
         dtype = params.logits_dtype if params.logits_dtype in ITEM_BYTES else "float32"
         self.outputs = [
-            OutputState(self.on_news, dtype if params.return_generation_logits else "")
+            OutputState(self.on_update, dtype if params.return_generation_logits else "")
             for _ in range(params.n if 0 < params.n <= MAX_N else 1)
         ]
-        for name in ("logprobs", "prompt_logprobs"):
-            for output in self.outputs if params.HasField(name) else ():
-                setattr(output, name, LogprobTable(min(max(getattr(params, name), 0), MAX_LOGPROBS)))
+        for output in self.outputs:
+            if params.HasField("logprobs"):
+                output.logprobs = _logprob_table(params.logprobs)
+            if params.HasField("prompt_logprobs"):
+                output.prompt_logprobs = _logprob_table(params.prompt_logprobs)
         self.unfinished = len(self.outputs)
-        self.sender: int | None = None  # Known once the worker has accepted it.
+        self.sender: int | None = None  # The id of the postprocessor that sends its frames. Known once accepted.
         self.cached_tokens: int | None = None  # Known once the prompt has been computed.
         self.context_logits: LogitsBuffer | None = None
         self.aborted = False
@@ -107,39 +112,44 @@ class RequestState:
         self.done = False
 
 
+def _logprob_table(top: int) -> LogprobTable:
+    return LogprobTable(min(max(top, 0), MAX_LOGPROBS))
+
+
 class Ledger:
-    """Change it under `lock`, then call `wake`, which wakes each event loop once however many wait on it."""
+    """Make changes while holding `lock`, then release it and call `wake` to notify the waiters."""
 
     def __init__(self) -> None:
         self.requests: dict[int, RequestState] = {}
         self.outputs: dict[int, OutputState] = {}  # Unfinished outputs, by output id.
-        self.vocab_size = 0  # The worker's, once attached.
-        self.death: str | None = None
-        self.lock = threading.RLock()  # A signal handler may call in while its thread holds this.
+        self.vocab_size = 0  # Set once the client has attached.
+        self.death_reason: str | None = None  # Once set, new requests fail with this as an EngineDeadError.
+        self.lock = threading.RLock()  # A signal handler may call in while its thread holds the lock.
         self._pid = os.getpid()
         self.last_id = 0
-        self._due: list[Waiter] = []
+        self._to_wake: list[Waiter] = []
 
     @property
-    def inherited(self) -> bool:
+    def is_in_forked_child(self) -> bool:
         return os.getpid() != self._pid
 
     @property
-    def held_here(self) -> bool:
+    def is_locked_by_this_thread(self) -> bool:
         held: bool = self.lock._is_owned()  # type: ignore[attr-defined]
         return held
 
     def check_process(self) -> None:
-        """Comes before taking the lock, which a forked child may have inherited held."""
-        if self.inherited:
+        """Call this before taking the lock: a forked child may have inherited the lock in its locked state."""
+        if self.is_in_forked_child:
             raise TailraceError("this LLM belongs to the process that forked this one; make a new one here")
 
     def check_alive(self) -> None:
         self.check_process()
-        if self.death:
-            raise EngineDeadError(self.death)
+        if self.death_reason:
+            raise EngineDeadError(self.death_reason)
 
     def open(self, state: RequestState) -> None:
+        """Gives the request the next id, and starts to track it."""
         self.check_alive()
         self.last_id = state.id = self.last_id + 1
         self.requests[state.id] = state
@@ -147,22 +157,23 @@ class Ledger:
             self.outputs[state.id << INDEX_BITS | index] = output
 
     def cancel(self, state: RequestState) -> None:
-        """Ends, here and now, the outputs that have not ended."""
+        """Ends the request's unfinished outputs as cancelled, without waiting for the worker."""
         for index in range(len(state.outputs)):
             self.end_output(state.id << INDEX_BITS | index, Finish(reason=FINISH_REASON_CANCELLED))
 
-    def announce(self, waiters: list[Waiter]) -> None:
-        self._due += waiters
+    def queue_wakeups(self, waiters: list[Waiter]) -> None:
+        """Empties `waiters` into the list that the next `wake` notifies."""
+        self._to_wake += waiters
         waiters.clear()
 
     def end_output(self, output_id: int, finish: Finish) -> RequestState | None:
-        """Returns the request if this was its last output."""
+        """If this was the request's last unfinished output, closes the request and returns it."""
         if (output := self.outputs.pop(output_id, None)) is None:
             return None
         output.finish = Finish()
         output.finish.CopyFrom(finish)
         state = self.requests[output_id >> INDEX_BITS]
-        self.announce(state.on_news)
+        self.queue_wakeups(state.on_update)
         state.unfinished -= 1
         if state.unfinished:
             return None
@@ -170,6 +181,7 @@ class Ledger:
         return state
 
     def close(self, state: RequestState, error: ErrorFactory | None = None) -> None:
+        """Ends the request, as failed if `error` is given, and stops tracking it."""
         del self.requests[state.id]
         for index, output in enumerate(state.outputs):
             self.outputs.pop(state.id << INDEX_BITS | index, None)
@@ -178,24 +190,24 @@ class Ledger:
         if state.context_logits and state.cached_tokens is not None:
             state.context_logits.memory.mark_filled(state.context_logits.max_rows * state.context_logits.row_bytes)
         state.error, state.done = error, True
-        self.announce(state.on_news)
-        self.announce(state.on_done)
+        self.queue_wakeups(state.on_update)
+        self.queue_wakeups(state.on_done)
 
     def fail_all(self) -> None:
-        """After the worker's death."""
+        """Fails every unfinished request with `death_reason`."""
         with self.lock:
             for state in list(self.requests.values()):
-                self.close(state, partial(EngineDeadError, self.death))
+                self.close(state, partial(EngineDeadError, self.death_reason))
         self.wake()
 
     def wake(self) -> None:
-        """Called without the lock, after changes."""
-        if not self._due:
+        """Notifies the queued waiters, with one call into each event loop. Call it without holding the lock."""
+        if not self._to_wake:
             return
         with self.lock:
-            due, self._due = self._due, []
+            waiters, self._to_wake = self._to_wake, []
         by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Future[None]]] = {}
-        for waiter in due:
+        for waiter in waiters:
             if isinstance(waiter, asyncio.Future):
                 by_loop.setdefault(waiter.get_loop(), []).append(waiter)
             else:

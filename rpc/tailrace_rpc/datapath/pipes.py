@@ -26,7 +26,7 @@ _NOBLOCK, _EVENTS, _POLLIN = int(zmq.NOBLOCK), int(zmq.EVENTS), int(zmq.POLLIN)
 
 
 def new_address() -> str:
-    """An abstract socket: there is no file to leave behind."""
+    """An address in Linux's abstract socket namespace, so there is no file to leave behind."""
     return f"ipc://@tailrace-{secrets.token_hex(16)}"
 
 
@@ -42,7 +42,7 @@ def new_context() -> zmq.Context[zmq.Socket[bytes]]:
 
 @dataclass(frozen=True, repr=False)
 class AttachmentKeys:
-    """Both ends derive these, so they never travel. Each direction has its own."""
+    """One attachment's HMAC keys, one for each purpose. Both ends derive them, so they are never sent."""
 
     requests: bytes
     results: bytes
@@ -68,15 +68,15 @@ def seal(key: bytes, sender: int, counter: int, payload: bytes) -> bytes:
 
 
 class FrameChecker:
-    """The receiving side's rules, without a socket."""
+    """Verifies each frame's signature and counter. It does no I/O."""
 
     def __init__(self, key: bytes) -> None:
         self._key = key
-        self.counters: dict[int, int] = {}
+        self.counters: dict[int, int] = {}  # The counter of the last good frame, by sender id.
         self.dropped = 0
 
     def open(self, data: bytes) -> Frame | None:
-        """None for a forged or replayed frame."""
+        """Returns the verified frame, or None if it is forged or replayed."""
         signed = data[:-_MAC_BYTES]
         if len(signed) >= _HEADER.size and hmac.compare_digest(
             data[-_MAC_BYTES:], hmac.digest(self._key, signed, "sha256")
@@ -99,13 +99,13 @@ class Sender:
         self.counter = 0
         self._socket = context.socket(zmq.PUSH)
         self._socket.sndhwm = 0  # Acknowledgements bound the queue, in bytes rather than frames.
-        # Once the receiver has gone, anyone could bind its name.
+        # Never reconnect: once the receiver has gone, anyone could bind its address.
         self._socket.reconnect_ivl = -1
         self._socket.linger = 0
         self._socket.connect(address)
 
     def send(self, payload: bytes, counter: int | None = None) -> bool:
-        """False when the receiver has gone. A caller that numbers its own frames can safely send one again."""
+        """Returns False if the receiver has gone. Resending with the same `counter` is safe: duplicates are dropped."""
         if len(payload) > MAX_FRAME_BYTES:  # The receiver would drop the connection, and good frames too.
             raise ValueError(f"a frame of {len(payload)} bytes is over the limit of {MAX_FRAME_BYTES}")
         self.counter = counter or self.counter + 1
@@ -126,7 +126,7 @@ class Receiver:
         self.address = new_address()
         self.checker = FrameChecker(secrets.token_bytes(32))
         self.socket = context.socket(zmq.PULL)
-        self.socket.rcvhwm = 0  # At a high-water mark, the tail is lost when the sender closes.
+        self.socket.rcvhwm = 0  # With a high-water mark, a sender's last frames are lost when it closes.
         self.socket.maxmsgsize = MAX_FRAME_BYTES + _HEADER.size + _MAC_BYTES
         self.socket.linger = 0
         try:
@@ -141,7 +141,7 @@ class Receiver:
         return self
 
     def receive(self) -> Frame | None:
-        """The next good frame. A flood of bad ones cannot keep the caller here."""
+        """The next verified frame, if any. Attempts are bounded, so a flood of bad frames cannot block the caller."""
         for _ in range(256):
             if not self.socket.get(_EVENTS) & _POLLIN:  # type: ignore[operator]
                 break

@@ -22,6 +22,6 @@ def check_descriptors(who: str) -> None:
 
 
 def raise_descriptor_limit() -> None:
-    """For processes of our own. The usual soft limit of 1,024 is about a hundred clients."""
+    """Only for Tailrace's own processes. The usual soft limit of 1,024 allows about a hundred clients."""
     hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

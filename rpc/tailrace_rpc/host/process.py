@@ -2,7 +2,7 @@
 
 The kernel kills the child when the *thread* that started it ends (PR_SET_PDEATHSIG). So each child
 is started by a thread of its own, which then waits for it and can only end after it, or with the
-whole process. This needs nothing of the child: it holds while the child is stopped or stuck in C.
+whole process. The child has to do nothing, so this works even while it is stopped or stuck in C.
 """
 
 import contextlib
@@ -20,14 +20,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 class Child:
-    """`python -m module`, with a socket on which parent and child swap one message each."""
+    """Runs `python -m module`. Over a socket pair, the parent sends one message and the child answers with one."""
 
     def __init__(self, module: str) -> None:
-        self.ending: Future[str] = Future()  # Becomes, say, "was killed by SIGKILL".
-        self._socket, theirs = socket.socketpair()
+        self.ending: Future[str] = Future()  # How the process ended, such as "was killed by SIGKILL".
+        self._socket, child_end = socket.socketpair()
         started: Future[subprocess.Popen[bytes]] = Future()
-        with theirs:
-            arguments = (module, theirs.fileno(), started)
+        with child_end:
+            arguments = (module, child_end.fileno(), started)
             threading.Thread(target=self._supervise, args=arguments, name="tailrace-child", daemon=True).start()
             try:
                 self._process = started.result()
@@ -42,7 +42,7 @@ class Child:
             self._socket.shutdown(socket.SHUT_WR)
 
     def answer(self, timeout: float) -> bytes:
-        """The child's message, or nothing if it died first."""
+        """Waits for the child's message. It is empty if the child died first."""
         self._socket.settimeout(timeout)
         with self._socket, contextlib.suppress(ConnectionError):
             return _read_all(self._socket)
@@ -67,17 +67,17 @@ class Child:
                 os.kill(self.pid, number)
 
     def _supervise(self, module: str, descriptor: int, started: "Future[subprocess.Popen[bytes]]") -> None:
-        # The child finds modules where the parent does. Its own session keeps Ctrl-C and Ctrl-Z away.
         try:
-            # It starts in the same folder, so relative entries hold, unless that folder is gone.
-            has_folder = os.stat(".").st_nlink > 0
-            path = os.pathsep.join(str(entry) or "." for entry in sys.path if has_folder or os.path.isabs(entry))
+            # The child gets the parent's sys.path. It starts in the same working directory, so relative entries
+            # stay valid, unless that directory has been deleted.
+            cwd_exists = os.stat(".").st_nlink > 0
+            path = os.pathsep.join(str(entry) or "." for entry in sys.path if cwd_exists or os.path.isabs(entry))
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", module, str(os.getpid()), str(descriptor)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[descriptor],
                 env={**os.environ, "PYTHONPATH": path},
-                start_new_session=True,
+                start_new_session=True,  # The terminal's Ctrl-C and Ctrl-Z do not reach the child.
             )
         except Exception as error:
             started.set_exception(error)
@@ -87,15 +87,15 @@ class Child:
 
 
 class Parent:
-    """The child's side. Make it first thing: from then on, the process dies with its parent."""
+    """The child's handle on its parent. Create it first thing: from then on, the process dies with its parent."""
 
     def __init__(self) -> None:
         pid, descriptor = map(int, sys.argv[1:3])
         if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0):
             raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
-        if os.getppid() != pid:
+        if os.getppid() != pid:  # The parent died before the prctl call.
             os._exit(1)
-        _take_group_along()
+        _kill_group_on_exit()
         os.set_inheritable(descriptor, False)
         self._socket = socket.socket(fileno=descriptor)
         self.message = _read_all(self._socket)
@@ -106,10 +106,11 @@ class Parent:
             self._socket.shutdown(socket.SHUT_WR)  # A fork of the parent may hold a copy of this end.
 
 
-def _take_group_along() -> None:
-    """Has the kernel kill this process's group when the process ends, for whatever an engine has started.
+def _kill_group_on_exit() -> None:
+    """Has the kernel kill this process's group when the process ends, so that an engine's subprocesses end too.
 
-    Only this process holds the pipe. Whichever end is closed first signals the other end's owner.
+    Only this process holds the pipe, so its ends close when the process does. With O_ASYNC, closing either end
+    sends a signal (here SIGKILL) to the other end's owner (here the process group).
     """
     ends = list(os.pipe())
     for end in ends:

@@ -13,15 +13,16 @@ class SilenceTimer:
     def __init__(self, period: float) -> None:
         self._longest_tick = 2 * period
         self._last_tick = time.monotonic()
-        self._mark: object = None
+        self._progress: object = None
         self.seconds = 0.0
 
-    def tick(self, mark: object) -> float:
-        """Seconds since `mark`, any sign of the peer's progress, last changed."""
+    def tick(self, progress: object) -> float:
+        """Returns the seconds since `progress` last changed. It is any value that changes while the peer is alive."""
         now = time.monotonic()
-        if mark == self._mark:
+        if progress == self._progress:
             self.seconds += min(now - self._last_tick, self._longest_tick)
         else:
-            self._mark, self.seconds = mark, 0.0
+            self._progress = progress
+            self.seconds = 0.0
         self._last_tick = now
         return self.seconds

@@ -80,7 +80,7 @@ class _Gateway:
         else:
             reason = f"its engine made no progress for stall_timeout ({stall_timeout:g} s)"
         broken.cancel()
-        self.ledger.death = f"the worker cannot finish the request: {reason}"
+        self.ledger.death_reason = f"the worker cannot finish the request: {reason}"
         self.datapath.close()
         lifecycle.loop_calls.call_soon(lambda: loop.detach(self._client))
 
@@ -107,7 +107,7 @@ class InferenceService:
         stall_timeout = lifecycle.loop.loaded.config.stall_timeout
         if lifecycle.ended.done() or lifecycle.health.stalled_seconds >= stall_timeout:
             raise EngineDeadError("the worker is shutting down, or stuck")
-        if self._gateway is None or self._gateway.ledger.death:
+        if self._gateway is None or self._gateway.ledger.death_reason:
             self._gateway = _Gateway(lifecycle, self._key)
         gateway, state = self._gateway, RequestState(request, streaming=True)
         state.from_admin = caller.get().is_admin

@@ -61,7 +61,7 @@ class Responder:
         with self._ledger.lock:
             if state.done or self._arrived() != self._sent:
                 return
-            state.on_news.append(future)
+            state.on_update.append(future)
         await future
 
     def take(self) -> Iterator[pb.GenerateResponse]:
