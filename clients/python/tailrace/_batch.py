@@ -1,11 +1,11 @@
-"""Many rows: a bounded number are in flight, and one row's failure spares the rest."""
+"""Runs many inputs, called rows, with a bounded number in flight. One row's failure does not stop the others."""
 
 import queue
 from collections import OrderedDict
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
@@ -19,7 +19,11 @@ from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 
 class BatchError(RequestError):
-    """Some rows of a list failed. `results` has every row in order, None where `errors` has the cause."""
+    """Some of the inputs in a list failed, and the others finished.
+
+    `errors` maps the index of each failed input to its `RequestError`. `results` has an entry for every input, in
+    order, with None for the failed ones. `code` is that of the first failed input.
+    """
 
     def __init__(self, results: list[RequestOutput | None], errors: dict[int, RequestError]) -> None:
         self.results = results
@@ -33,39 +37,47 @@ Outcome = RequestOutput | RequestError
 _Row = tuple[Any, Options]
 
 
+class _PendingRow(NamedTuple):
+    state: RequestState | RequestError  # An error, if no request could be built from the row.
+    logits_bytes: int  # An upper bound.
+
+
 class _Window:
     """The rows that have been read and not yet handed to the caller."""
 
-    def __init__(self, proxy: Proxy, most_rows: int | None, ordered: bool) -> None:
+    def __init__(self, proxy: Proxy, max_rows: int | None, ordered: bool) -> None:
         limits = proxy.info.limits
         self._proxy = proxy
-        # By default enough to keep the batch full. Always well under the limit that this client's threads share.
-        self._most_rows = max(min(most_rows or 4 * limits.max_batch_size, limits.max_queued_requests // 2), 1)
+        # By default, enough rows to keep the engine's batch full. At most half of max_queued_requests, which
+        # all of this client's threads share.
+        self._max_rows = max(min(max_rows or 4 * limits.max_batch_size, limits.max_queued_requests // 2), 1)
         self._ordered = ordered
-        self._read = self._logits_bytes = 0
-        # With the logits that each may take.
-        self.rows: OrderedDict[int, tuple[RequestState | RequestError, int]] = OrderedDict()
+        self._next_row = 0
+        self._logits_bytes = 0
+        self.rows: OrderedDict[int, _PendingRow] = OrderedDict()
         self._unsent: list[tuple[RequestState, GenerateRequest]] = []
-        self._arrivals: queue.SimpleQueue[int] = queue.SimpleQueue()
-        self._ended: set[int] = set()
+        self._newly_ended: queue.SimpleQueue[int] = queue.SimpleQueue()  # Any thread may add to it.
+        self._ended: set[int] = set()  # Taken from `_newly_ended`, and not yet yielded.
 
     def has_room(self, *, count_logits: bool) -> bool:
         full = count_logits and self._logits_bytes >= self._proxy.info.limits.max_logits_bytes
-        return len(self.rows) < self._most_rows and not full
+        return len(self.rows) < self._max_rows and not full
 
     def add(self, prompt: Any, options: Options) -> None:
-        row, self._read = self._read, self._read + 1
+        row = self._next_row
+        self._next_row += 1
         try:
             request = build_request(prompt, options, streaming=False)
         except RequestError as error:
-            self.rows[row] = error.with_traceback(None), 0
-            self._arrivals.put(row)
+            self.rows[row] = _PendingRow(error.with_traceback(None), 0)
+            self._newly_ended.put(row)
             return
-        state, size = RequestState(request, streaming=False), self._most_logits_bytes(request)
+        state = RequestState(request, streaming=False)
         state.unwatched = True
-        state.on_done.append(partial(self._arrivals.put, row))
-        self.rows[row] = state, size
-        self._logits_bytes += size
+        state.on_done.append(partial(self._newly_ended.put, row))
+        logits_bytes = self._max_logits_bytes(request)
+        self.rows[row] = _PendingRow(state, logits_bytes)
+        self._logits_bytes += logits_bytes
         self._unsent.append((state, request))
 
     def send(self) -> None:
@@ -74,33 +86,44 @@ class _Window:
             self._proxy.submit(unsent)
 
     def take(self, *, wait: bool) -> Iterator[Outcome]:
-        """Those that are due. With `wait`, once one more row has ended."""
-        for _ in range(max(self._arrivals.qsize(), wait)):
-            self._ended.add(self._arrivals.get())
-            while self._ended and (row := next(iter(self.rows if self._ordered else self._ended))) in self._ended:
-                yield self._conclude(row)
+        """Yields the rows that have ended, in input order if that was asked for.
+
+        With `wait`, it first blocks until one more row has ended.
+        """
+        for _ in range(max(self._newly_ended.qsize(), 1 if wait else 0)):
+            self._ended.add(self._newly_ended.get())
+            while self._ended:
+                row = next(iter(self.rows if self._ordered else self._ended))
+                if row not in self._ended:  # The oldest row is still running.
+                    break
+                yield self._pop_outcome(row)
 
     def abort(self) -> None:
-        self._proxy.abort([each for each, _ in self.rows.values() if isinstance(each, RequestState)])
+        self._proxy.abort([state for state, _ in self.rows.values() if isinstance(state, RequestState)])
 
-    def _conclude(self, row: int) -> Outcome:
+    def _pop_outcome(self, row: int) -> Outcome:
         self._ended.remove(row)
-        state, size = self.rows.pop(row)
-        self._logits_bytes -= size
+        state, logits_bytes = self.rows.pop(row)
+        self._logits_bytes -= logits_bytes
         outcome: Outcome
-        try:
-            ledger, abort = self._proxy.ledger, self._proxy.abort
-            outcome = state if isinstance(state, RequestError) else RequestOutput(state, ledger, abort).result()
-        except RequestError as error:
-            outcome = error.with_traceback(None)
+        if isinstance(state, RequestError):
+            outcome = state
+        else:
+            try:
+                outcome = RequestOutput(state, self._proxy.ledger, self._proxy.abort).result()
+            except RequestError as error:
+                outcome = error.with_traceback(None)
         outcome.row = row
         return outcome
 
-    def _most_logits_bytes(self, request: GenerateRequest) -> int:
+    def _max_logits_bytes(self, request: GenerateRequest) -> int:
+        """An upper bound on the size of the request's logits, worked out without a tokenizer."""
         params, info = request.sampling_params, self._proxy.info
-        longest, rows = info.limits.max_seq_len, 0
-        if params.return_context_logits:  # A token takes at least a byte of text.
-            start, length = params.prompt_logits_start, len(request.prompt_token_ids.ids) or request.ByteSize()
+        longest = info.limits.max_seq_len
+        rows = 0
+        if params.return_context_logits:
+            start = params.prompt_logits_start
+            length = len(request.prompt_token_ids.ids) or request.ByteSize()  # A token is at least a byte of text.
             rows += -start if start < 0 else max(min(length, longest) - start, 0)
         if params.return_generation_logits:
             rows += max(params.n, 1) * max(min(params.max_tokens or 32, longest), 0)
@@ -108,24 +131,31 @@ class _Window:
 
 
 def stream_rows(
-    proxy: Proxy, rows: Iterator[_Row], *, ordered: bool = False, most_rows: int | None = None, lazy: bool = False
+    proxy: Proxy, rows: Iterator[_Row], *, ordered: bool = False, max_rows: int | None = None, lazy: bool = False
 ) -> Generator[Outcome, None, None]:
-    """Leaving early, by Ctrl-C too, aborts the rows in flight.
+    """Runs the rows, and yields each one's result or error. Leaving early, even by Ctrl-C, aborts those in flight.
 
-    `lazy` rows may be slow to come and are not all kept, so each is sent as it is read, and its logits count.
+    `lazy` is for `generate_iter`. Its input may be slow, so each row is sent as soon as it is read. Its caller need
+    not keep the results, so the size of their logits also limits how many rows are read ahead.
     """
-    window, exhausted, failure = _Window(proxy, most_rows, ordered), False, None
+    window = _Window(proxy, max_rows, ordered)
+    exhausted = False
+    failure: Exception | None = None
     try:
         while not exhausted or window.rows:
             while not exhausted and window.has_room(count_logits=lazy):
                 try:
                     window.add(*next(rows))
-                except Exception as error:  # The rows before it still finish.
-                    exhausted, failure = True, None if isinstance(error, StopIteration) else error
+                except StopIteration:
+                    exhausted = True
+                except Exception as error:  # Raised below, once the rows before it have finished.
+                    exhausted = True
+                    failure = error
                 if lazy:
                     break
             window.send()
-            yield from window.take(wait=bool(window.rows) and (exhausted or not window.has_room(count_logits=lazy)))
+            can_read_more = not exhausted and window.has_room(count_logits=lazy)
+            yield from window.take(wait=bool(window.rows) and not can_read_more)
     finally:
         window.abort()
     if failure:
@@ -135,10 +165,12 @@ def stream_rows(
 def run_rows(
     proxy: Proxy, count: int, rows: Iterator[_Row], show_progress: bool
 ) -> tuple[list[RequestOutput | None], dict[int, RequestError]]:
+    """Runs all `count` rows. Returns their results, with None for a failed row, and the errors by row."""
     results: list[RequestOutput | None] = [None] * count
     errors: dict[int, RequestError] = {}
 
-    def end_leases() -> None:  # Nobody would see the tickets.
+    def end_leases() -> None:
+        """After an exception the caller never gets the tickets of context-only requests, so free their blocks."""
         proxy.abort([each._state for each in results if each])
 
     with closing(stream_rows(proxy, rows)) as stream, ExitStack() as undo:

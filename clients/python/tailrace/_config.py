@@ -1,6 +1,5 @@
-"""The worker's options, and their message. Ranges are the worker's to check, for every language alike."""
+"""Turns `LLM`'s options into a WorkerConfig. The worker checks their ranges, so every client gets the same checks."""
 
-import functools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +13,15 @@ from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 @dataclass(kw_only=True, slots=True)
 class KvCacheConfig:
-    """The paged KV cache. With `max_tokens=None` its size follows the model and free memory."""
+    """Options of the paged KV cache, for `LLM(kv_cache_config=...)`.
+
+    Attributes:
+        enable_block_reuse: Prefix caching: reuse the blocks of prompts that begin alike.
+        max_tokens: The cache's capacity. With None, it follows the model and free memory.
+        free_gpu_memory_fraction: On CUDA, the largest share of free device memory to take.
+        tokens_per_block: The block size.
+        event_buffer_max_size: How many KV events the worker retains. 0 turns them off.
+    """
 
     enable_block_reuse: bool = True
     max_tokens: int | None = None
@@ -25,7 +32,15 @@ class KvCacheConfig:
 
 @dataclass(kw_only=True, slots=True)
 class LoraConfig:
-    """`lora_dir` has the adapters that any client may pick. In a list, each is named after its path's last part."""
+    """Options for LoRA adapters, for `LLM(lora_config=...)`. None takes the worker's default.
+
+    Attributes:
+        lora_dir: The adapters that any client may pick by name: a dict of names and paths, or a list of paths,
+            each of which is named after its last part.
+        max_lora_rank: The highest rank that an adapter may have.
+        max_loras: The most adapters in use at once. Requests for others wait.
+        max_cpu_loras: The most adapters kept loaded, including those in use.
+    """
 
     lora_dir: Mapping[str, StrPath] | Sequence[StrPath] = ()
     max_lora_rank: int | None = None
@@ -34,11 +49,12 @@ class LoraConfig:
 
 
 def worker_config(options: Mapping[str, Any]) -> WorkerConfig:
-    """The message for those of `LLM`'s arguments that the worker takes."""
+    """Builds the message from `LLM`'s arguments. Arguments that are not fields of WorkerConfig are ignored."""
     values = {name: options.get(name) for name in WorkerConfig.DESCRIPTOR.fields_by_name}
     values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
     for name in ("dtype", "device"):  # These may be torch's own objects.
-        values[name] = values[name] and str(values[name]).removeprefix("torch.")
+        if values[name]:
+            values[name] = str(values[name]).removeprefix("torch.")
     cache = _as_fields("kv_cache_config", values.pop("kv_cache_config"), KvCacheConfig)
     lora = _as_fields("lora_config", values.pop("lora_config"), LoraConfig)
     functions = values.pop("post_processors") or {}
@@ -53,7 +69,9 @@ def worker_config(options: Mapping[str, Any]) -> WorkerConfig:
 def adapters_by_name(lora_dir: Mapping[str, StrPath] | Sequence[StrPath] | None) -> dict[str, str]:
     if isinstance(lora_dir, Mapping):
         return {name: adapter_path(path) for name, path in lora_dir.items()}
-    paths = list(map(adapter_path, [lora_dir] if isinstance(lora_dir, str | os.PathLike) else lora_dir or ()))
+    if isinstance(lora_dir, str | os.PathLike):
+        lora_dir = [lora_dir]
+    paths = [adapter_path(path) for path in lora_dir or ()]
     named = {os.path.basename(path): path for path in paths}
     if len(named) < len(set(paths)):
         raise ValueError("two paths in lora_dir end alike; give it as a dict of names and paths")
@@ -61,13 +79,17 @@ def adapters_by_name(lora_dir: Mapping[str, StrPath] | Sequence[StrPath] | None)
 
 
 def _function_reference(name: str, function: str | Callable[..., Any]) -> str:
-    """The "module:function" by which the worker imports a post-processor. No code is sent to it."""
-    module, path = getattr(function, "__module__", None), getattr(function, "__qualname__", "")
-    reference = function if isinstance(function, str) else f"{module}:{path}"
-    found: Any = functools.reduce(
-        lambda parent, part: getattr(parent, part, None), path.split("."), sys.modules.get(module or "")
-    )
-    if reference.startswith("__main__:") or not (isinstance(function, str) or found == function):
+    """The "module:function" by which the worker imports a custom post-processor. No code is sent to the worker."""
+    if isinstance(function, str):
+        reference, importable = function, True
+    else:
+        module, qualname = getattr(function, "__module__", None), getattr(function, "__qualname__", "")
+        reference = f"{module}:{qualname}"
+        found: Any = sys.modules.get(module or "")
+        for part in qualname.split("."):
+            found = getattr(found, part, None)
+        importable = found == function  # False for a lambda, a closure or a partial.
+    if reference.startswith("__main__:") or not importable:
         raise ValueError(
             f"post_processors[{name!r}] is {reference}, which the worker cannot import: define it with `def` at the "
             "top level of a module other than the script that you run, and pass its settings in PostprocParams.args"
@@ -76,6 +98,8 @@ def _function_reference(name: str, function: str | Callable[..., Any]) -> str:
 
 
 def _as_fields(name: str, value: Any, kind: Any) -> dict[str, Any]:
-    if not isinstance(value := value or {}, kind | Mapping):
+    """The fields of the dataclass `kind`, from an instance of it, a dict or None."""
+    value = value or {}
+    if not isinstance(value, kind | Mapping):
         raise TypeError(f"{name} must be a tailrace.{kind.__name__} or a dict, not {type(value).__name__}")
     return asdict(value if isinstance(value, kind) else kind(**value))

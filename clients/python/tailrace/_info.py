@@ -8,7 +8,11 @@ from tailrace_rpc.v1 import control_pb2
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerInfo:
-    """The worker behind an `LLM`. All but `transport` are as in the `tailrace.v1.WorkerInfo` message."""
+    """Describes the worker behind an `LLM`.
+
+    `transport` is how results reach this client: "zmq" or "grpc". The other fields are those of the
+    `tailrace.v1.WorkerInfo` message, which documents each.
+    """
 
     transport: str
     address: str
@@ -32,7 +36,7 @@ class WorkerInfo:
     post_processors: list[str]
     adapters: list[str]
     versions: dict[str, str]
-    limits: dict[str, Any]  # Whole numbers, but for `stall_timeout`.
+    limits: dict[str, Any]  # All are integers, except `stall_timeout`.
 
 
 def describe_worker(info: control_pb2.WorkerInfo, transport: str, pids: list[int]) -> WorkerInfo:

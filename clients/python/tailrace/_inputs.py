@@ -1,4 +1,4 @@
-"""From what a caller passes as a prompt to a GenerateRequest."""
+"""Builds GenerateRequest messages from the prompts and options that a caller passes."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -18,7 +18,7 @@ from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
 from tailrace_rpc.wire import check_request_size
 
-_NONE_LEFT = object()
+_EXHAUSTED = object()
 T = TypeVar("T")
 Prompt = str | Sequence[int] | Mapping[str, Any]
 Messages = Sequence[Mapping[str, Any]]
@@ -32,17 +32,19 @@ class Conversation:
 
 
 def split_inputs(inputs: Any) -> tuple[list[Any], bool]:
-    """The rows, and whether the caller passed one prompt rather than a list of them."""
+    """Returns the list of prompts, and whether the caller passed one prompt rather than a list of them."""
     if hasattr(inputs, "tolist"):  # An array or a tensor.
         inputs = inputs.tolist()
     if isinstance(inputs, str | bytes | Mapping) or not isinstance(inputs, Iterable):
         return [inputs], True
     rows = list(inputs)
-    return ([rows], True) if rows and isinstance(rows[0], Number) else (rows, False)
+    if rows and isinstance(rows[0], Number):  # One prompt, as token ids.
+        return [rows], True
+    return rows, False
 
 
 class Options(NamedTuple):
-    """What a call takes beside its inputs. With a list of inputs, each may be a list too."""
+    """The per-request arguments of `generate`. Each is one value for all inputs, or has one entry for each input."""
 
     sampling_params: Any = None
     lora_request: Any = None
@@ -56,15 +58,17 @@ class Options(NamedTuple):
                 raise ValueError(f"{name} has {len(value)} entries for {count} inputs")
 
     def with_rows(self, prompts: Iterable[Any]) -> Iterator[tuple[Any, "Options"]]:
-        each = {name: iter(value) for name, value in self._asdict().items() if _is_many(value)}
+        """Pairs each prompt with the options that apply to it."""
+        per_row = {name: iter(value) for name, value in self._asdict().items() if _is_per_row(value)}
         for row, prompt in enumerate(prompts):
-            own = {name: next(values, _NONE_LEFT) for name, values in each.items()}
-            for name in (name for name, value in own.items() if value is _NONE_LEFT):
-                raise ValueError(f"{name} has only {row} entries, and there are more inputs")
-            yield prompt, self._replace(**own) if own else self
+            overrides = {name: next(values, _EXHAUSTED) for name, values in per_row.items()}
+            for name, value in overrides.items():
+                if value is _EXHAUSTED:
+                    raise ValueError(f"{name} has only {row} entries, and there are more inputs")
+            yield prompt, (self._replace(**overrides) if overrides else self)
 
 
-def _is_many(value: Any) -> bool:
+def _is_per_row(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
 
 
@@ -75,30 +79,32 @@ def _checked(value: Any, kind: type[T]) -> T:
 
 
 def build_request(prompt: Any, options: Options, streaming: bool) -> GenerateRequest:
-    request, (params, lora, split, cache_salt, postproc) = GenerateRequest(), options
-    if params is not None:
-        write_sampling_params(params, request.sampling_params)
-    field = "postproc_params"
+    request = GenerateRequest()
+    if options.sampling_params is not None:
+        write_sampling_params(options.sampling_params, request.sampling_params)
+    field = "postproc_params"  # The argument that is being written, for the error message.
     try:
-        if postproc is not None:
-            chosen, name = request.postproc_params, _checked(postproc, PostprocParams).name
-            chosen.name, chosen.args_json, chosen.streaming = name, json.dumps(postproc.args), streaming
+        if options.postproc_params is not None:
+            postproc = _checked(options.postproc_params, PostprocParams)
+            request.postproc_params.args_json = json.dumps(postproc.args)
+            request.postproc_params.name = postproc.name
+            request.postproc_params.streaming = streaming
         field = "lora_request"
-        if lora is not None:
-            adapter, name = request.lora_request, _checked(lora, LoRARequest).lora_name
-            adapter.lora_name, adapter.lora_int_id, adapter.lora_path = (
-                name,
-                lora.lora_int_id,
-                adapter_path(lora.lora_path),
-            )
+        if options.lora_request is not None:
+            lora = _checked(options.lora_request, LoRARequest)
+            path = adapter_path(lora.lora_path)
+            request.lora_request.lora_name = lora.lora_name
+            request.lora_request.lora_int_id = lora.lora_int_id
+            request.lora_request.lora_path = path
         field = "disaggregated_params"
-        if split is not None:
-            write_disaggregated_params(_checked(split, DisaggregatedParams), request.disaggregated_params)
+        if options.disaggregated_params is not None:
+            disaggregated = _checked(options.disaggregated_params, DisaggregatedParams)
+            write_disaggregated_params(disaggregated, request.disaggregated_params)
         field = "cache_salt"
-        if cache_salt is not None:
-            if not cache_salt:
+        if options.cache_salt is not None:
+            if not options.cache_salt:
                 raise ValueError("it is empty, and would keep nothing apart")
-            request.cache_salt = cache_salt
+            request.cache_salt = options.cache_salt
         field, value = _classify(prompt)
         if field == "prompt":
             request.prompt = value
@@ -114,6 +120,7 @@ def build_request(prompt: Any, options: Options, streaming: bool) -> GenerateReq
 
 
 def _classify(prompt: Any) -> tuple[str, Any]:
+    """Returns the prompt's kind ("prompt", "messages" or "prompt_token_ids") and its value."""
     if isinstance(prompt, str):
         return "prompt", prompt
     if isinstance(prompt, Conversation):

@@ -1,4 +1,4 @@
-"""`LLM`, the SDK's front door."""
+"""`LLM`, the SDK's entry point."""
 
 import contextlib
 import tempfile
@@ -9,7 +9,7 @@ from typing import Any, Literal, Self, cast, overload
 
 from tailrace._batch import BatchError, run_rows, stream_rows
 from tailrace._config import KvCacheConfig, LoraConfig, worker_config
-from tailrace._connection.launch import launch, reach
+from tailrace._connection.launch import connect_channel, launch
 from tailrace._connection.proxy import Proxy
 from tailrace._info import WorkerInfo, describe_worker
 from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs
@@ -21,18 +21,27 @@ from tailrace_rpc.datapath.ledger import RequestState
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.telemetry_pb2 import Cursor
 
+# One value for all inputs, or a sequence with one for each input.
 EachParams = SamplingParams | Sequence[SamplingParams | None] | None
 EachPostproc = PostprocParams | Sequence[PostprocParams | None] | None
 EachLora = LoRARequest | Sequence[LoRARequest | None] | None
-EachSplit = DisaggregatedParams | Sequence[DisaggregatedParams | None] | None
+EachDisaggregated = DisaggregatedParams | Sequence[DisaggregatedParams | None] | None
 EachSalt = str | Sequence[str | None] | None
 
 
 class LLM(LogReader):
-    """A model in a worker process. Safe from many threads and event loops.
+    """Runs a model in a worker process. Many threads and event loops may share one `LLM`.
 
-    Options left as None take the defaults of `tailrace.v1.WorkerConfig`. The worker ends with
-    `shutdown()`, or with this process, however that ends.
+        with LLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
+            print(llm.generate("Hello,", SamplingParams(max_tokens=16)).outputs[0].text)
+
+    `model` is a Hugging Face name or a folder. The constructor starts the worker, and returns once the model has
+    loaded, or raises `LoadError`. To use a worker that is running already, call `LLM.connect`.
+
+    The `tailrace.v1.WorkerConfig` message documents the options, and the default that None stands for. `key_file`
+    names a key with which other programs can reach this worker; without it, the key is fresh and private.
+
+    The worker ends at `shutdown()`, at the end of a `with` block, or when this process ends for any reason.
     """
 
     def __init__(
@@ -78,18 +87,18 @@ class LLM(LogReader):
         transfer_tls_ca: StrPath | None = None,
         lease_timeout: float | None = None,
     ) -> None:
-        given = dict(locals())
+        arguments = dict(locals())  # This must come first, while the arguments are the only locals.
         if backend != "pytorch":
             raise ValueError(f"backend={backend!r} is not supported; it can only be 'pytorch'")
         key = Key.generate() if key_file is None else load_key(key_file)
         with contextlib.ExitStack() as stack:
-            if hasattr(tokenizer, "save_pretrained"):  # An object cannot travel, but its files can.
-                given["tokenizer"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="tailrace-"))
-                tokenizer.save_pretrained(given["tokenizer"])
-                self.__dict__["tokenizer"] = tokenizer
-            child, channel = launch(worker_config(given), key)
+            if hasattr(tokenizer, "save_pretrained"):  # A tokenizer object reaches the worker as files.
+                arguments["tokenizer"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="tailrace-"))
+                tokenizer.save_pretrained(arguments["tokenizer"])
+                self.__dict__["tokenizer"] = tokenizer  # Fills the cached property.
+            child, channel = launch(worker_config(arguments), key)
         proxy = Proxy(channel, child, "zmq")
-        self._adopt(proxy, Cursor(instance_id=proxy.info.instance_id), trust_remote_code)
+        self._init_from_proxy(proxy, Cursor(instance_id=proxy.info.instance_id), trust_remote_code)
 
     @classmethod
     def connect(
@@ -103,31 +112,37 @@ class LLM(LogReader):
     ) -> Self:
         """Attaches to a running worker, such as `tailrace serve`. `shutdown()` then only detaches.
 
-        Results come by zmq and shared memory on the worker's host, and by gRPC elsewhere; `info.transport`
-        says which. `tls` is True for the system's authorities, or a file of certificates to trust. The
-        worker has `wait` seconds to come up and load its model.
+        Args:
+            address: The worker's HOST:PORT.
+            key_file: A key with the generate scope. By default $TAILRACE_KEY_FILE, or else the user's own key.
+            transport: How results come. "auto" is zmq and shared memory on the worker's host, and gRPC elsewhere.
+                `info.transport` says which was chosen.
+            tls: True to trust the system's certificate authorities, or a file of certificates to trust.
+            wait: How many seconds the worker has to come up and load its model.
         """
         if transport not in ("auto", "zmq", "grpc"):
             raise ValueError(f"transport must be auto, zmq or grpc, not {transport!r}")
         key = load_key(key_file)
-        key.derive(["generate"])
+        key.derive(["generate"])  # Raises KeyFileError if the key lacks that scope.
         llm = cls.__new__(cls)
-        llm._adopt(Proxy(reach(address, key, tls, wait), None, transport), Cursor(), trust_remote_code=False)
+        proxy = Proxy(connect_channel(address, key, tls, wait), None, transport)
+        llm._init_from_proxy(proxy, Cursor(), trust_remote_code=False)
         return llm
 
-    def _adopt(self, proxy: Proxy, start: Cursor, trust_remote_code: bool) -> None:
+    def _init_from_proxy(self, proxy: Proxy, start: Cursor, trust_remote_code: bool) -> None:
         self._proxy = proxy
         self._trust_remote_code = trust_remote_code
-        LogReader.__init__(self, proxy.channel, start, proxy.ledger.check_alive, proxy.explain)
-        weakref.finalize(self, setattr, proxy, "unreferenced", True).atexit = False
+        LogReader.__init__(self, proxy.channel, start, proxy.ledger.check_alive, proxy.raise_call_error)
+        weakref.finalize(self, setattr, proxy, "llm_was_collected", True).atexit = False
 
     @property
     def info(self) -> WorkerInfo:
+        """The worker's address, process ids, model, device and limits."""
         return describe_worker(self._proxy.info, self._proxy.transport.name, self._proxy.pids)
 
     @cached_property
     def tokenizer(self) -> Any:
-        """The worker's transformers tokenizer, loaded here on first use. None if it has none."""
+        """The worker's transformers tokenizer, loaded into this process on first use. None if the worker has none."""
         info = self._proxy.info
         if not info.tokenizer:
             return None
@@ -145,7 +160,7 @@ class LLM(LogReader):
         sampling_params: EachParams = None,
         use_tqdm: bool = True,
         lora_request: EachLora = None,
-        disaggregated_params: EachSplit = None,
+        disaggregated_params: EachDisaggregated = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> RequestOutput: ...
@@ -157,7 +172,7 @@ class LLM(LogReader):
         sampling_params: EachParams = None,
         use_tqdm: bool = True,
         lora_request: EachLora = None,
-        disaggregated_params: EachSplit = None,
+        disaggregated_params: EachDisaggregated = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> list[RequestOutput]: ...
@@ -168,13 +183,18 @@ class LLM(LogReader):
         sampling_params: EachParams = None,
         use_tqdm: bool = True,
         lora_request: EachLora = None,
-        disaggregated_params: EachSplit = None,
+        disaggregated_params: EachDisaggregated = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> RequestOutput | list[RequestOutput]:
-        """Runs one prompt, or a list of them, to the end. Only a list shows a progress bar.
+        """Runs one prompt, or a list of them, and waits. Returns a `RequestOutput`, or a list of them in order.
 
-        If rows of a list fail, the others finish, and `BatchError` carries their results.
+        A prompt is a string, a list of token ids, `{"prompt": ...}` or `{"prompt_token_ids": ...}`. With a list of
+        prompts, `use_tqdm` shows a progress bar, and each other argument may be a list with an entry for each
+        prompt. Only requests with the same `cache_salt` share cached KV blocks. Ctrl-C aborts the requests.
+
+        A single prompt that fails raises `RequestError`. If some prompts of a list fail, the others still finish,
+        and `BatchError` carries their results.
         """
         options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
         rows, single = split_inputs(inputs)
@@ -192,10 +212,11 @@ class LLM(LogReader):
         cache_salt: str | Iterable[str | None] | None = None,
         postproc_params: PostprocParams | Iterable[PostprocParams | None] | None = None,
     ) -> Generator[RequestOutput | RequestError, None, None]:
-        """Yields each input's result or error, in order or as they finish. Both have the input's number as `row`.
+        """Runs an iterable of prompts, of any length, and yields a `RequestOutput` or a `RequestError` for each.
 
-        The inputs may be endless: at most `max_in_flight` are read ahead, by default twice `max_batch_size`, and
-        fewer where their logits could pass `max_logits_bytes`. Closing the generator aborts those in flight.
+        They come in input order, or with `ordered=False` as they finish. Both kinds have the input's index as `row`.
+        At most `max_in_flight` inputs are read ahead: by default twice `max_batch_size`, and fewer if their logits
+        could exceed `max_logits_bytes`. Closing the generator aborts the requests in flight.
         """
         if isinstance(inputs, str | bytes | Mapping):
             raise TypeError("generate_iter takes an iterable of prompts, not one prompt")
@@ -205,10 +226,12 @@ class LLM(LogReader):
         options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
         if isinstance(inputs, Sequence):
             options.check_rows(len(inputs))
-        rows, most = options.with_rows(iter(inputs)), max_in_flight or 2 * self._proxy.info.limits.max_batch_size
+        rows = options.with_rows(iter(inputs))
+        max_rows = max_in_flight or 2 * self._proxy.info.limits.max_batch_size
 
-        def outcomes(llm: LLM) -> Generator[RequestOutput | RequestError, None, None]:  # It keeps the LLM alive.
-            yield from stream_rows(llm._proxy, rows, ordered=ordered, most_rows=most, lazy=True)
+        # An inner generator lets the checks above run at the call. Its argument keeps the LLM alive while it runs.
+        def outcomes(llm: LLM) -> Generator[RequestOutput | RequestError, None, None]:
+            yield from stream_rows(llm._proxy, rows, ordered=ordered, max_rows=max_rows, lazy=True)
 
         return outcomes(self)
 
@@ -222,7 +245,11 @@ class LLM(LogReader):
         streaming: bool = False,
         postproc_params: PostprocParams | None = None,
     ) -> RequestOutput:
-        """Submits one prompt and returns at once. With `streaming`, iterating yields every step."""
+        """Submits one prompt, and returns its unfinished `RequestOutput` at once. No event loop is needed.
+
+        Wait for it with `result()` or `await`. With `streaming=True`, iterate over it with `for` or `async for` to
+        get tokens as they come.
+        """
         options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
         return self._submit(inputs, options, streaming)
 
@@ -236,7 +263,7 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         lora_request: EachLora = None,
-        disaggregated_params: EachSplit = None,
+        disaggregated_params: EachDisaggregated = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> RequestOutput: ...
@@ -251,7 +278,7 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         lora_request: EachLora = None,
-        disaggregated_params: EachSplit = None,
+        disaggregated_params: EachDisaggregated = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> list[RequestOutput]: ...
@@ -265,11 +292,15 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         lora_request: EachLora = None,
-        disaggregated_params: EachSplit = None,
+        disaggregated_params: EachDisaggregated = None,
         cache_salt: EachSalt = None,
         postproc_params: EachPostproc = None,
     ) -> RequestOutput | list[RequestOutput]:
-        """`generate` for one conversation, or a list of them, through the model's chat template."""
+        """Like `generate`, for one conversation or a list of them, formatted by the model's chat template.
+
+        A conversation is a list of messages such as `{"role": "user", "content": "Hi"}`. `add_generation_prompt`
+        and `chat_template_kwargs` go to the template.
+        """
         single = not (isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple))
         conversations = [messages] if single else messages
         options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
@@ -289,7 +320,7 @@ class LLM(LogReader):
         streaming: bool = False,
         postproc_params: PostprocParams | None = None,
     ) -> RequestOutput:
-        """`generate_async` for one conversation."""
+        """Like `generate_async`, for one conversation. See `chat`."""
         options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
         return self._submit(Conversation(messages, add_generation_prompt, chat_template_kwargs), options, streaming)
 

@@ -1,4 +1,4 @@
-"""A request's options, and their messages. Ranges are the worker's to check, for every language alike."""
+"""A request's options, and their messages. The worker checks their ranges, so every client gets the same checks."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -20,7 +20,33 @@ class SamplingParams:
     """How to choose tokens, when to stop, and what to return. It is copied when a request is submitted.
 
     Sampling is greedy when `temperature`, `top_k` and `top_p` are all None, or `temperature` is 0.
-    `max_tokens=None` goes on to the end of the context.
+
+    Attributes:
+        max_tokens: The most tokens to generate for each output. None goes on to the end of the context.
+        n: How many outputs to generate.
+        temperature, top_k, top_p, min_p: Applied in this order.
+        seed: Makes the request's sampling repeatable, whatever else is in the batch.
+        min_tokens: No end token or stop string ends an output before it has this many tokens.
+        repetition_penalty: Above 1, discourages tokens that are in the prompt or the output.
+        presence_penalty, frequency_penalty: Subtracted from the logit of a token that is in the output: once, or
+            once for each occurrence.
+        stop, stop_token_ids: Strings and tokens that end an output, besides the model's end tokens.
+        bad_token_ids: Tokens that are never chosen.
+        end_id: Replaces the model's end tokens.
+        pad_id: Only checked against the vocabulary, since batches are never padded.
+        logprobs: Return the logprob of each generated token, and of this many of the likeliest tokens.
+        prompt_logprobs: The same, for each position of the prompt.
+        truncate_prompt_tokens: Keep only this many tokens from the end of the prompt.
+        prompt_logits_start: The first prompt position with context logits and prompt logprobs. A negative value
+            counts from the end. Earlier positions may come from the prefix cache.
+        logits_dtype: The type of returned logits: float32 (the default), float16 or bfloat16.
+        ignore_eos: Go on past the model's end tokens.
+        include_stop_str_in_output: Keep the text of the stop string or token that ended the output.
+        return_context_logits: Return the prompt's logits, as `RequestOutput.context_logits`.
+        return_generation_logits: Return each generated token's logits, as `CompletionOutput.generation_logits`.
+        detokenize: Return text as well as token ids.
+        add_special_tokens: Let the tokenizer add its special tokens to a text prompt.
+        skip_special_tokens: Leave special tokens out of the text.
     """
 
     max_tokens: int | None = 32
@@ -58,13 +84,16 @@ class SamplingParams:
     guided_decoding: None = None
 
     def __post_init__(self) -> None:
-        if refusal := _refusal(self):
-            raise ValueError(refusal)
+        if problem := _unsupported_option(self):
+            raise ValueError(problem)
 
 
 @dataclass(frozen=True)
 class PostprocParams:
-    """Picks one of the `LLM`'s `post_processors` by name. `args` is anything that JSON can hold."""
+    """Picks a custom post-processor for a request, by its name in `LLM(post_processors=...)`.
+
+    `args` is passed to the function, and can be anything that JSON can hold.
+    """
 
     name: str
     args: Any = None
@@ -72,9 +101,11 @@ class PostprocParams:
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """Picks an adapter: by name among the worker's `lora_dir`, or with the admin scope by folder or Hugging Face name.
+    """Picks a LoRA adapter for a request.
 
-    The worker tells adapters apart by their files, so `lora_int_id` is for the caller's own use.
+    `lora_name` alone picks one of the adapters in the worker's `LoraConfig.lora_dir`. `lora_path`, a folder or a
+    Hugging Face name, picks any adapter, and needs a key with the admin scope. The worker tells adapters apart by
+    their files, so `lora_int_id` is only for the caller's own use.
     """
 
     lora_name: str
@@ -83,16 +114,18 @@ class LoRARequest:
 
 
 def adapter_path(path: StrPath | None) -> str:
-    """The worker's current folder need not be the caller's."""
+    """Makes a local folder's path absolute, since the worker may have another working directory."""
     path = os.path.expanduser(path or "")
     return os.path.abspath(path) if os.path.isdir(path) else path
 
 
 @dataclass(slots=True)
 class DisaggregatedParams:
-    """Runs one half of a request: "context_only" on one `LLM`, then "generation_only" on another with the same key.
+    """Runs a request's prefill on one `LLM`, and its decoding on another that has the same key.
 
-    Take the second half's from `outputs[0].disaggregated_params` of the first. `opaque_state` is its ticket.
+    Send the prompt to the context worker with `request_type="context_only"`. Take `outputs[0].disaggregated_params`
+    from the result, set its `request_type` to "generation_only", and send it with the same prompt to the generation
+    worker. `opaque_state` is the ticket with which that worker pulls the prompt's KV blocks.
     """
 
     request_type: str
@@ -116,7 +149,7 @@ def write_disaggregated_params(params: DisaggregatedParams, message: inference_p
 _DEFAULTS = {name: SamplingParams.__dataclass_fields__[name].default for name in RULES}
 
 
-def _refusal(params: SamplingParams) -> str | None:
+def _unsupported_option(params: SamplingParams) -> str | None:
     if params.use_beam_search or params.length_penalty is not None:
         return "beam search (use_beam_search, length_penalty) is not supported"
     for name in ("logits_processor", "guided_decoding"):
@@ -128,9 +161,13 @@ def _refusal(params: SamplingParams) -> str | None:
 def write_sampling_params(params: SamplingParams, message: inference_pb2.SamplingParams) -> None:
     if not isinstance(params, SamplingParams):
         raise RequestError(f"sampling_params must be a tailrace.SamplingParams, not {type(params).__name__}")
-    if refusal := _refusal(params):
-        raise RequestError(refusal)
-    values = {name: value for name, default in _DEFAULTS.items() if (value := getattr(params, name)) is not default}
+    if problem := _unsupported_option(params):
+        raise RequestError(problem)
+    values: dict[str, Any] = {}
+    for name, default in _DEFAULTS.items():
+        value = getattr(params, name)
+        if value is not default:
+            values[name] = value
     if isinstance(params.stop, str):
         values["stop"] = [params.stop]
     if params.logits_dtype is not None:  # It may be torch's own object.
@@ -140,7 +177,7 @@ def write_sampling_params(params: SamplingParams, message: inference_pb2.Samplin
     for name in ("logprobs", "prompt_logprobs"):  # Older scripts pass True and False.
         if isinstance(values.get(name), bool):
             values[name] = 0 if values[name] else None
-    if isinstance(params.seed, int) and -(2**63) <= params.seed < 0:
+    if isinstance(params.seed, int) and -(2**63) <= params.seed < 0:  # The field is unsigned.
         values["seed"] = params.seed + 2**64
     try:
         write_fields(message, values)

@@ -1,6 +1,7 @@
 """A model for lm-evaluation-harness, which `pip install 'tailrace[lm-eval]'` brings along.
 
-Importing this registers it as `tailrace`. `python -m tailrace.lm_eval` is the harness's command with that done.
+Importing this module registers the model as `tailrace`. `python -m tailrace.lm_eval` runs the harness's command
+line with the model registered.
 """
 
 from collections import defaultdict
@@ -29,7 +30,10 @@ _Score = tuple[float, bool]  # The log-likelihood, and whether greedy decoding g
 
 
 class TailraceLM(TemplateLM):  # type: ignore[misc]
-    """`pretrained` is a model's name, for which `options` go to `LLM`, or an `LLM`. `peft` is an adapter's path.
+    """The harness's model interface, on an `LLM`.
+
+    `pretrained` is a running `LLM`, or a model's name, in which case `options` go to the `LLM` constructor. `peft` is
+    the path of a LoRA adapter.
 
     The worker batches by itself, so the harness's `batch_size` has no effect.
     """
@@ -48,7 +52,8 @@ class TailraceLM(TemplateLM):  # type: ignore[misc]
     ) -> None:
         super().__init__()
         options = {name: value for name, value in options.items() if value is not None}
-        if options.get("device") == "cuda:0":  # The harness's default. Its `hf` back end takes the CPU if it must.
+        # "cuda:0" is the harness's default. Like its `hf` back end, fall back to the CPU if there is no GPU.
+        if options.get("device") == "cuda:0":
             options["device"] = "auto"
         if isinstance(pretrained, LLM) and options:
             raise ValueError(f"{', '.join(options)} cannot change an LLM that is running")
@@ -76,8 +81,8 @@ class TailraceLM(TemplateLM):  # type: ignore[misc]
 
     def tok_encode(self, string: str, add_special_tokens: bool | None = None, **_: Any) -> list[int]:
         if add_special_tokens is None:
-            begun = string.startswith(self.tokenizer.decode(self.prefix_token_id))
-            add_special_tokens = not begun and self._add_bos_token is not False
+            has_prefix_token = string.startswith(self.tokenizer.decode(self.prefix_token_id))
+            add_special_tokens = not has_prefix_token and self._add_bos_token is not False
         return list(self.tokenizer.encode(string, add_special_tokens=add_special_tokens))
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
@@ -85,22 +90,24 @@ class TailraceLM(TemplateLM):  # type: ignore[misc]
         return str(self.tokenizer.apply_chat_template(chat_history, tokenize=False, **ending))
 
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
-        owners, windows = [], []
+        request_of_window, windows = [], []
         for number, request in enumerate(requests):
             tokens = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(tokens, self.prefix_token_id, self.max_length, 1):
-                owners.append(number)
+                request_of_window.append(number)
                 context, continuation = make_disjoint_window(window)
                 windows.append((None, context, continuation))
         totals = [0.0] * len(requests)
-        for number, (likelihood, _) in zip(owners, self._loglikelihood_tokens(windows, disable_tqdm), strict=True):
+        for number, (likelihood, _) in zip(
+            request_of_window, self._loglikelihood_tokens(windows, disable_tqdm), strict=True
+        ):
             totals[number] += likelihood
         for request, total in zip(requests, totals, strict=True):
             self.cache_hook.add_partial("loglikelihood_rolling", request.args, total)
         return totals
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
-        params = [self._sampling(request.args[1]) for request in requests]
+        params = [self._sampling_params(request.args[1]) for request in requests]
         prompts = (self.tok_encode(request.args[0]) for request in requests)
         texts = [""] * len(requests)
         for row, result in self._run(prompts, params, disable_tqdm):
@@ -111,15 +118,20 @@ class TailraceLM(TemplateLM):  # type: ignore[misc]
     def _loglikelihood_tokens(
         self, requests: list[tuple[Any, list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[_Score]:
-        """A continuation's last token is scored from logits, so choices that differ only there share a request."""
-        members: defaultdict[tuple[tuple[int, ...], int], list[int]] = defaultdict(list)
+        """Scores each continuation from prompt logprobs, except for its last token, which is scored from logits.
+
+        The last token is thus not in the prompt, so choices that differ only in that token share one request.
+        """
+        # For each prompt and continuation length, the indices of the harness's requests that it answers.
+        groups: defaultdict[tuple[tuple[int, ...], int], list[int]] = defaultdict(list)
         for number, (_, context, continuation) in enumerate(requests):
             if not 0 < len(continuation) <= self.max_length:
                 raise ValueError(
                     f"a continuation must have from 1 to {self.max_length} tokens, not {len(continuation)}"
                 )
-            members[tuple((context + continuation)[-self.max_length - 1 : -1]), len(continuation)].append(number)
-        keys = sorted(members)  # Those that share a prefix run while it is cached.
+            prompt = tuple((context + continuation)[-self.max_length - 1 : -1])
+            groups[prompt, len(continuation)].append(number)
+        keys = sorted(groups)  # Prompts that share a prefix then run together, while the prefix is cached.
         shared: dict[str, Any] = {"max_tokens": 1, "detokenize": False, "return_generation_logits": True}
         params = [SamplingParams(prompt_logprobs=0, prompt_logits_start=-count, **shared) for _, count in keys]
         scores = [(0.0, True)] * len(requests)
@@ -127,41 +139,48 @@ class TailraceLM(TemplateLM):  # type: ignore[misc]
             scored, logits = result.outputs[0].prompt_logprob_tensors, result.outputs[0].generation_logits
             assert scored and logits is not None
             # In numpy, since torch's threads here would spin against the worker's.
-            logprobs, ranks, last = scored.logprobs.numpy(), scored.ranks.numpy(), logits.numpy()[0]
-            for number in members[keys[row]]:
-                behind = float(last[requests[number][2][-1]] - last.max())  # The last row scores the likeliest token.
-                scores[number] = float(logprobs.sum(dtype=np.float64)) + behind, bool((ranks == 1).all() and not behind)
-                if requests[number][0] is not None:
-                    self.cache_hook.add_partial("loglikelihood", requests[number][0], scores[number])
+            logprobs, ranks, last_logits = scored.logprobs.numpy(), scored.ranks.numpy(), logits.numpy()[0]
+            for number in groups[keys[row]]:
+                cache_key, _, continuation = requests[number]
+                # The last logprob is that of the greedy token. The gap in logits turns it into that of our token.
+                gap = float(last_logits[continuation[-1]] - last_logits.max())
+                is_greedy = bool((ranks == 1).all() and not gap)
+                scores[number] = float(logprobs.sum(dtype=np.float64)) + gap, is_greedy
+                if cache_key is not None:
+                    self.cache_hook.add_partial("loglikelihood", cache_key, scores[number])
         return scores
 
-    def _sampling(self, given: dict[str, Any]) -> SamplingParams:
+    def _sampling_params(self, given: dict[str, Any]) -> SamplingParams:
         options = dict(normalize_gen_kwargs(given, self.max_gen_toks))
         count, until = options.pop("max_gen_toks"), options.pop("until", None)
         if count >= self.max_length:
             raise ValueError(f"max_gen_toks is {count}, which leaves no room in max_length ({self.max_length})")
-        samples, stop = (
-            options.pop("do_sample"),
-            list(filter(None, handle_stop_sequences(until, self.tokenizer.eos_token))),
-        )
-        options["temperature"] = (options.get("temperature") or self._defaults.temperature or 1.0) if samples else 0
-        for name in ("repetition_penalty", "top_k", "top_p") if samples else ("repetition_penalty",):
-            options.setdefault(name, getattr(self._defaults, name))
+        do_sample = options.pop("do_sample")
+        stop = [text for text in handle_stop_sequences(until, self.tokenizer.eos_token) if text]
+        defaults = self._generation_config
+        options.setdefault("repetition_penalty", defaults.repetition_penalty)
+        if do_sample:
+            options["temperature"] = options.get("temperature") or defaults.temperature or 1.0
+            options.setdefault("top_k", defaults.top_k)
+            options.setdefault("top_p", defaults.top_p)
+        else:
+            options["temperature"] = 0
         if "min_new_tokens" in options:
             options["min_tokens"] = options.pop("min_new_tokens")
-        for name in (name for name in ("num_beams", "num_return_sequences") if options.get(name) == 1):
-            del options[name]
+        for name in ("num_beams", "num_return_sequences"):
+            if options.get(name) == 1:
+                del options[name]
         if unknown := sorted(options.keys() - SamplingParams.__dataclass_fields__.keys()):
             raise ValueError(f"the generation argument {unknown[0]}={options[unknown[0]]!r} is not supported")
-        # Special tokens leave no text for a stop string to match.
+        # Special tokens leave no text for a stop string to match, so stop on their ids.
         added = self.tokenizer.added_tokens_decoder
         special = [number for number, token in added.items() if token.special and token.content in stop]
         options.update(stop=stop, stop_token_ids=[self.eot_token_id, *special])
         return SamplingParams(max_tokens=count, truncate_prompt_tokens=self.max_length - count, **options)
 
     @cached_property
-    def _defaults(self) -> Any:
-        """The model's own settings, which the `hf` back end applies too."""
+    def _generation_config(self) -> Any:
+        """The model's default generation settings, which the `hf` back end applies too."""
         try:
             return GenerationConfig.from_pretrained(self.llm.info.model, revision=self.llm.info.revision or None)
         except OSError:

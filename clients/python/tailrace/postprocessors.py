@@ -1,4 +1,4 @@
-"""Post-processors that are ready to use, and examples for your own."""
+"""Custom post-processors that are ready to use, and that serve as examples for your own."""
 
 import json
 import time

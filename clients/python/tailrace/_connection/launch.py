@@ -1,4 +1,4 @@
-"""Getting to a worker that is ready: starting one, loading its model, or waiting for another's."""
+"""Gets a channel to a ready worker, by starting one and loading its model, or by waiting for a running one."""
 
 import contextlib
 import logging
@@ -30,11 +30,11 @@ logger = logging.getLogger("tailrace.client")
 
 # Importing torch from a cold disk can keep a healthy worker from saying anything for a long time.
 _SILENT_LOAD_SECONDS = 60.0
-_SLOW_SECONDS = 10.0  # In a log file, only a load this slow shows progress, and this often.
+_SLOW_SECONDS = 10.0  # When stderr is not a terminal, print a progress line only this often.
 
 
 def launch(config: WorkerConfig, key: Key) -> tuple[Child, Channel]:
-    """A worker with its model loaded. On any error, Ctrl-C included, no process is left."""
+    """Starts a worker and loads its model. On any error, Ctrl-C included, no process is left."""
     key.check_for_worker()
     check_descriptors("this process")
     with contextlib.ExitStack() as undo:
@@ -56,7 +56,7 @@ def launch(config: WorkerConfig, key: Key) -> tuple[Child, Channel]:
     return child, channel
 
 
-def reach(address: str, key: Key, tls: bool | StrPath, wait: float) -> Channel:
+def connect_channel(address: str, key: Key, tls: bool | StrPath, wait: float) -> Channel:
     """A channel to a worker, which has `wait` seconds to appear and to become ready."""
     check_descriptors("this process")
     deadline = time.monotonic() + wait
@@ -65,7 +65,7 @@ def reach(address: str, key: Key, tls: bool | StrPath, wait: float) -> Channel:
         undo.callback(channel.close)
         info = channel.hello(wait, wait=True) if wait > 0 else channel.hello()
         while info.state in (WORKER_STATE_EMPTY, WORKER_STATE_LOADING) and time.monotonic() < deadline:
-            time.sleep(0.1)  # Only an admin may follow a load, so others have to ask.
+            time.sleep(0.1)  # Streaming a load's progress needs the admin scope, so poll instead.
             info = channel.hello()
         undo.pop_all()
     return channel
@@ -74,9 +74,9 @@ def reach(address: str, key: Key, tls: bool | StrPath, wait: float) -> Channel:
 def init_worker(channel: Channel, config: WorkerConfig) -> None:
     """Loads a model, showing progress on standard error."""
     at_terminal = bool(sys.stderr and sys.stderr.isatty())
-    shown = time.monotonic()
+    last_printed = time.monotonic()
     with tqdm(bar_format="{desc} [{elapsed}]", disable=not at_terminal, leave=False, delay=1, miniters=0) as bar:
-        for response in _responses(channel, config):
+        for response in _init_responses(channel, config):
             if response.HasField("failure"):
                 raise LoadError(response.failure.message, response.failure.traceback)
             if response.HasField("ready"):
@@ -85,12 +85,13 @@ def init_worker(channel: Channel, config: WorkerConfig) -> None:
             logger.debug("%s", line)
             bar.set_description_str(line, refresh=False)
             bar.update(0)
-            if not at_terminal and time.monotonic() - shown > _SLOW_SECONDS:
-                shown = time.monotonic()
+            if not at_terminal and time.monotonic() - last_printed > _SLOW_SECONDS:
+                last_printed = time.monotonic()
                 print(f"{line} [{response.progress.elapsed_seconds:.0f} s]", file=sys.stderr)
 
 
-def _responses(channel: Channel, config: WorkerConfig) -> Iterator[InitWorkerResponse]:
+def _init_responses(channel: Channel, config: WorkerConfig) -> Iterator[InitWorkerResponse]:
+    """Yields InitWorker's responses. A thread reads them, so that a silent worker can raise TimeoutError here."""
     stream = channel.stream(methods.INIT_WORKER, InitWorkerRequest(config=config))
     arrivals: queue.SimpleQueue[InitWorkerResponse | RequestError] = queue.SimpleQueue()
 
@@ -103,15 +104,15 @@ def _responses(channel: Channel, config: WorkerConfig) -> Iterator[InitWorkerRes
             arrivals.put(error)
 
     threading.Thread(target=read, name="tailrace-load", daemon=True).start()
-    silence, count = SilenceTimer(1), 0
+    silence, received = SilenceTimer(1), 0
     limit = config.stall_timeout or _SILENT_LOAD_SECONDS
     try:
-        while silence.tick(count) < max(limit, _SILENT_LOAD_SECONDS / 4):
+        while silence.tick(received) < max(limit, _SILENT_LOAD_SECONDS / 4):
             with contextlib.suppress(queue.Empty):
                 arrival = arrivals.get(timeout=1)
                 if isinstance(arrival, RequestError):
                     raise arrival
-                count += 1
+                received += 1
                 yield arrival
         raise TimeoutError(f"it was silent for {silence.seconds:.0f} s")
     finally:

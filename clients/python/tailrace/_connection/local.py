@@ -22,7 +22,7 @@ logger = logging.getLogger("tailrace.client")
 
 
 class LocalTransport:
-    """Made in two steps, around the Attach call: send `offer`, then `open` with the worker's answer."""
+    """Set up in two steps: send `offer` in the Attach call, then call `open` with the worker's answer."""
 
     name = "zmq"
 
@@ -38,7 +38,7 @@ class LocalTransport:
         )
 
     def open(self, attached: Attached) -> bool:
-        """False where the worker is on another host."""
+        """Maps the arena and connects the pipes. Returns False if the worker is on another host."""
         keys = AttachmentKeys.derive(self._channel.key, attached.attachment_id, self.offer.nonce)
         if (descriptor := take_descriptor(attached.arena_address, keys.arena)) is None:
             return False
@@ -59,7 +59,7 @@ class LocalTransport:
         call.add_done_callback(partial(self._abort_answered, states))
 
     def _abort_answered(self, states: list[RequestState], call: "grpc.Future[Any]") -> None:
-        if not call.cancelled() and call.exception() and not self._ledger.death:
+        if not call.cancelled() and call.exception() and not self._ledger.death_reason:
             logger.warning("an abort did not reach the worker: %s", call.exception())
             for state in states:
                 state.aborted = False  # So that it can be tried again.

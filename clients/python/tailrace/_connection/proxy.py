@@ -1,4 +1,4 @@
-"""One attachment to a worker: it carries requests, watches the worker, and ends everything once."""
+"""The SDK's side of one attachment: it carries requests, watches the worker's health, and shuts down exactly once."""
 
 import atexit
 import contextlib
@@ -45,26 +45,26 @@ class Transport(Protocol):
 
 
 class Proxy:
-    """Owns the channel, and the worker if `child` is given, even when attaching fails.
+    """Owns the channel, and the worker if `child` is given. It closes them even when attaching fails.
 
-    Any thread may declare the end. The watcher thread alone tears down, so that no thread waits for itself.
+    Any thread may call `_end`. Only the watcher thread then tears things down, so that no thread joins itself.
     """
 
     def __init__(self, channel: Channel, child: Child | None, transport: str) -> None:
         self.channel = channel
         self.ledger = Ledger()
-        self.unreferenced = False  # Its LLM was collected: it ends with its last request.
+        self.llm_was_collected = False  # Once true, the attachment ends when its last request has finished.
         self._child = child
         self._name = f"the worker (pid {child.pid})" if child else f"the worker at {channel.address}"
-        self._beat = Heartbeat()
-        self._beats = 0
+        self._last_heartbeat = Heartbeat()
+        self._heartbeat_count = 0
         self._ending = threading.Event()
-        self._orderly = False
+        self._orderly = False  # Whether an owned worker is asked to shut down, rather than killed.
         with contextlib.ExitStack() as undo:
-            undo.callback(self._let_go)
+            undo.callback(self._close_channel_and_worker)
             self.transport: Transport = self._attach(transport)
             undo.pop_all()
-        threading.Thread(target=self._listen, name="tailrace-heartbeats", daemon=True).start()
+        threading.Thread(target=self._read_heartbeats, name="tailrace-heartbeats", daemon=True).start()
         self._watcher = threading.Thread(target=self._watch, name="tailrace-watcher", daemon=True)
         self._watcher.start()
         atexit.register(self.shutdown)
@@ -74,43 +74,49 @@ class Proxy:
         self.transport.submit(requests)
 
     def abort(self, states: list[RequestState]) -> None:
-        if splits := [state for state in states if state.context_only]:
+        context_only = [state for state in states if state.context_only]
+        if context_only:
             self.ledger.check_process()
             with self.ledger.lock:
-                for state in (state for state in splits if not state.done):  # It may finish before the abort arrives.
-                    state.on_done.append(partial(self._end_leases, [state]))
-            self._end_leases(splits)
-        if states := [state for state in states if state.id and not state.done and not state.aborted]:
+                for state in context_only:
+                    if not state.done:  # It may still finish, and get a lease, before the abort reaches the worker.
+                        state.on_done.append(partial(self._end_leases, [state]))
+            self._end_leases(context_only)
+        running = [state for state in states if state.id and not state.done and not state.aborted]
+        if running:
             self.ledger.check_process()
-            for state in states:
+            for state in running:
                 state.aborted = True
-            with contextlib.suppress(RequestError):  # The connection has closed, which ends them too.
-                self.transport.abort(states)
+            with contextlib.suppress(RequestError):  # The connection has closed, which ends the requests too.
+                self.transport.abort(running)
 
     def shutdown(self) -> None:
         """In a forked child this does nothing: the worker is the parent's."""
-        if not self.ledger.inherited:
+        if not self.ledger.is_in_forked_child:
             self._end("the LLM was shut down", orderly=True)
-            if not self.ledger.held_here:  # In a signal handler: the watcher can go on only once that returns.
+            # A signal handler may have interrupted this thread while it held the ledger's lock. The watcher needs
+            # that lock, so joining it then would deadlock.
+            if not self.ledger.is_locked_by_this_thread:
                 self._watcher.join()
 
-    def explain(self, error: RequestError) -> None:
-        """Raises EngineDeadError if the worker's end is why a call failed, and otherwise the error itself."""
+    def raise_call_error(self, error: RequestError) -> None:
+        """Raises EngineDeadError if a call failed because the worker is gone, and otherwise raises `error`."""
         if error.code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.UNAUTHENTICATED):
-            self._ending.wait(1.5)
+            self._ending.wait(1.5)  # The heartbeat stream may be about to show that the worker is gone.
         self.ledger.check_alive()
         raise error
 
     def _end_leases(self, states: list[RequestState]) -> None:
         finishes = (state.outputs[0].finish for state in states if state.done)
-        if (tickets := [each.ticket for each in finishes if each and each.ticket]) and not self.ledger.death:
+        tickets = [finish.ticket for finish in finishes if finish and finish.ticket]
+        if tickets and not self.ledger.death_reason:
             with contextlib.suppress(RequestError):  # If this is lost, the leases run out by themselves.
                 self.channel.start(methods.ABORT, AbortRequest(tickets=tickets), CALL_SECONDS)
 
     def _attach(self, wanted: str) -> Transport:
         if wanted != "grpc":
             with contextlib.ExitStack() as undo:
-                local = LocalTransport(self.channel, self.ledger, self._lost)
+                local = LocalTransport(self.channel, self.ledger, self._on_connection_lost)
                 undo.callback(local.close)
                 try:
                     if not local.open(self._open_stream(AttachRequest(data_path=local.offer))):
@@ -138,22 +144,22 @@ class Proxy:
         self.ledger.vocab_size = attached.info.vocab_size
         return attached
 
-    def _listen(self) -> None:
+    def _read_heartbeats(self) -> None:
         cause = "it ended the attachment"
         try:
             for response in self._stream:
                 if response.HasField("closed"):
                     self._end(f"{self._name} is gone: {response.closed}")
                     return
-                self._beat = response.heartbeat
-                self._beats += 1
+                self._last_heartbeat = response.heartbeat
+                self._heartbeat_count += 1
                 self.pids = list(response.heartbeat.pids)
         except RequestError as error:
             cause = f"the connection was lost ({error})"
-        self._lost(cause)
+        self._on_connection_lost(cause)
 
-    def _lost(self, cause: str) -> None:
-        """A process's death shows first as a broken connection. Its exit status says more."""
+    def _on_connection_lost(self, cause: str) -> None:
+        """A worker's death shows first as a broken connection. Wait briefly for its exit status, which says more."""
         if self._child and not self._ending.is_set() and self._child.wait(0.5):
             self._end(f"{self._name} {self._child.ending.result()}")
         else:
@@ -165,27 +171,27 @@ class Proxy:
         silence = SilenceTimer(period)
         try:
             while not self._ending.wait(period):
-                if silence.tick(self._beats) >= limit:
+                if silence.tick(self._heartbeat_count) >= limit:
                     self._end(f"{self._name} has been silent for stall_timeout ({limit:g} s); is it stopped?")
-                elif self._beat.stalled_seconds >= limit:
+                elif self._last_heartbeat.stalled_seconds >= limit:
                     self._end(f"{self._name} is stuck: its engine made no progress for stall_timeout ({limit:g} s)")
-                elif self.unreferenced and not self.ledger.requests:
+                elif self.llm_was_collected and not self.ledger.requests:
                     self._end("the LLM was garbage-collected", orderly=True)
                 else:
                     self.transport.tick()
         finally:
-            self._end("the thread that watches the worker failed")
+            self._end("the thread that watches the worker failed")  # No effect if a reason is set already.
             self.transport.close()
-            self._let_go()
+            self._close_channel_and_worker()
             atexit.unregister(self.shutdown)
 
     def _end(self, reason: str, *, orderly: bool = False) -> None:
         with self.ledger.lock:
-            if not self.ledger.death:
-                self.ledger.death, self._orderly = reason, orderly
+            if not self.ledger.death_reason:
+                self.ledger.death_reason, self._orderly = reason, orderly
         self._ending.set()
 
-    def _let_go(self) -> None:
+    def _close_channel_and_worker(self) -> None:
         if self._child and self._orderly:
             with contextlib.suppress(RequestError):
                 self.channel.call(methods.SHUTDOWN, ShutdownRequest(), _EXIT_SECONDS)

@@ -20,10 +20,12 @@ from tailrace_rpc.limits import INDEX_BITS
 from tailrace_rpc.logprobs import message_bytes
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest, GenerateResponse, LogitsShape
 
-_VERDICT_SECONDS = 3.0  # For the heartbeat stream to show whether a broken call means a dead worker.
+# After a call breaks, the heartbeat stream has this long to show that the worker is dead. If it does, the request
+# fails with EngineDeadError rather than RequestError.
+_DEATH_CHECK_SECONDS = 3.0
 
 
-class _Buffer:
+class _PrivateMemory:
     """Private memory for logits. Pages that are never written cost nothing."""
 
     def __init__(self, size: int) -> None:
@@ -36,8 +38,8 @@ class _Buffer:
         return memoryview(self.map)[:size]
 
 
-def _matrix(shape: LogitsShape) -> LogitsBuffer | None:
-    return LogitsBuffer(_Buffer, shape.max_rows, shape.columns, shape.dtype) if shape.max_rows else None
+def _logits_buffer(shape: LogitsShape) -> LogitsBuffer | None:
+    return LogitsBuffer(_PrivateMemory, shape.max_rows, shape.columns, shape.dtype) if shape.max_rows else None
 
 
 class RemoteTransport:
@@ -47,7 +49,7 @@ class RemoteTransport:
         self._channel = channel
         self._ledger = ledger
         self._loop = shared_loop()
-        self._calls: dict[int, asyncio.Task[None]] = {}  # The loop's own.
+        self._calls: dict[int, asyncio.Task[None]] = {}  # By request id. Only the event loop's thread uses it.
         self._connection = asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
 
     def submit(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
@@ -57,7 +59,10 @@ class RemoteTransport:
             self._loop.call_soon_threadsafe(self._start, requests)
 
     def abort(self, states: list[RequestState]) -> None:
-        """Logits and logprobs arrive no later than their tokens, so what is here already is whole."""
+        """Ends the requests without waiting for the worker.
+
+        Logits and logprobs arrive no later than their tokens, so the results received so far are consistent.
+        """
         with self._ledger.lock:
             for state in states:
                 self._ledger.cancel(state)
@@ -77,7 +82,7 @@ class RemoteTransport:
         return self._channel.open_async()
 
     async def _close(self) -> None:
-        if self._calls:  # A drained worker's last messages may be just behind its farewell.
+        if self._calls:  # A draining worker's last results may arrive just after it closes the attachment.
             await asyncio.wait(self._calls.values(), timeout=0.2)
         self._cancel(list(self._calls))
         await self._connection.close()
@@ -103,7 +108,7 @@ class RemoteTransport:
         except grpc.aio.AioRpcError as error:
             cause, code = error.details() or error.code().name, error.code()
             if FROM_WORKER not in tuple(error.trailing_metadata() or ()):
-                await asyncio.sleep(_VERDICT_SECONDS)
+                await asyncio.sleep(_DEATH_CHECK_SECONDS)
         except Exception as error:
             cause, code = f"the results could not be read: {describe(error)}", StatusCode.INTERNAL
         finally:
@@ -117,9 +122,9 @@ class RemoteTransport:
         ledger, kind = self._ledger, response.WhichOneof("event")
         if kind == "logits":
             chunk = response.logits
-            matrix = state.outputs[chunk.index].logits if chunk.HasField("index") else state.context_logits
-            assert matrix and isinstance(matrix.memory, _Buffer)
-            matrix.memory.map.write(chunk.data)
+            buffer = state.outputs[chunk.index].logits if chunk.HasField("index") else state.context_logits
+            assert buffer and isinstance(buffer.memory, _PrivateMemory)
+            buffer.memory.map.write(chunk.data)
             return
         with ledger.lock:
             if state.done:
@@ -127,9 +132,9 @@ class RemoteTransport:
             if kind == "accepted":
                 accepted = response.accepted
                 state.prompt_token_ids = accepted.prompt_token_ids[:] or state.prompt_token_ids
-                state.context_logits = _matrix(accepted.context_logits)
+                state.context_logits = _logits_buffer(accepted.context_logits)
                 for output in state.outputs:
-                    output.logits = _matrix(accepted.generation_logits)
+                    output.logits = _logits_buffer(accepted.generation_logits)
             elif kind == "computed":
                 state.cached_tokens = response.computed.cached_tokens
             elif kind == "prompt_logprobs":
@@ -144,7 +149,7 @@ class RemoteTransport:
                     output.texts.append(delta.text)
                 for result in delta.postprocess_results:
                     output.add_result(result)
-                ledger.announce(state.on_news)
+                ledger.queue_wakeups(state.on_update)
                 if delta.HasField("finish"):
                     ledger.end_output(state.id << INDEX_BITS | delta.index, delta.finish)
         ledger.wake()

@@ -1,4 +1,4 @@
-"""Following the worker's two logs. A feed keeps a cursor, and gives each entry to one caller, once."""
+"""Reads the worker's stats log and KV event log. A feed keeps a cursor, and gives each entry to one caller, once."""
 
 import asyncio
 import contextlib
@@ -20,11 +20,11 @@ from tailrace_rpc.v1 import telemetry_pb2 as pb
 
 Entry = dict[str, Any]
 _LONGEST_POLL = 60.0
-_MOST_PAGES = 1000  # In one call, so that a worker faster than its reader cannot keep the call from returning.
+_MAX_PAGES = 1000  # In one call, so that a worker faster than its reader cannot keep the call from returning.
 
 
 def as_dict(message: Message) -> Entry:
-    """By JSON names, but with numbers as numbers and zeros present."""
+    """A message as a dict with JSON field names. Unlike in proto JSON, 64-bit integers stay numbers, and zeros stay."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, int | float | str):
@@ -61,12 +61,12 @@ def event_as_dict(event: pb.KvCacheEvent) -> Entry:
 
 
 class Feed:
-    """Entries wait here from the moment that the cursor passes them, so an interrupted call loses none."""
+    """Entries are buffered in the same step that moves the cursor past them, so an interrupted call loses none."""
 
     method: methods.Method[Any, Any]
 
     def __init__(self, channel: Channel, cursor: pb.Cursor, on_error: Callable[[RequestError], None]) -> None:
-        """`on_error` sees a failed fetch first. It raises, or returns to have the fetch tried once more."""
+        """`on_error` is called when a fetch fails. It may raise; if it returns, the fetch is tried once more."""
         self._channel = channel
         self._cursor = cursor
         self._on_error = on_error
@@ -74,18 +74,19 @@ class Feed:
         self._lock = threading.Lock()
 
     def read(self, timeout: float | None) -> list[Entry]:
-        """All that is new. With nothing new, waits up to `timeout` seconds for something."""
+        """Returns all new entries. If there are none, waits up to `timeout` seconds for one."""
         deadline = _deadline(timeout)
-        for _ in range(_MOST_PAGES):
+        for _ in range(_MAX_PAGES):
             cursor, request = self._request(deadline)
             page = self.fetch(request)
-            if not self._take(cursor, page) and (self._entries or time.monotonic() >= deadline):
+            more = self._absorb_page(cursor, page)
+            if not more and (self._entries or time.monotonic() >= deadline):
                 break
         with self._lock:
             return [self._entries.popleft() for _ in range(len(self._entries))]
 
     def fetch(self, request: Any) -> Any:
-        """One page, which moves no cursor."""
+        """Fetches one page, without moving the feed's cursor."""
         try:
             return self._channel.call(self.method, request, request.wait_seconds + CALL_SECONDS)
         except RequestError as error:
@@ -101,11 +102,11 @@ class Feed:
                 deadline = _deadline(timeout)
             cursor, request = self._request(deadline)
             try:
-                page = await self._fetch(request)
+                page = await self._fetch_async(request)
             except RequestError as error:
                 await asyncio.to_thread(self._on_error, error)
-                page = await self._fetch(request)
-            more = await asyncio.to_thread(self._take, cursor, page)
+                page = await self._fetch_async(request)
+            more = await asyncio.to_thread(self._absorb_page, cursor, page)
             if not more and not self._entries and time.monotonic() >= deadline:
                 return
 
@@ -122,7 +123,7 @@ class Feed:
         wait = 0 if self._entries else min(max(deadline - time.monotonic(), 0), _LONGEST_POLL)
         return cursor, self.method.request(cursor=cursor, wait_seconds=wait)
 
-    async def _fetch(self, request: Any) -> Any:
+    async def _fetch_async(self, request: Any) -> Any:
         loop, answered = asyncio.get_running_loop(), asyncio.Event()
 
         def on_answer(_: object) -> None:
@@ -139,13 +140,13 @@ class Feed:
         finally:
             call.cancel()
 
-    def _take(self, asked_with: pb.Cursor, page: Any) -> bool:
-        """Returns whether to fetch again at once."""
+    def _absorb_page(self, request_cursor: pb.Cursor, page: Any) -> bool:
+        """Buffers the page's entries and moves the cursor. Returns whether to fetch again at once."""
         with self._lock:
-            if self._cursor is not asked_with:  # Another caller was first.
+            if self._cursor is not request_cursor:  # Another caller has moved the cursor, so this page is stale.
                 return True
             self._entries += self._convert(page)
-            if page.cursor != asked_with:
+            if page.cursor != request_cursor:
                 self._cursor = pb.Cursor.FromString(page.cursor.SerializeToString())
             return bool(page.more)
 
@@ -156,7 +157,7 @@ class EventFeed(Feed):
 
 class StatsFeed(Feed):
     method = methods.FETCH_STATS
-    _restarted = False  # Seen on an empty page, and still to be told.
+    _restarted = False  # A restart that an empty page reported. The next record carries it.
 
     def _convert(self, page: pb.FetchStatsResponse) -> list[Entry]:
         records = [as_dict(record) | {"numLostRecords": 0, "workerRestarted": False} for record in page.stats]
