@@ -11,8 +11,11 @@ from tailrace_executor.transfer.link import Backend, Exchange, Greeting, pieces
 from tailrace_executor.transfer.memory_pool import Bytes
 
 
-class _Greetings(Store):
-    """Stands in for a TCPStore, whose port anyone could use. gloo sets its own address before it asks for another."""
+class _GreetingStore(Store):
+    """gloo's rendezvous store, carried by the Meet call. A TCPStore would open a port that anyone could use.
+
+    gloo sets its own address before it gets its peer's, so one exchange, at the first unknown key, is enough.
+    """
 
     def __init__(self, exchange: Exchange) -> None:
         super().__init__()
@@ -33,27 +36,28 @@ class _Greetings(Store):
 
 class GlooLink:
     def __init__(self, backend: Backend, exchange: Exchange, dialing: bool) -> None:
-        self._store = _Greetings(exchange)  # The group does not keep its Python half alive.
+        self._store = _GreetingStore(exchange)  # The group does not keep the store's Python object alive.
         self._group = gloo_group(self._store, int(dialing), 2, backend.host, backend.timeout)
-        self._other = int(not dialing)
+        self._peer_rank = int(not dialing)
         self._timeout = timedelta(seconds=backend.timeout)
 
     def move(self, data: Bytes, address: int, *, put: bool) -> None:
-        self._carry(data, sending=put)
+        self._transfer(data, sending=put)
 
     def serve(self, data: Bytes, *, put: bool) -> None:
-        self._carry(data, sending=not put)
+        self._transfer(data, sending=not put)
 
     def send_receipt(self) -> None:
-        self._carry(np.zeros(1, np.uint8), sending=True)
+        self._transfer(np.zeros(1, np.uint8), sending=True)
 
     def await_receipt(self) -> None:
-        self._carry(np.zeros(1, np.uint8), sending=False)
+        self._transfer(np.zeros(1, np.uint8), sending=False)
 
     def close(self) -> None:
         del self._group
 
-    def _carry(self, data: Bytes, *, sending: bool) -> None:
+    def _transfer(self, data: Bytes, *, sending: bool) -> None:
         start = self._group.send if sending else self._group.recv
-        for work in [start([torch.from_numpy(piece)], self._other, 0) for _, piece in pieces(data)]:
+        works = [start([torch.from_numpy(piece)], self._peer_rank, 0) for _, piece in pieces(data)]
+        for work in works:
             work.wait(self._timeout)

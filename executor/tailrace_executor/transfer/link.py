@@ -1,6 +1,7 @@
-"""What a back end provides: a link between a dialer and an answerer. One thread makes, uses and closes it.
+"""The interface of a transfer back end: a link between two peers.
 
-Any error leaves a link unusable.
+The dialer is the peer that opens the link and starts every transfer, whichever way the bytes go. The answerer runs
+the Transfer service. On each side, one thread creates, uses and closes a link. Any error leaves a link unusable.
 """
 
 import importlib.util
@@ -12,23 +13,23 @@ from tailrace_executor.imports import import_object
 from tailrace_executor.network import interface_of
 from tailrace_executor.transfer.memory_pool import Bytes, MemoryPool
 
-Greeting = dict[str, bytes]
-Exchange = Callable[[Greeting], Greeting]  # Gives ours to the other side, and returns theirs.
+Greeting = dict[str, bytes]  # What a back end needs to connect to a peer: its addresses, in its own format.
+Exchange = Callable[[Greeting], Greeting]  # Sends our greeting to the peer, and returns the peer's.
 
-IDLE_SECONDS = 60.0
-_PIECE_BYTES = 16 << 20  # Each piece has the whole timeout, so a large tensor needs no longer one.
+IDLE_SECONDS = 60.0  # The answerer closes a link that is unused for this long.
+_PIECE_BYTES = 16 << 20  # The timeout applies to each piece, so it need not grow with the tensor.
 _BACKENDS = {"torch": "gloo:GlooLink", "ucx": "ucx:UcxLink"}
 
 
 class Link(Protocol):
     def move(self, data: Bytes, address: int, *, put: bool) -> None:
-        """The dialer's part. `data` is any memory, and `address` is where the answerer has its own."""
+        """On the dialer: sends `data` (any memory) if `put`, or else fills it. `address` is the answerer's buffer."""
 
     def serve(self, data: Bytes, *, put: bool) -> None:
-        """The answerer's part. `data` is in its pool."""
+        """On the answerer: the other half of `move`. `data` must be in the memory pool."""
 
     def send_receipt(self) -> None:
-        """From the answerer: what was put can be read now."""
+        """On the answerer: tells the dialer that the tensor that it put is stored, and can be read."""
 
     def await_receipt(self) -> None: ...
 
@@ -54,7 +55,7 @@ class Backend:
             interface_of(self.host)
 
     def prepare(self) -> Callable[["Backend", Exchange, bool], Link]:
-        """Imports the library, which takes seconds."""
+        """Imports the back end, which takes seconds the first time, and returns its link class."""
         reference = f"{__package__}.{_BACKENDS[self.name]}"
         make: Callable[[Backend, Exchange, bool], Link] = import_object("the transfer back end", reference)
         return make
@@ -64,4 +65,5 @@ class Backend:
 
 
 def pieces(data: Bytes) -> Iterator[tuple[int, Bytes]]:
+    """Splits `data` into views, each with its offset."""
     return ((start, data[start : start + _PIECE_BYTES]) for start in range(0, len(data), _PIECE_BYTES))

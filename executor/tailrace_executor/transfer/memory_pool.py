@@ -18,21 +18,22 @@ Bytes = NDArray[np.uint8]
 
 
 class MemoryPool:
-    """Safe from many threads. Pages are taken when first written."""
+    """Thread-safe. A page uses no memory until it is first written."""
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.retired: list[Bytes] = []  # Never to be reused, since a peer may yet write there.
+        self.quarantined: list[Bytes] = []  # Buffers of failed puts. Never reused: a peer may still write there.
         self._lock = threading.Lock()
-        self._dropped: deque[int] = deque()  # Finalizers run under any lock, so they only note the offset.
+        self._dropped: deque[int] = deque()  # A finalizer must take no lock, so it only queues the offset here.
 
-    def whole(self) -> Bytes:
+    def as_array(self) -> Bytes:
+        """The whole pool, for a back end to register."""
         with self._lock:
             return np.frombuffer(self._arena.memory, np.uint8)
 
-    def take(self, size: int) -> Bytes:
-        """Its room is reused once the array and all views of it are gone."""
-        self.sweep()
+    def allocate(self, size: int) -> Bytes:
+        """Returns a buffer of `size` bytes. Its memory is reused once the array and all views of it are gone."""
+        self.free_dropped()
         with self._lock:
             try:
                 offset = self._arena.reserve(size)
@@ -46,8 +47,8 @@ class MemoryPool:
         weakref.finalize(array, self._dropped.append, offset).atexit = False
         return array
 
-    def sweep(self) -> None:
-        """Frees what has been dropped. Beyond a reserve, its pages go back to the system."""
+    def free_dropped(self) -> None:
+        """Frees the buffers that were garbage-collected. Free pages beyond the arena's warm set go back to the OS."""
         with self._lock:
             while self._dropped:
                 self._arena.free(self._dropped.popleft())

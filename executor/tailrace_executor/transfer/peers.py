@@ -1,4 +1,4 @@
-"""The dialing side. Each peer has a thread, which does its errands in order, so a slow one holds up no other."""
+"""The dialer's side of transfers. Each peer has a thread for its tasks, so a slow peer holds up no other."""
 
 import contextlib
 import threading
@@ -26,7 +26,7 @@ _UNREACHABLE = (StatusCode.UNAVAILABLE, StatusCode.DEADLINE_EXCEEDED)
 
 
 class Peer:
-    """Connects on first use, and again after a failure."""
+    """The channel and the link to one peer. It connects on first use, and again after a failure."""
 
     def __init__(self, backend: Backend, key: Key, address: str, tls: bool | StrPath) -> None:
         self._backend = backend
@@ -37,12 +37,12 @@ class Peer:
         self._link_id = ""
 
     def move(self, request: pb.MoveRequest, data: Bytes) -> None:
-        def ask(channel: Channel) -> pb.MoveResponse:
-            self._link = self._link or self._meet(channel)
+        def request_move(channel: Channel) -> pb.MoveResponse:
+            self._link = self._link or self._open_link(channel)
             request.link_id, request.size = self._link_id, len(data)
             return channel.call(methods.MOVE, request, self._backend.timeout)
 
-        address = self._call(ask).address
+        address = self._call(request_move).address
         assert self._link
         try:
             self._link.move(data, address, put=request.put)
@@ -63,7 +63,8 @@ class Peer:
         self._link = self._channel = None
 
     def _call(self, call: Callable[[Channel], T]) -> T:
-        fresh = self._channel is None
+        """Runs `call` on the channel. If an existing connection turns out to be stale, reconnects and retries once."""
+        is_new_connection = self._channel is None
         try:
             if self._channel is None:
                 self._channel = self._dial()
@@ -72,13 +73,13 @@ class Peer:
         except RequestError as error:
             if error.code in _STALE + _UNREACHABLE or self._link is None:
                 self.close()
-            if error.code in _STALE and not fresh:
+            if error.code in _STALE and not is_new_connection:
                 return self._call(call)
             if error.code in _UNREACHABLE and self._address not in str(error):
                 raise RequestError(f"{self._address} does not answer: {error}", StatusCode.UNAVAILABLE) from None
             raise
 
-    def _meet(self, channel: Channel) -> Link:
+    def _open_link(self, channel: Channel) -> Link:
         def exchange(ours: Greeting) -> Greeting:
             request = pb.MeetRequest(backend=self._backend.name, greeting=ours)
             response = channel.call(methods.MEET, request, self._backend.timeout)
@@ -94,37 +95,38 @@ class Peer:
             raise RequestError(cause, StatusCode.UNAVAILABLE) from None
 
 
-_Errands = deque[tuple[Callable[[Peer], Any], Future[Any]]]
+_TaskQueue = deque[tuple[Callable[[Peer], Any], Future[Any]]]
 
 
 class Peers:
-    """Safe from many threads. A peer that is not needed for a while is forgotten."""
+    """Thread-safe. A peer's thread and connection end once it has had no task for half of IDLE_SECONDS."""
 
     def __init__(self, backend: Backend, key: Key) -> None:
         self._backend = backend
         self._key = key
         self._changed = threading.Condition()
-        self._errands: dict[str, _Errands] = {}
+        self._tasks: dict[str, _TaskQueue] = {}  # By address. An entry exists while that peer's thread takes tasks.
         self._threads: set[threading.Thread] = set()
         self._closed = False
 
-    def send(self, address: str, errand: Callable[[Peer], T], tls: bool | StrPath = False) -> Future[T]:
-        """Cancelling the future withdraws an errand that has not begun."""
+    def submit(self, address: str, task: Callable[[Peer], T], tls: bool | StrPath = False) -> Future[T]:
+        """Queues `task` for the peer's thread, which runs tasks in order. Cancelling the future drops a queued task."""
         with self._changed:
             if self._closed:
                 raise TailraceError("the data plane is closed")
-            if address not in self._errands:
-                self._errands[address] = deque()
+            if address not in self._tasks:
+                self._tasks[address] = deque()
                 arguments = (address, Peer(self._backend, self._key, address, tls))
                 thread = threading.Thread(target=self._run, args=arguments, name="tailrace-peer", daemon=True)
                 self._threads.add(thread)
                 thread.start()
-            self._errands[address].append((errand, future := Future[T]()))
+            future = Future[T]()
+            self._tasks[address].append((task, future))
             self._changed.notify_all()
         return future
 
     def close(self) -> None:
-        """Waits for the errands that were sent."""
+        """Refuses new tasks, and waits for those already submitted."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -132,26 +134,34 @@ class Peers:
             thread.join()
 
     def _run(self, address: str, peer: Peer) -> None:
-        errands = self._errands[address]
+        tasks = self._tasks[address]
         with contextlib.closing(peer):
-            while self._has_errand(address):
-                self._do_next(peer, errands)
+            while self._wait_for_task(address):
+                self._run_next_task(peer, tasks)
         self._threads.discard(threading.current_thread())
 
-    def _has_errand(self, address: str) -> bool:
+    def _wait_for_task(self, address: str) -> bool:
+        """Returns False, and forgets the peer, if no task comes before the idle timeout or `close`."""
         with self._changed:
-            self._changed.wait_for(lambda: self._errands[address] or self._closed, IDLE_SECONDS / 2)
-            return bool(self._errands[address] or self._errands.pop(address))
+            self._changed.wait_for(lambda: self._tasks[address] or self._closed, IDLE_SECONDS / 2)
+            if self._tasks[address]:
+                return True
+            del self._tasks[address]
+            return False
 
-    def _do_next(self, peer: Peer, errands: _Errands) -> None:
-        errand, future = errands.popleft()
+    def _run_next_task(self, peer: Peer, tasks: _TaskQueue) -> None:
+        task, future = tasks.popleft()
         if not future.set_running_or_notify_cancel():
             return
         try:
-            future.set_result(errand(peer))
+            future.set_result(task(peer))
         except Exception as error:
-            # Those that queued behind it would each wait just as long for the same answer.
-            unreachable = isinstance(error, RequestError) and error.code in _UNREACHABLE
-            behind = [errands.popleft()[1] for _ in range(len(errands) if unreachable else 0)]
-            for each in [future, *filter(Future.set_running_or_notify_cancel, behind)]:
+            failed = [future]
+            if isinstance(error, RequestError) and error.code in _UNREACHABLE:
+                # Fail the queued tasks too. Each would otherwise wait out its own timeout for the same error.
+                for _ in range(len(tasks)):
+                    queued = tasks.popleft()[1]
+                    if queued.set_running_or_notify_cancel():
+                        failed.append(queued)
+            for each in failed:
                 each.set_exception(error)

@@ -1,4 +1,4 @@
-"""`DataPlane`: tensors by id, here or at a peer."""
+"""`DataPlane`: stores tensors by id, in this process or at a peer."""
 
 import asyncio
 import atexit
@@ -33,12 +33,12 @@ if TYPE_CHECKING:
 
 
 class _Stored(NamedTuple):
-    kind: str
+    dtype_and_shape: str
     data: Bytes
 
 
-class _Tensors:
-    """Stored bytes never change, so a reader that has them needs no lock, and outlasts a release."""
+class _StoredTensors:
+    """A plane's `TensorStore`. Stored bytes never change, so a reader needs no lock, and a release cannot harm it."""
 
     def __init__(self, pool: MemoryPool) -> None:
         self._pool = pool
@@ -47,30 +47,38 @@ class _Tensors:
     def find(self, request: MoveRequest) -> Bytes:
         if (stored := self.stored.get(request.id)) is None:
             raise RequestError(f"there is no tensor {request.id!r}", StatusCode.NOT_FOUND)
-        if stored.kind != _kind(request) or len(stored.data) != request.size:
-            raise RequestError(f"the tensor {request.id!r} is {stored.kind}, not {_kind(request)}")
+        wanted = _dtype_and_shape(request)
+        if stored.dtype_and_shape != wanted or len(stored.data) != request.size:
+            raise RequestError(f"the tensor {request.id!r} is {stored.dtype_and_shape}, not {wanted}")
         return stored.data
 
     async def memory_for(self, request: MoveRequest) -> Bytes:
-        return self._pool.take(request.size) if request.put else self.find(request)
+        return self._pool.allocate(request.size) if request.put else self.find(request)
 
-    def keep(self, request: MoveRequest, data: Bytes) -> None:
-        self.stored[request.id] = _Stored(_kind(request), data)
+    def finish_put(self, request: MoveRequest, data: Bytes) -> None:
+        self.stored[request.id] = _Stored(_dtype_and_shape(request), data)
 
     def drop(self, name: str) -> None:
         self.stored.pop(name, None)
-        self._pool.sweep()
+        self._pool.free_dropped()
 
     async def release(self, name: str) -> None:
         self.drop(name)
 
 
 class DataPlane:
-    """Holds tensors by id, and moves them to and from peers that have the same key. Safe from many threads.
+    """Stores tensors by id, and moves them to and from other planes that have the same key. Thread-safe.
 
-    A `peer` is another plane's `address`; None is this one. The bytes are neither encrypted nor signed, so give
-    a `host` other than loopback only on a network that you trust. `capacity` bounds the bytes held here, by
-    default to a quarter of free memory, and `timeout` each wait for a peer.
+    In every method, `peer` is another plane's `address`, and None means this plane.
+
+    Args:
+        backend: What carries the bytes: "torch" or "ucx". Both peers must use the same one.
+        key_file: A key with the admin scope. By default $TAILRACE_KEY_FILE, or else the user's own key.
+        host: The address to listen on. The bytes are neither encrypted nor signed, so go beyond loopback only on
+            a network that you trust.
+        port: The port to listen on. With 0, the system picks one.
+        capacity: The most bytes to store here. By default, a quarter of free memory.
+        timeout: The most seconds for each wait for a peer.
     """
 
     def __init__(
@@ -93,26 +101,25 @@ class DataPlane:
         settings.check()
         settings.prepare()
         key = load_key(key_file).derive(["admin"])
-        self._tensors = _Tensors(self._pool)
+        self._tensors = _StoredTensors(self._pool)
         self._service = TransferService(settings, self._tensors)
         self._peers = Peers(settings, key)
         self._closed = False
         self._pid = os.getpid()
-        self._server, self.address = self._on_loop(self._listen(key, join_address(host, port)))
+        self._server, self.address = self._run_on_loop(self._listen(key, join_address(host, port)))
         atexit.register(self.close)
 
     def put(self, id: str, tensor: "torch.Tensor", peer: str | None = None) -> None:
-        """Stores a copy, in place of any that has this id. It can be read as soon as this returns."""
-        request, data = (
-            self._request(id, tensor),
-            _bytes(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous()),
-        )
+        """Stores a copy of `tensor` at `peer`, replacing any with this id. It can be read as soon as this returns."""
+        request = self._move_request(id, tensor)
         request.put = True
+        data = _bytes(tensor.detach().cpu().resolve_conj().resolve_neg().contiguous())
         if peer is None:
-            np.copyto(copy := self._pool.take(len(data)), data)
-            self._tensors.keep(request, copy)
+            copy = self._pool.allocate(len(data))
+            np.copyto(copy, data)
+            self._tensors.finish_put(request, copy)
         else:
-            self._peers.send(peer, lambda other: other.move(request, data)).result()
+            self._peers.submit(peer, lambda other: other.move(request, data)).result()
 
     def get(
         self,
@@ -123,14 +130,17 @@ class DataPlane:
         *,
         out: "torch.Tensor | None" = None,
     ) -> "torch.Tensor":
-        """A copy, on the CPU or else in `out`. Reusing `out` saves the cost of fresh pages."""
+        """Returns a copy of the tensor that `peer` stores under `id`. `shape` and `dtype` must match that tensor's.
+
+        The copy is a new CPU tensor, or `out` if given. Reusing `out` avoids the page faults of fresh memory.
+        """
         import torch
 
         from tailrace_executor.pages import empty_in_huge_pages
 
         if out is not None and (out.shape, out.dtype) != (tuple(shape), dtype):
             raise ValueError(f"out is {out.dtype} {list(out.shape)}, not {dtype} {list(shape)}")
-        request = self._request(id, torch.empty(tuple(shape), dtype=dtype, device="meta"))
+        request = self._move_request(id, torch.empty(tuple(shape), dtype=dtype, device="meta"))
         stored = self._tensors.find(request) if peer is None else None
         direct = out is not None and out.is_cpu and out.is_contiguous() and not (out.is_conj() or out.is_neg())
         tensor = out if direct and out is not None else empty_in_huge_pages(tuple(shape), dtype)
@@ -138,28 +148,28 @@ class DataPlane:
         if stored is not None:
             np.copyto(data, stored)
         else:
-            self._peers.send(str(peer), lambda other: other.move(request, data)).result()
+            self._peers.submit(str(peer), lambda other: other.move(request, data)).result()
         return tensor if out is None or direct else out.copy_(tensor)
 
     def release(self, id: str, peer: str | None = None) -> None:
-        """Frees a tensor. An id that is not there is passed over."""
-        self._check(id)
+        """Frees the tensor that `peer` stores under `id`. An unknown id is ignored."""
+        self._check_call(id)
         if peer is None:
             self._tensors.drop(id)
         else:
-            self._peers.send(peer, lambda other: other.release(id)).result()
+            self._peers.submit(peer, lambda other: other.release(id)).result()
 
     def close(self) -> None:
-        """Lets transfers that have begun end, and frees every tensor."""
+        """Waits for transfers in progress, stops listening, and frees every tensor stored here."""
         if not self._closed and os.getpid() == self._pid:
             self._closed = True
             atexit.unregister(self.close)
             self._peers.close()
-            self._on_loop(self._server.stop(1))
+            self._run_on_loop(self._server.stop(1))
             self._service.close()
             self._tensors.stored.clear()
-            self._pool.retired.clear()
-            self._pool.sweep()
+            self._pool.quarantined.clear()
+            self._pool.free_dropped()
 
     def __enter__(self) -> Self:
         return self
@@ -167,10 +177,10 @@ class DataPlane:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _on_loop(self, coroutine: Any) -> Any:
+    def _run_on_loop(self, coroutine: Any) -> Any:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
-    def _check(self, id: str) -> None:
+    def _check_call(self, id: str) -> None:
         if os.getpid() != self._pid:
             raise TailraceError("this DataPlane belongs to the process that forked this one")
         if self._closed:
@@ -178,8 +188,8 @@ class DataPlane:
         if not isinstance(id, str):
             raise TypeError(f"an id is a string, not {type(id).__name__}")
 
-    def _request(self, id: str, like: "torch.Tensor") -> MoveRequest:
-        self._check(id)
+    def _move_request(self, id: str, like: "torch.Tensor") -> MoveRequest:
+        self._check_call(id)
         if like.is_quantized or like.is_nested or str(like.layout) != "torch.strided":
             raise ValueError("a sparse, nested or quantized tensor is more than its bytes; put its parts")
         return MoveRequest(id=id, dtype=str(like.dtype).removeprefix("torch."), shape=like.shape, size=like.nbytes)
@@ -202,12 +212,12 @@ class DataPlane:
         return server, info.address
 
 
-def _kind(request: MoveRequest) -> str:
+def _dtype_and_shape(request: MoveRequest) -> str:
     return f"{request.dtype} {list(request.shape)}"
 
 
 def _bytes(tensor: "torch.Tensor") -> Bytes:
-    """A view of a contiguous tensor on the CPU."""
+    """The bytes of a contiguous CPU tensor, with no copy."""
     import torch
 
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()

@@ -1,4 +1,4 @@
-"""The Transfer service: the answering side. Each link has a thread, so a slow peer holds up no other."""
+"""The Transfer service: the answerer's side. Each link has a thread, so a slow peer holds up no other."""
 
 import asyncio
 import contextlib
@@ -24,10 +24,10 @@ class TensorStore(Protocol):
     """What peers can get from this process, and put there."""
 
     async def memory_for(self, request: pb.MoveRequest) -> Bytes:
-        """In the pool: the bytes to get, or room for those to put."""
+        """A buffer in the memory pool: the tensor's bytes for a get, or room for them for a put."""
 
-    def keep(self, request: pb.MoveRequest, data: Bytes) -> None:
-        """All that was put has arrived. Called on the link's thread."""
+    def finish_put(self, request: pb.MoveRequest, data: Bytes) -> None:
+        """Called on the link's thread, once all the bytes of a put are in `data`."""
 
     async def release(self, name: str) -> None: ...
 
@@ -35,17 +35,18 @@ class TensorStore(Protocol):
 class _Move(NamedTuple):
     request: pb.MoveRequest
     data: Bytes
-    over: Callable[[], object]
+    on_done: Callable[[], object]  # Called once, whether the move succeeds, fails or never starts.
 
 
 class TransferService:
-    """Lives on an event loop. `moving` holds a future for each tensor that is under way."""
+    """The gRPC handlers, which run on an event loop. `active_moves` has a future for each transfer in progress."""
 
     def __init__(self, backend: Backend, store: TensorStore) -> None:
-        self.moving: set[asyncio.Future[None]] = set()
+        self.active_moves: set[asyncio.Future[None]] = set()
         self._backend = backend
         self._store = store
-        self._lock = threading.Lock()  # No move is queued for a link once its thread has taken it from `_links`.
+        self._lock = threading.Lock()  # Ensures that no move is queued after a link's thread removes it from `_links`.
+        # Each link's queue of moves, by link id. None only wakes the link's thread.
         self._links: dict[str, queue.SimpleQueue[_Move | None]] = {}
         self._threads: set[threading.Thread] = set()
 
@@ -53,28 +54,30 @@ class TransferService:
         if request.backend != self._backend.name:
             cause = f"this side's transfer back end is {self._backend.name}, not {request.backend}"
             raise RequestError(cause, StatusCode.FAILED_PRECONDITION)
-        link_id, ours = secrets.token_hex(16), Future[Greeting]()
-        ours.set_running_or_notify_cancel()
+        link_id = secrets.token_hex(16)
+        our_greeting = Future[Greeting]()
+        our_greeting.set_running_or_notify_cancel()  # A cancelled call must not cancel it: the thread will set it.
         self._links[link_id] = queue.SimpleQueue()
-        arguments = (link_id, dict(request.greeting), ours)
-        self._threads.add(
-            thread := threading.Thread(target=self._run, args=arguments, name="tailrace-link", daemon=True)
-        )
+        arguments = (link_id, dict(request.greeting), our_greeting)
+        thread = threading.Thread(target=self._run_link, args=arguments, name="tailrace-link", daemon=True)
+        self._threads.add(thread)
         thread.start()
-        return pb.MeetResponse(link_id=link_id, greeting=await asyncio.wrap_future(ours))
+        return pb.MeetResponse(link_id=link_id, greeting=await asyncio.wrap_future(our_greeting))
 
     async def move(self, request: pb.MoveRequest) -> pb.MoveResponse:
+        # `memory_for` uses up a lease, so first check that the link is open, and restart its idle timeout.
         with self._lock:
-            self._queue_of(request.link_id).put(None)  # Keeps it from idling out once a lease is used up.
-        aio = asyncio.get_running_loop()
-        self.moving.add(over := aio.create_future())
-        over.add_done_callback(self.moving.discard)
+            self._queue_of(request.link_id).put(None)
+        loop = asyncio.get_running_loop()
+        done = loop.create_future()
+        self.active_moves.add(done)
+        done.add_done_callback(self.active_moves.discard)
         with contextlib.ExitStack() as undo:
-            undo.callback(over.set_result, None)
+            undo.callback(done.set_result, None)
             data = await self._store.memory_for(request)
             with self._lock:
                 moves = self._queue_of(request.link_id)
-                moves.put(_Move(request, data, lambda: aio.call_soon_threadsafe(over.set_result, None)))
+                moves.put(_Move(request, data, lambda: loop.call_soon_threadsafe(done.set_result, None)))
             undo.pop_all()
         return pb.MoveResponse(address=data.ctypes.data)
 
@@ -83,10 +86,11 @@ class TransferService:
         return pb.ReleaseResponse()
 
     def close(self) -> None:
-        """From any thread, once no more calls come. It waits for tensors that are under way."""
+        """Closes all links, and waits for transfers in progress. Call it from any thread, once no more calls come."""
         with self._lock:
             while self._links:
-                self._links.popitem()[1].put(None)
+                _, moves = self._links.popitem()
+                moves.put(None)
         for thread in self._threads.copy():
             thread.join()
 
@@ -95,29 +99,31 @@ class TransferService:
             raise RequestError("the link is closed", StatusCode.ABORTED)
         return self._links[link_id]
 
-    def _run(self, link_id: str, theirs: Greeting, ours: "Future[Greeting]") -> None:
+    def _run_link(self, link_id: str, their_greeting: Greeting, our_greeting: "Future[Greeting]") -> None:
         def exchange(greeting: Greeting) -> Greeting:
-            ours.set_result(greeting)
-            return theirs
+            our_greeting.set_result(greeting)
+            return their_greeting
 
-        moves = self._links.get(link_id) or queue.SimpleQueue()
+        moves = self._links.get(link_id) or queue.SimpleQueue()  # `close` may have removed the link already.
         try:
             with contextlib.closing(self._backend.open(exchange, dialing=False)) as link:
                 while link_id in self._links:
                     self._serve(link, moves.get(timeout=IDLE_SECONDS))
-                    self._backend.pool.sweep()
-        except queue.Empty:
+                    self._backend.pool.free_dropped()
+        except queue.Empty:  # The link was idle.
             pass
         except Exception as error:
             logger.warning("a transfer link failed: %s", describe(error))
-            if not ours.done():
-                ours.set_exception(RequestError(f"cannot open a link: {describe(error)}", StatusCode.UNAVAILABLE))
+            if not our_greeting.done():
+                our_greeting.set_exception(
+                    RequestError(f"cannot open a link: {describe(error)}", StatusCode.UNAVAILABLE)
+                )
         with self._lock:
             self._links.pop(link_id, None)
         while not moves.empty():
             if move := moves.get():
-                move.over()
-        self._backend.pool.sweep()
+                move.on_done()
+        self._backend.pool.free_dropped()
         self._threads.discard(threading.current_thread())
 
     def _serve(self, link: Link, move: _Move | None) -> None:
@@ -125,7 +131,7 @@ class TransferService:
             try:
                 link.serve(move.data, put=move.request.put)
                 if move.request.put:
-                    self._store.keep(move.request, move.data)
+                    self._store.finish_put(move.request, move.data)
                     link.send_receipt()
             finally:
-                move.over()
+                move.on_done()

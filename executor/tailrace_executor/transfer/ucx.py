@@ -1,7 +1,7 @@
-"""The `ucx` back end, through NIXL: the dialer reads and writes the answerer's pool.
+"""The `ucx` back end, through NIXL: the dialer reads and writes the answerer's memory pool directly.
 
-Each link has an agent of its own, so one peer's failure cannot touch another's. NIXL's progress thread spins
-while idle, so there is none: both sides poll, and only while a tensor moves.
+Each link has a NIXL agent of its own, so one peer's failure cannot affect another's link. NIXL's progress thread
+is turned off, because it spins while idle. Instead both sides poll, and only while a tensor moves.
 """
 
 import ctypes
@@ -18,12 +18,13 @@ from tailrace_executor.network import interface_of
 from tailrace_executor.transfer.link import Backend, Exchange, pieces
 from tailrace_executor.transfer.memory_pool import Bytes
 
-_BUSY_SECONDS = 0.1  # A piece that takes longer is waiting for the network, so polling pauses from then on.
+_BUSY_SECONDS = 0.1  # A piece that takes longer is waiting for the network, so sleep between polls from then on.
 _POLLS_IN_A_ROW = 8
-_give_way = ctypes.CDLL(None).sched_yield  # Unlike the one in `os`, it lets go of the GIL too.
+_sched_yield = ctypes.CDLL(None).sched_yield  # Unlike `os.sched_yield`, this releases the GIL.
 
 if "UCX_NET_DEVICES" not in os.environ:
-    # No RDMA device is in use then. NIXL's copy of their libraries crashes at exit if torch has loaded the system's.
+    # Without that variable no RDMA device is used, so leave out the RDMA modules. NIXL's copy of their libraries
+    # crashes at exit if torch has loaded the system's copy.
     os.environ.setdefault("UCX_MODULES", "^ib,rdmacm")
 if "NIXL_LOG_LEVEL" not in os.environ:
     logging.getLogger("nixl").setLevel(logging.WARNING)  # It logs each agent, on standard output.
@@ -31,8 +32,8 @@ if "NIXL_LOG_LEVEL" not in os.environ:
 
 def new_agent(host: str) -> Any:
     agent = nixl_agent(secrets.token_hex(8), nixl_agent_config(enable_prog_thread=False, backends=[]))
-    only = {"engine_config": f"NET_DEVICES={interface_of(host)}"}  # Left alone, UCX listens on every interface.
-    agent.create_backend("UCX", {} if "UCX_NET_DEVICES" in os.environ else only)
+    one_interface = {"engine_config": f"NET_DEVICES={interface_of(host)}"}  # By default, UCX listens on all of them.
+    agent.create_backend("UCX", {} if "UCX_NET_DEVICES" in os.environ else one_interface)
     return agent
 
 
@@ -40,38 +41,41 @@ class UcxLink:
     def __init__(self, backend: Backend, exchange: Exchange, dialing: bool) -> None:
         self._timeout = backend.timeout
         self._agent = new_agent(backend.host)
-        self._notices = 0  # Received, and not yet waited for.
+        self._notifications = 0  # Received, and not yet waited for.
         self._pool = backend.pool
         if not dialing:
-            self._register(self._pool.whole())
-        self._other = self._agent.add_remote_agent(exchange({"nixl": self._agent.get_agent_metadata()})["nixl"])
+            self._register(self._pool.as_array())
+        their_greeting = exchange({"nixl": self._agent.get_agent_metadata()})
+        self._remote_agent = self._agent.add_remote_agent(their_greeting["nixl"])
 
     def move(self, data: Bytes, address: int, *, put: bool) -> None:
         if not len(data):
             return
-        agent, registered = self._agent, self._register(data)  # The other side need not know of this memory.
+        agent = self._agent
+        registered = self._register(data)  # Only locally: the answerer never addresses this memory.
+        operation = "WRITE" if put else "READ"
         try:
             for offset, piece in pieces(data):
-                places = (piece.ctypes.data, address + offset)
-                here, there = (agent.get_xfer_descs([(place, len(piece), 0)], "DRAM") for place in places)
-                self._finish(agent.initialize_xfer("WRITE" if put else "READ", here, there, self._other, b"piece"))
+                local = agent.get_xfer_descs([(piece.ctypes.data, len(piece), 0)], "DRAM")
+                remote = agent.get_xfer_descs([(address + offset, len(piece), 0)], "DRAM")
+                self._run_transfer(agent.initialize_xfer(operation, local, remote, self._remote_agent, b"piece"))
         finally:
             agent.deregister_memory(registered)
 
     def serve(self, data: Bytes, *, put: bool) -> None:
         try:
-            for _ in pieces(data):
-                self._poll(self._take_notice)
+            for _ in pieces(data):  # The dialer moves the bytes, and notifies us after each piece.
+                self._poll(self._take_notification)
         except Exception:
-            if put:  # On one host, a late write needs no help from our agent.
-                self._pool.retired.append(data)
+            if put:  # On one host, the dialer can still write to this buffer after our agent is gone.
+                self._pool.quarantined.append(data)
             raise
 
     def send_receipt(self) -> None:
-        self._agent.send_notif(self._other, b"receipt")
+        self._agent.send_notif(self._remote_agent, b"receipt")
 
     def await_receipt(self) -> None:
-        self._poll(self._take_notice)
+        self._poll(self._take_notification)
 
     def close(self) -> None:
         del self._agent
@@ -79,7 +83,7 @@ class UcxLink:
     def _register(self, data: Bytes) -> Any:
         return self._agent.register_memory([(data.ctypes.data, len(data), 0, "")], "DRAM")
 
-    def _finish(self, handle: Any) -> None:
+    def _run_transfer(self, handle: Any) -> None:
         def is_done(state: str) -> bool:
             if state == "ERR":
                 raise ConnectionError("UCX reports an error")
@@ -91,11 +95,12 @@ class UcxLink:
         finally:
             handle.release()
 
-    def _take_notice(self) -> bool:
-        self._notices += sum(map(len, self._agent.get_new_notifs().values()))
-        if found := self._notices > 0:
-            self._notices -= 1
-        return found
+    def _take_notification(self) -> bool:
+        self._notifications += sum(map(len, self._agent.get_new_notifs().values()))
+        if self._notifications == 0:
+            return False
+        self._notifications -= 1
+        return True
 
     def _poll(self, is_done: Callable[[], bool]) -> None:
         began = time.monotonic()
@@ -105,4 +110,4 @@ class UcxLink:
             if waited > _BUSY_SECONDS:
                 time.sleep(0.0002)
             else:
-                _give_way()
+                _sched_yield()

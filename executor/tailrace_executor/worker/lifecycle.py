@@ -181,7 +181,7 @@ class Lifecycle:
             settled = asyncio.Event()
             self.loop_calls.call_soon(lambda: loop.when_idle(self.from_any_thread(settled.set)))
             await settled.wait()
-            if open_calls := self.open_calls | loop.kv_transfer.service.moving:
+            if open_calls := self.open_calls | loop.kv_transfer.service.active_moves:
                 await asyncio.wait(open_calls)
 
         await asyncio.wait([self.spawn(idle()), self.spawn(deadline)], return_when=asyncio.FIRST_COMPLETED)

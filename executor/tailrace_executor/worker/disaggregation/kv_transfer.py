@@ -80,7 +80,7 @@ class KvTransfer:
 
         def fetch(peer: Peer) -> Bytes:
             try:
-                data = self._pool.take(size)  # Reused memory, which causes no page faults.
+                data = self._pool.allocate(size)  # Reused memory, which causes no page faults.
             except RequestError:  # The pool is full. This is still bounded: the cache has reserved as much in blocks.
                 data = np.empty(size, np.uint8)
             peer.move(MoveRequest(id=ticket.lease_id, start=positions.start), data)
@@ -99,7 +99,7 @@ class KvTransfer:
                 self._engine.import_blocks(sequence_id, pull.result().data)
                 self._stats.count_transfer(sequence_id, time.monotonic() - began, size)
 
-        self._pulls[sequence_id] = self._peers.send(ticket.address, fetch, ticket.tls and self._tls_ca)
+        self._pulls[sequence_id] = self._peers.submit(ticket.address, fetch, ticket.tls and self._tls_ca)
         self._pulls[sequence_id].add_done_callback(lambda pull: self._loop_calls.call_soon(partial(on_arrival, pull)))
 
     def cancel_pull(self, sequence_id: int) -> None:
@@ -110,9 +110,9 @@ class KvTransfer:
     def clean_up(self) -> float | None:
         """Ends expired leases and frees used buffers. Returns the seconds until the next lease expires, if any."""
         next_expiry = self.leases.expire()
-        self._pool.sweep()
+        self._pool.free_dropped()
         return next_expiry
 
     def release_ticket(self, ticket: Ticket) -> None:
         """Tells the context worker that the blocks will not be pulled. If that fails, the lease still expires."""
-        self._peers.send(ticket.address, lambda peer: peer.release(ticket.lease_id), ticket.tls and self._tls_ca)
+        self._peers.submit(ticket.address, lambda peer: peer.release(ticket.lease_id), ticket.tls and self._tls_ca)

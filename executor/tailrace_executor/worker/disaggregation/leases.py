@@ -68,7 +68,7 @@ class Leases:
     async def memory_for(self, request: MoveRequest) -> Bytes:
         return await asyncio.wrap_future(self._loop_calls.submit(lambda: self._export(request)))
 
-    def keep(self, request: MoveRequest, data: Bytes) -> None:
+    def finish_put(self, request: MoveRequest, data: Bytes) -> None:
         raise AssertionError("nothing can be put in a worker")
 
     async def release(self, lease_id: str) -> None:
@@ -83,7 +83,7 @@ class Leases:
         engine = cast(BlockMover, self._engine)
         if request.start >= lease.tokens or request.size != engine.export_size(lease.tokens - request.start):
             raise RequestError(f"{request.size} bytes from position {request.start} on are not what the lease holds")
-        data = self._pool.take(request.size)
+        data = self._pool.allocate(request.size)
         engine.export_blocks(lease.sequence_id, request.start, data.data)
         self.end(request.id, "has been used already")
         return data
