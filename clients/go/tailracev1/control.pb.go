@@ -21,19 +21,19 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// Where a worker is in its life.
+// The stage of a worker's lifecycle.
 type WorkerState int32
 
 const (
 	// Never sent.
 	WorkerState_WORKER_STATE_UNSPECIFIED WorkerState = 0
-	// Waiting for InitWorker.
+	// The worker has no model, and waits for InitWorker.
 	WorkerState_WORKER_STATE_EMPTY WorkerState = 1
-	// Loading a model.
+	// The worker is loading a model.
 	WorkerState_WORKER_STATE_LOADING WorkerState = 2
-	// Taking requests.
+	// The worker takes requests.
 	WorkerState_WORKER_STATE_READY WorkerState = 3
-	// Finishing its requests, and taking no more.
+	// The worker is shutting down: it finishes its running requests, and takes no more.
 	WorkerState_WORKER_STATE_DRAINING WorkerState = 4
 )
 
@@ -87,80 +87,87 @@ type WorkerConfig struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// A Hugging Face model name, or a folder on the worker's host. Required.
 	Model string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
-	// Where to find the tokenizer. Default: with the model.
+	// The tokenizer's Hugging Face name or folder. Default: the same as `model`.
 	Tokenizer *string `protobuf:"bytes,2,opt,name=tokenizer,proto3,oneof" json:"tokenizer,omitempty"`
 	// Load no tokenizer: prompts must be token ids, and outputs have no text.
 	SkipTokenizerInit bool `protobuf:"varint,3,opt,name=skip_tokenizer_init,json=skipTokenizerInit,proto3" json:"skip_tokenizer_init,omitempty"`
 	// Let the model's repository run its own Python code.
 	TrustRemoteCode bool `protobuf:"varint,4,opt,name=trust_remote_code,json=trustRemoteCode,proto3" json:"trust_remote_code,omitempty"`
-	// "auto" (default), "float32", "bfloat16" or "float16".
+	// The data type of the arithmetic and the KV cache: "auto" (default), "float32", "bfloat16" or "float16".
 	Dtype *string `protobuf:"bytes,5,opt,name=dtype,proto3,oneof" json:"dtype,omitempty"`
 	// A branch, tag or commit of the model. Default: main.
 	Revision *string `protobuf:"bytes,6,opt,name=revision,proto3,oneof" json:"revision,omitempty"`
-	// "auto" (default), "cpu", "cuda" or "cuda:N".
+	// Where the model runs: "auto" (default), "cpu", "cuda" or "cuda:N".
 	Device *string `protobuf:"bytes,7,opt,name=device,proto3,oneof" json:"device,omitempty"`
-	// The engine, as "module:Class". Default: the torch engine.
+	// The Python class of the engine, as "module:Class". Default: the built-in torch engine.
 	Engine *string `protobuf:"bytes,8,opt,name=engine,proto3,oneof" json:"engine,omitempty"`
-	// Most sequences in one step. Default: 256.
+	// The most sequences in one engine step. Default: 256.
 	MaxBatchSize *int32 `protobuf:"varint,9,opt,name=max_batch_size,json=maxBatchSize,proto3,oneof" json:"max_batch_size,omitempty"`
-	// Most tokens in one step. Default: 512 on a CPU, 8192 on CUDA.
+	// The most tokens in one engine step, over all its sequences. Default: 512 on a CPU, 8192 on CUDA.
 	MaxNumTokens *int32 `protobuf:"varint,10,opt,name=max_num_tokens,json=maxNumTokens,proto3,oneof" json:"max_num_tokens,omitempty"`
-	// Most tokens in a prompt and its output together. Default: the model's context length.
+	// The most tokens in a prompt and its output together. Default: the model's context length.
 	MaxSeqLen *int32 `protobuf:"varint,11,opt,name=max_seq_len,json=maxSeqLen,proto3,oneof" json:"max_seq_len,omitempty"`
-	// Most tokens in a prompt. Default: max_seq_len.
+	// The most tokens in a prompt. Default: max_seq_len.
 	MaxInputLen *int32 `protobuf:"varint,12,opt,name=max_input_len,json=maxInputLen,proto3,oneof" json:"max_input_len,omitempty"`
-	// The KV cache.
+	// The size and behaviour of the KV cache.
 	KvCacheConfig *KvCacheConfig `protobuf:"bytes,13,opt,name=kv_cache_config,json=kvCacheConfig,proto3" json:"kv_cache_config,omitempty"`
 	// Spread a long prompt over several steps. Default: true.
 	EnableChunkedPrefill *bool `protobuf:"varint,14,opt,name=enable_chunked_prefill,json=enableChunkedPrefill,proto3,oneof" json:"enable_chunked_prefill,omitempty"`
-	// Keep the log of iteration stats. Default: true.
+	// Keep the log of iteration stats that FetchStats and WatchStats read. Default: true.
 	EnableIterPerfStats *bool `protobuf:"varint,15,opt,name=enable_iter_perf_stats,json=enableIterPerfStats,proto3,oneof" json:"enable_iter_perf_stats,omitempty"`
-	// Add each request's state to every stats record.
+	// Add each sequence's state to every stats record, as `request_stats`. Needs enable_iter_perf_stats.
 	EnableIterReqStats bool `protobuf:"varint,16,opt,name=enable_iter_req_stats,json=enableIterReqStats,proto3" json:"enable_iter_req_stats,omitempty"`
-	// How many stats records are retained. Default: 4096.
+	// How many records the stats log retains. Default: 4096.
 	IterStatsMaxIterations *int32 `protobuf:"varint,17,opt,name=iter_stats_max_iterations,json=iterStatsMaxIterations,proto3,oneof" json:"iter_stats_max_iterations,omitempty"`
-	// Most unfinished requests of one client. Default: 65536.
+	// The most unfinished requests that one client may have. All Generate calls together count as one client.
+	// Default: 65536.
 	MaxQueuedRequests *int32 `protobuf:"varint,18,opt,name=max_queued_requests,json=maxQueuedRequests,proto3,oneof" json:"max_queued_requests,omitempty"`
-	// Most bytes of logits reserved for one client's unfinished requests. Default: a quarter of the
-	// memory that is free once the model has loaded.
+	// The most bytes of logits reserved for one client's unfinished requests. Further requests for logits wait
+	// for room. Default: a quarter of the memory that is free once the model has loaded.
 	MaxLogitsBytes *int64 `protobuf:"varint,19,opt,name=max_logits_bytes,json=maxLogitsBytes,proto3,oneof" json:"max_logits_bytes,omitempty"`
-	// Most bytes of results that a client may leave unread. Default: 256 MiB.
+	// The most bytes of results that a client, or one Generate call, may leave unread before its requests fail.
+	// At least 1 MiB. Default: 256 MiB.
 	MaxUnreadBytes *int64 `protobuf:"varint,20,opt,name=max_unread_bytes,json=maxUnreadBytes,proto3,oneof" json:"max_unread_bytes,omitempty"`
 	// Seconds without progress after which the worker counts as stuck. Default: 60.
 	StallTimeout *float64 `protobuf:"fixed64,21,opt,name=stall_timeout,json=stallTimeout,proto3,oneof" json:"stall_timeout,omitempty"`
 	// Also publish KV events in vLLM's format, on a zmq PUB socket bound here, such as
 	// "tcp://127.0.0.1:5557". That format has no authentication and shows prompt tokens. Default: off.
 	KvEventsEndpoint *string `protobuf:"bytes,22,opt,name=kv_events_endpoint,json=kvEventsEndpoint,proto3,oneof" json:"kv_events_endpoint,omitempty"`
-	// Where to bind that publisher's replay socket. Default: none.
+	// Where to bind the zmq ROUTER socket that replays past vLLM-format KV events. Default: no replay.
 	KvEventsReplayEndpoint *string `protobuf:"bytes,23,opt,name=kv_events_replay_endpoint,json=kvEventsReplayEndpoint,proto3,oneof" json:"kv_events_replay_endpoint,omitempty"`
-	// That publisher's topic. Default: "kv@HOSTNAME@MODEL".
+	// The zmq topic of the vLLM-format KV events. Default: "kv@HOSTNAME@MODEL".
 	KvEventsTopic *string `protobuf:"bytes,24,opt,name=kv_events_topic,json=kvEventsTopic,proto3,oneof" json:"kv_events_topic,omitempty"`
-	// Processes that turn tokens into text and send results. Default: 0, and the engine loop does it.
+	// How many postprocess workers to start: processes that detokenize outputs and send them to clients. Default:
+	// 0, which leaves that work to the engine loop.
 	NumPostprocessWorkers *int32 `protobuf:"varint,25,opt,name=num_postprocess_workers,json=numPostprocessWorkers,proto3,oneof" json:"num_postprocess_workers,omitempty"`
-	// Where to find the tokenizer that makes text. Default: the one that reads prompts.
+	// The name or folder of the tokenizer that detokenizes outputs. Default: the one that tokenizes prompts.
 	PostprocessTokenizerDir *string `protobuf:"bytes,26,opt,name=postprocess_tokenizer_dir,json=postprocessTokenizerDir,proto3,oneof" json:"postprocess_tokenizer_dir,omitempty"`
-	// Functions that requests can pick by name to make their own output, each as "module:function".
+	// Custom post-processors: Python functions that compute extra output for a request. Maps the name that a
+	// request gives in `postproc_params` to "module:function".
 	PostProcessors map[string]string `protobuf:"bytes,27,rep,name=post_processors,json=postProcessors,proto3" json:"post_processors,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	// Write a Perfetto timeline to this file on the worker's host. Default: none.
 	Trace *string `protobuf:"bytes,28,opt,name=trace,proto3,oneof" json:"trace,omitempty"`
-	// "auto" (default) for the fastest that can run, "torch" for plain torch, "portable", "avx2" or
-	// "avx512" for float32 on a CPU, or "triton" on CUDA.
+	// Which kernels run the model: "auto" (default) for the fastest that can run, "torch" for plain torch,
+	// "portable", "avx2" or "avx512" for float32 on a CPU, or "triton" on CUDA.
 	Kernels *string `protobuf:"bytes,29,opt,name=kernels,proto3,oneof" json:"kernels,omitempty"`
-	// Ranks that share the model's layers. Default: as many as a launcher started, or else 1.
+	// How many tensor-parallel ranks the model is sharded over. Default: as many as torchrun, mpirun or srun
+	// started, or else 1.
 	TensorParallelSize *int32 `protobuf:"varint,30,opt,name=tensor_parallel_size,json=tensorParallelSize,proto3,oneof" json:"tensor_parallel_size,omitempty"`
-	// What carries KV blocks between workers: "torch" (default) or "ucx".
+	// The library that moves KV blocks from a context worker to a generation worker: "torch" (default) or "ucx".
 	TransferBackend *string `protobuf:"bytes,31,opt,name=transfer_backend,json=transferBackend,proto3,oneof" json:"transfer_backend,omitempty"`
-	// The address of this host at which other workers reach it. Default: "127.0.0.1".
+	// The address of this host at which other workers reach it for KV transfers. Default: "127.0.0.1".
 	TransferHost *string `protobuf:"bytes,32,opt,name=transfer_host,json=transferHost,proto3,oneof" json:"transfer_host,omitempty"`
-	// Seconds that a transfer waits for its peer, or for its next 16 MiB. Default: 30.
+	// Seconds that a KV transfer waits for its peer to answer, or for its next 16 MiB. Default: 30.
 	TransferTimeout *float64 `protobuf:"fixed64,33,opt,name=transfer_timeout,json=transferTimeout,proto3,oneof" json:"transfer_timeout,omitempty"`
-	// A file of certificates to trust in context workers that serve TLS. Default: the system's.
+	// A file of certificates to trust when pulling KV blocks from a context worker that serves TLS. Default: the
+	// system's certificate authorities.
 	TransferTlsCa *string `protobuf:"bytes,34,opt,name=transfer_tls_ca,json=transferTlsCa,proto3,oneof" json:"transfer_tls_ca,omitempty"`
-	// Seconds for which the blocks of a context-only request wait to be pulled. Default: 120.
+	// Seconds for which a context worker keeps a context-only request's KV blocks pinned, waiting for a
+	// generation worker to pull them. Default: 120.
 	LeaseTimeout *float64 `protobuf:"fixed64,35,opt,name=lease_timeout,json=leaseTimeout,proto3,oneof" json:"lease_timeout,omitempty"`
-	// False refuses every request that names an adapter. Default: true.
+	// Allow LoRA adapters. When false, every request with a `lora_request` is refused. Default: true.
 	EnableLora *bool `protobuf:"varint,36,opt,name=enable_lora,json=enableLora,proto3,oneof" json:"enable_lora,omitempty"`
-	// Adapters.
+	// The LoRA adapters on offer, and the limits on adapters.
 	LoraConfig    *LoraConfig `protobuf:"bytes,37,opt,name=lora_config,json=loraConfig,proto3" json:"lora_config,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -455,16 +462,18 @@ func (x *WorkerConfig) GetLoraConfig() *LoraConfig {
 	return nil
 }
 
-// The adapters that any client may pick, and the limits on all.
+// The LoRA adapters that any client may pick by name, and the limits that apply to every adapter.
 type LoraConfig struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// By name, a PEFT folder on the worker's host or a Hugging Face name. Each loads on first use.
+	// Maps an adapter's name to a PEFT folder on the worker's host or a Hugging Face name. Each adapter loads on
+	// first use.
 	LoraDir map[string]string `protobuf:"bytes,1,rep,name=lora_dir,json=loraDir,proto3" json:"lora_dir,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// The highest rank. Default: 64.
+	// The highest LoRA rank that an adapter may have. Default: 64.
 	MaxLoraRank *int32 `protobuf:"varint,2,opt,name=max_lora_rank,json=maxLoraRank,proto3,oneof" json:"max_lora_rank,omitempty"`
-	// Most adapters in use at once; requests for others wait. Default: 8, or max_cpu_loras if that is less.
+	// The most adapters in use at once; requests for other adapters wait. Default: 8, or max_cpu_loras if that is
+	// less.
 	MaxLoras *int32 `protobuf:"varint,3,opt,name=max_loras,json=maxLoras,proto3,oneof" json:"max_loras,omitempty"`
-	// Most adapters kept loaded, those in use included. Default: twice max_loras.
+	// The most adapters kept loaded, including those in use. Default: twice max_loras.
 	MaxCpuLoras   *int32 `protobuf:"varint,4,opt,name=max_cpu_loras,json=maxCpuLoras,proto3,oneof" json:"max_cpu_loras,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -531,15 +540,16 @@ func (x *LoraConfig) GetMaxCpuLoras() int32 {
 // The size and behaviour of the paged KV cache.
 type KvCacheConfig struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Reuse the blocks of prompts that begin alike. Default: true.
+	// Prefix caching: reuse KV blocks between prompts that share a prefix. Default: true.
 	EnableBlockReuse *bool `protobuf:"varint,1,opt,name=enable_block_reuse,json=enableBlockReuse,proto3,oneof" json:"enable_block_reuse,omitempty"`
-	// Capacity in tokens, rounded up to whole blocks. Default: follows the model and free memory.
+	// The cache's capacity in tokens, rounded up to whole blocks. Default: worked out from the model and the free
+	// memory.
 	MaxTokens *int64 `protobuf:"varint,2,opt,name=max_tokens,json=maxTokens,proto3,oneof" json:"max_tokens,omitempty"`
-	// On CUDA, the largest share of free device memory to take. Default: 0.9.
+	// On CUDA, the largest fraction of free device memory that the cache may take. Default: 0.9.
 	FreeGpuMemoryFraction *float64 `protobuf:"fixed64,3,opt,name=free_gpu_memory_fraction,json=freeGpuMemoryFraction,proto3,oneof" json:"free_gpu_memory_fraction,omitempty"`
-	// Tokens in a block. Default: 32.
+	// The block size, in tokens. Default: 32.
 	TokensPerBlock *int32 `protobuf:"varint,4,opt,name=tokens_per_block,json=tokensPerBlock,proto3,oneof" json:"tokens_per_block,omitempty"`
-	// How many KV events are retained; 0 turns the log off. Default: 16384.
+	// How many events the KV event log retains; 0 turns the log off. Default: 16384.
 	EventBufferMaxSize *int32 `protobuf:"varint,5,opt,name=event_buffer_max_size,json=eventBufferMaxSize,proto3,oneof" json:"event_buffer_max_size,omitempty"`
 	unknownFields      protoimpl.UnknownFields
 	sizeCache          protoimpl.SizeCache
@@ -613,13 +623,13 @@ func (x *KvCacheConfig) GetEventBufferMaxSize() int32 {
 // A worker's identity and, once a model has loaded, what it runs.
 type WorkerInfo struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Random, and new each time the worker starts.
+	// Identifies this run of the worker: random, and new each time it starts. Signed calls and cursors name it.
 	InstanceId string `protobuf:"bytes,1,opt,name=instance_id,json=instanceId,proto3" json:"instance_id,omitempty"`
-	// Where the worker is in its life.
+	// The stage of the worker's lifecycle.
 	State WorkerState `protobuf:"varint,2,opt,name=state,proto3,enum=tailrace.v1.WorkerState" json:"state,omitempty"`
-	// The address that it listens on, as HOST:PORT.
+	// The address that the worker's gRPC server listens on, as HOST:PORT.
 	Address string `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
-	// Its processes, rank 0 first.
+	// The ids of the worker's processes, rank 0 first.
 	Pids []uint32 `protobuf:"varint,4,rep,packed,name=pids,proto3" json:"pids,omitempty"`
 	// Versions by name: "tailrace", "python", and the libraries that the engine uses.
 	Versions map[string]string `protobuf:"bytes,5,rep,name=versions,proto3" json:"versions,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
@@ -631,35 +641,36 @@ type WorkerInfo struct {
 	Tokenizer string `protobuf:"bytes,8,opt,name=tokenizer,proto3" json:"tokenizer,omitempty"`
 	// Whether the tokenizer has a chat template.
 	HasChatTemplate bool `protobuf:"varint,9,opt,name=has_chat_template,json=hasChatTemplate,proto3" json:"has_chat_template,omitempty"`
-	// The engine, as "module:Class".
+	// The Python class of the engine, as "module:Class".
 	Engine string `protobuf:"bytes,10,opt,name=engine,proto3" json:"engine,omitempty"`
-	// The type of the arithmetic and the KV cache, such as "float32".
+	// The data type of the arithmetic and the KV cache, such as "float32".
 	Dtype string `protobuf:"bytes,11,opt,name=dtype,proto3" json:"dtype,omitempty"`
 	// Where the model runs, such as "cpu" or "cuda:0".
 	Device string `protobuf:"bytes,12,opt,name=device,proto3" json:"device,omitempty"`
-	// The width of a row of logits. Token ids are below it.
+	// The size of the vocabulary, which is the width of a row of logits. Every token id is below it.
 	VocabSize uint32 `protobuf:"varint,13,opt,name=vocab_size,json=vocabSize,proto3" json:"vocab_size,omitempty"`
-	// Tokens in a block of the KV cache.
+	// The KV cache's block size, in tokens; 0 for an engine with no paged cache.
 	TokensPerBlock uint32 `protobuf:"varint,14,opt,name=tokens_per_block,json=tokensPerBlock,proto3" json:"tokens_per_block,omitempty"`
-	// Blocks in the KV cache.
+	// The KV cache's capacity, in blocks; 0 for an engine with no paged cache.
 	NumBlocks uint32 `protobuf:"varint,15,opt,name=num_blocks,json=numBlocks,proto3" json:"num_blocks,omitempty"`
-	// The limits in force.
+	// The limits that the worker enforces; unset until the model has loaded.
 	Limits *Limits `protobuf:"bytes,16,opt,name=limits,proto3" json:"limits,omitempty"`
-	// Where the vLLM-format publisher is bound; empty when it is off.
+	// Where the publisher of vLLM-format KV events is bound; empty when it is off.
 	KvEventsEndpoint string `protobuf:"bytes,17,opt,name=kv_events_endpoint,json=kvEventsEndpoint,proto3" json:"kv_events_endpoint,omitempty"`
-	// Where its replay socket is bound; empty when there is none.
+	// Where the replay socket for vLLM-format KV events is bound; empty when there is none.
 	KvEventsReplayEndpoint string `protobuf:"bytes,18,opt,name=kv_events_replay_endpoint,json=kvEventsReplayEndpoint,proto3" json:"kv_events_replay_endpoint,omitempty"`
-	// The names that `postproc_params` can pick.
+	// The names of the custom post-processors that a request's `postproc_params` can pick.
 	PostProcessors []string `protobuf:"bytes,19,rep,name=post_processors,json=postProcessors,proto3" json:"post_processors,omitempty"`
-	// Whether it writes a timeline.
+	// Whether the worker writes a Perfetto timeline; see WorkerConfig.trace.
 	Tracing bool `protobuf:"varint,20,opt,name=tracing,proto3" json:"tracing,omitempty"`
-	// The kernels in use, named as in WorkerConfig; empty for an engine that has no such choice.
+	// The kernels in use, named as in WorkerConfig.kernels; empty for an engine that has no such choice.
 	Kernels string `protobuf:"bytes,21,opt,name=kernels,proto3" json:"kernels,omitempty"`
-	// Whether whole layers run in the kernels, rather than in transformers' modules.
+	// Whether the model runs on the fused route, with whole layers in Tailrace's kernels. Otherwise it runs in
+	// transformers' modules.
 	Fused bool `protobuf:"varint,22,opt,name=fused,proto3" json:"fused,omitempty"`
-	// How many ranks share the model's layers.
+	// How many tensor-parallel ranks the model is sharded over.
 	TensorParallelSize uint32 `protobuf:"varint,23,opt,name=tensor_parallel_size,json=tensorParallelSize,proto3" json:"tensor_parallel_size,omitempty"`
-	// The names that `lora_request` can pick without a path.
+	// The names of the LoRA adapters that a request's `lora_request` can pick without a path.
 	Adapters      []string `protobuf:"bytes,24,rep,name=adapters,proto3" json:"adapters,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -866,31 +877,31 @@ func (x *WorkerInfo) GetAdapters() []string {
 // The limits that a worker enforces. A request past one fails with an error that names it.
 type Limits struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Sequences in one step.
+	// The most sequences in one engine step.
 	MaxBatchSize uint32 `protobuf:"varint,1,opt,name=max_batch_size,json=maxBatchSize,proto3" json:"max_batch_size,omitempty"`
-	// Tokens in one step.
+	// The most tokens in one engine step, over all its sequences.
 	MaxNumTokens uint32 `protobuf:"varint,2,opt,name=max_num_tokens,json=maxNumTokens,proto3" json:"max_num_tokens,omitempty"`
-	// Tokens in a prompt and its output together.
+	// The most tokens in a prompt and its output together.
 	MaxSeqLen uint32 `protobuf:"varint,3,opt,name=max_seq_len,json=maxSeqLen,proto3" json:"max_seq_len,omitempty"`
-	// Tokens in a prompt.
+	// The most tokens in a prompt.
 	MaxInputLen uint32 `protobuf:"varint,4,opt,name=max_input_len,json=maxInputLen,proto3" json:"max_input_len,omitempty"`
-	// Unfinished requests of one client.
+	// The most unfinished requests that one client may have. All Generate calls together count as one client.
 	MaxQueuedRequests uint32 `protobuf:"varint,5,opt,name=max_queued_requests,json=maxQueuedRequests,proto3" json:"max_queued_requests,omitempty"`
-	// Bytes in one encoded request, prompt included.
+	// The most bytes in one encoded request, prompt included.
 	MaxRequestBytes uint32 `protobuf:"varint,6,opt,name=max_request_bytes,json=maxRequestBytes,proto3" json:"max_request_bytes,omitempty"`
-	// Stop strings in a request.
+	// The most stop strings in a request.
 	MaxStopStrings uint32 `protobuf:"varint,7,opt,name=max_stop_strings,json=maxStopStrings,proto3" json:"max_stop_strings,omitempty"`
-	// Bytes in one stop string.
+	// The most bytes in one stop string.
 	MaxStopBytes uint32 `protobuf:"varint,8,opt,name=max_stop_bytes,json=maxStopBytes,proto3" json:"max_stop_bytes,omitempty"`
-	// Outputs of one request.
+	// The most outputs of one request: the largest `n`.
 	MaxN uint32 `protobuf:"varint,9,opt,name=max_n,json=maxN,proto3" json:"max_n,omitempty"`
-	// The largest `logprobs` and `prompt_logprobs`.
+	// The largest `logprobs` and `prompt_logprobs` that a request may ask for.
 	MaxLogprobs uint32 `protobuf:"varint,10,opt,name=max_logprobs,json=maxLogprobs,proto3" json:"max_logprobs,omitempty"`
-	// Bytes in one frame of the same-host data path.
+	// The most bytes in one frame, which is one message of the same-host data path.
 	MaxFrameBytes uint32 `protobuf:"varint,11,opt,name=max_frame_bytes,json=maxFrameBytes,proto3" json:"max_frame_bytes,omitempty"`
-	// Bytes of logits reserved for one client's unfinished requests.
+	// The most bytes of logits reserved for one client's unfinished requests.
 	MaxLogitsBytes uint64 `protobuf:"varint,12,opt,name=max_logits_bytes,json=maxLogitsBytes,proto3" json:"max_logits_bytes,omitempty"`
-	// Bytes of results that a client may leave unread.
+	// The most bytes of results that a client, or one Generate call, may leave unread.
 	MaxUnreadBytes uint64 `protobuf:"varint,13,opt,name=max_unread_bytes,json=maxUnreadBytes,proto3" json:"max_unread_bytes,omitempty"`
 	// Seconds without progress after which the worker counts as stuck.
 	StallTimeout  float64 `protobuf:"fixed64,14,opt,name=stall_timeout,json=stallTimeout,proto3" json:"stall_timeout,omitempty"`
@@ -1029,7 +1040,7 @@ func (x *Limits) GetStallTimeout() float64 {
 // Asks an empty worker to load a model.
 type InitWorkerRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// What to load.
+	// The model to load, and how to run it.
 	Config        *WorkerConfig `protobuf:"bytes,1,opt,name=config,proto3" json:"config,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1072,10 +1083,10 @@ func (x *InitWorkerRequest) GetConfig() *WorkerConfig {
 	return nil
 }
 
-// One message of a load.
+// One message of the InitWorker stream.
 type InitWorkerResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Only `progress` is followed by more messages.
+	// Any number of `progress` messages come first. `ready` or `failure` ends the stream.
 	//
 	// Types that are valid to be assigned to Event:
 	//
@@ -1156,17 +1167,17 @@ type isInitWorkerResponse_Event interface {
 }
 
 type InitWorkerResponse_Progress struct {
-	// The load goes on.
+	// The model is still loading.
 	Progress *LoadProgress `protobuf:"bytes,1,opt,name=progress,proto3,oneof"`
 }
 
 type InitWorkerResponse_Ready struct {
-	// The worker takes requests.
+	// The model has loaded, and the worker takes requests.
 	Ready *WorkerInfo `protobuf:"bytes,2,opt,name=ready,proto3,oneof"`
 }
 
 type InitWorkerResponse_Failure struct {
-	// The load failed.
+	// The model failed to load.
 	Failure *LoadFailure `protobuf:"bytes,3,opt,name=failure,proto3,oneof"`
 }
 
@@ -1176,7 +1187,7 @@ func (*InitWorkerResponse_Ready) isInitWorkerResponse_Event() {}
 
 func (*InitWorkerResponse_Failure) isInitWorkerResponse_Event() {}
 
-// How far a load has come.
+// How far the loading of a model has come.
 type LoadProgress struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// What the worker is doing, for people to read.
@@ -1231,7 +1242,7 @@ func (x *LoadProgress) GetElapsedSeconds() float64 {
 	return 0
 }
 
-// Why a load failed.
+// Why a model failed to load.
 type LoadFailure struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The cause, in a line or two.
@@ -1286,10 +1297,11 @@ func (x *LoadFailure) GetTraceback() string {
 	return ""
 }
 
-// Opens an attachment.
+// Opens an attachment: one client's session with the worker.
 type AttachRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The client's end of the same-host data path. Unset: heartbeats only.
+	// The client's end of the same-host data path. Unset: the stream carries only heartbeats, and no data path is
+	// set up.
 	DataPath      *DataPathOffer `protobuf:"bytes,1,opt,name=data_path,json=dataPath,proto3" json:"data_path,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1332,14 +1344,16 @@ func (x *AttachRequest) GetDataPath() *DataPathOffer {
 	return nil
 }
 
-// The client's half of a same-host data path. Its frames are private to the Python SDK.
+// The client's end of the same-host data path, which carries requests and results as zmq frames, and logits in
+// shared memory. The frame format is private to the Python SDK.
 type DataPathOffer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The version of the frame format. It must equal the worker's.
+	// The version of the client's frame format. It must equal the worker's.
 	FrameVersion uint32 `protobuf:"varint,1,opt,name=frame_version,json=frameVersion,proto3" json:"frame_version,omitempty"`
-	// The abstract zmq address on which the client has bound its PULL socket.
+	// Where the worker sends result frames: the zmq address, an abstract Unix socket, on which the client has
+	// bound its PULL socket.
 	ResultAddress string `protobuf:"bytes,2,opt,name=result_address,json=resultAddress,proto3" json:"result_address,omitempty"`
-	// 16 random bytes that go into the attachment's key.
+	// 16 random bytes that both ends use in deriving the attachment's keys.
 	Nonce         []byte `protobuf:"bytes,3,opt,name=nonce,proto3" json:"nonce,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1396,10 +1410,10 @@ func (x *DataPathOffer) GetNonce() []byte {
 	return nil
 }
 
-// One message of an attachment.
+// One message of the Attach stream.
 type AttachResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// `attached` comes first, and `closed` last.
+	// `attached` comes first, then heartbeats, and `closed` last.
 	//
 	// Types that are valid to be assigned to Event:
 	//
@@ -1490,7 +1504,7 @@ type AttachResponse_Heartbeat struct {
 }
 
 type AttachResponse_Closed struct {
-	// The worker has ended the attachment, for this reason.
+	// The worker has ended the attachment. The text says why.
 	Closed string `protobuf:"bytes,3,opt,name=closed,proto3,oneof"`
 }
 
@@ -1500,16 +1514,18 @@ func (*AttachResponse_Heartbeat) isAttachResponse_Event() {}
 
 func (*AttachResponse_Closed) isAttachResponse_Event() {}
 
-// The worker's half of an attachment.
+// The worker's end of an attachment that has just opened.
 type Attached struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The worker.
+	// The worker's description.
 	Info *WorkerInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
-	// Names the attachment in Abort. Empty, like the fields below, without a data path.
+	// Identifies the attachment in Abort. Empty if the request had no `data_path`.
 	AttachmentId string `protobuf:"bytes,2,opt,name=attachment_id,json=attachmentId,proto3" json:"attachment_id,omitempty"`
-	// The abstract zmq address on which the worker has bound this client's PULL socket.
+	// Where the client sends request frames: the zmq address, an abstract Unix socket, on which the worker has
+	// bound a PULL socket for this client. Empty if the request had no `data_path`.
 	RequestAddress string `protobuf:"bytes,3,opt,name=request_address,json=requestAddress,proto3" json:"request_address,omitempty"`
-	// The name of the abstract Unix socket that hands out the arena's descriptor.
+	// The name of the abstract Unix socket that hands out the file descriptor of the arena, the shared memory
+	// that holds this client's logits. Empty if the request had no `data_path`.
 	ArenaAddress  string `protobuf:"bytes,4,opt,name=arena_address,json=arenaAddress,proto3" json:"arena_address,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1573,14 +1589,14 @@ func (x *Attached) GetArenaAddress() string {
 	return ""
 }
 
-// A sign of life.
+// Tells an attached client that the worker is alive, and whether its engine is making progress.
 type Heartbeat struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Engine steps so far.
+	// How many steps the engine has run.
 	Steps uint64 `protobuf:"varint,1,opt,name=steps,proto3" json:"steps,omitempty"`
-	// Seconds for which the engine loop has had work and made no progress; 0 when it is well.
+	// Seconds for which the engine loop has had work and made no progress; 0 when it is idle or making progress.
 	StalledSeconds float64 `protobuf:"fixed64,2,opt,name=stalled_seconds,json=stalledSeconds,proto3" json:"stalled_seconds,omitempty"`
-	// The worker's processes now, rank 0 first.
+	// The ids of the worker's current processes, rank 0 first.
 	Pids          []uint32 `protobuf:"varint,3,rep,packed,name=pids,proto3" json:"pids,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1637,14 +1653,15 @@ func (x *Heartbeat) GetPids() []uint32 {
 	return nil
 }
 
-// Names requests to cancel. Those that have ended already are passed over.
+// Names the requests to cancel and the leases to end. Any that have ended already are ignored.
 type AbortRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The attachment that submitted them.
+	// The attachment that submitted the requests, from Attached.attachment_id.
 	AttachmentId string `protobuf:"bytes,1,opt,name=attachment_id,json=attachmentId,proto3" json:"attachment_id,omitempty"`
-	// Their ids.
+	// The ids of the requests to cancel, as that attachment's client numbered them.
 	RequestIds []uint64 `protobuf:"varint,2,rep,packed,name=request_ids,json=requestIds,proto3" json:"request_ids,omitempty"`
-	// Tickets of this worker whose leases are to end. These need no attachment.
+	// Tickets that this worker issued as a context worker, and that will not be used. Their leases end, which
+	// unpins their KV blocks. Tickets need no attachment_id.
 	Tickets       [][]byte `protobuf:"bytes,3,rep,name=tickets,proto3" json:"tickets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1701,7 +1718,8 @@ func (x *AbortRequest) GetTickets() [][]byte {
 	return nil
 }
 
-// The abort is on its way to the engine. Each request's final message confirms it.
+// The abort is queued for the engine, and may not have taken effect yet. Each request's final message confirms
+// it.
 type AbortResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1738,12 +1756,13 @@ func (*AbortResponse) Descriptor() ([]byte, []int) {
 	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{15}
 }
 
-// Says how to stop.
+// Says how the worker is to shut down.
 type ShutdownRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Let running requests finish first. Otherwise they fail with UNAVAILABLE.
 	Drain bool `protobuf:"varint,1,opt,name=drain,proto3" json:"drain,omitempty"`
-	// The longest drain, in seconds. Default: the worker's own setting.
+	// With `drain`, the most seconds to wait for running requests. Default: the --drain-timeout of `tailrace
+	// serve`, or 0 for a worker that the Python SDK started.
 	DrainTimeout  *float64 `protobuf:"fixed64,2,opt,name=drain_timeout,json=drainTimeout,proto3,oneof" json:"drain_timeout,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1867,7 +1886,7 @@ func (*ResetPrefixCacheRequest) Descriptor() ([]byte, []int) {
 	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{18}
 }
 
-// The prefix cache is empty, and the event is in the log.
+// The prefix cache is empty, and the `created` event is in the KV event log.
 type ResetPrefixCacheResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields
@@ -1944,7 +1963,7 @@ func (*GetWorkerInfoRequest) Descriptor() ([]byte, []int) {
 // The worker's description.
 type GetWorkerInfoResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The worker.
+	// The worker's identity, state and model.
 	Info          *WorkerInfo `protobuf:"bytes,1,opt,name=info,proto3" json:"info,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

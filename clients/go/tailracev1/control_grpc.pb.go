@@ -33,19 +33,22 @@ const (
 //
 // Loads, describes, attaches to and stops a worker.
 type ControlClient interface {
-	// Loads a model into an empty worker. The stream reports progress at least once a second and ends
-	// with `ready` or `failure`. After a failure the worker is empty again. Scope: admin.
+	// Loads a model into a worker that has none. The stream reports progress at least once a second and ends with
+	// `ready` or `failure`. After a failure the worker is empty again, and can take another InitWorker. Scope:
+	// admin.
 	InitWorker(ctx context.Context, in *InitWorkerRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[InitWorkerResponse], error)
-	// Sets up a client's data path, then carries heartbeats. When the stream ends, the client's
-	// requests are aborted and its memory is freed. Scope: generate.
+	// Opens an attachment: one client's session with the worker, which lasts as long as this stream. It sets up
+	// the client's same-host data path, then carries heartbeats. When the stream ends, the client's requests are
+	// aborted and its memory is freed. Scope: generate.
 	Attach(ctx context.Context, in *AttachRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[AttachResponse], error)
-	// Cancels requests of one attachment, even those that have yet to arrive. Scope: generate.
+	// Cancels requests of one attachment, even those that have yet to reach the worker, and ends the leases of
+	// tickets that will not be used. To abort a Generate call, cancel the call instead. Scope: generate.
 	Abort(ctx context.Context, in *AbortRequest, opts ...grpc.CallOption) (*AbortResponse, error)
-	// Makes the worker exit. It answers first. Scope: admin.
+	// Makes the worker exit. The reply is sent before it does. Scope: admin.
 	Shutdown(ctx context.Context, in *ShutdownRequest, opts ...grpc.CallOption) (*ShutdownResponse, error)
-	// Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin.
+	// Empties the prefix cache, and logs a `created` KV event. Running requests continue. Scope: admin.
 	ResetPrefixCache(ctx context.Context, in *ResetPrefixCacheRequest, opts ...grpc.CallOption) (*ResetPrefixCacheResponse, error)
-	// Describes the worker, in any state. Scope: any.
+	// Describes the worker, whether or not it has a model. Scope: any.
 	GetWorkerInfo(ctx context.Context, in *GetWorkerInfoRequest, opts ...grpc.CallOption) (*GetWorkerInfoResponse, error)
 }
 
@@ -141,19 +144,22 @@ func (c *controlClient) GetWorkerInfo(ctx context.Context, in *GetWorkerInfoRequ
 //
 // Loads, describes, attaches to and stops a worker.
 type ControlServer interface {
-	// Loads a model into an empty worker. The stream reports progress at least once a second and ends
-	// with `ready` or `failure`. After a failure the worker is empty again. Scope: admin.
+	// Loads a model into a worker that has none. The stream reports progress at least once a second and ends with
+	// `ready` or `failure`. After a failure the worker is empty again, and can take another InitWorker. Scope:
+	// admin.
 	InitWorker(*InitWorkerRequest, grpc.ServerStreamingServer[InitWorkerResponse]) error
-	// Sets up a client's data path, then carries heartbeats. When the stream ends, the client's
-	// requests are aborted and its memory is freed. Scope: generate.
+	// Opens an attachment: one client's session with the worker, which lasts as long as this stream. It sets up
+	// the client's same-host data path, then carries heartbeats. When the stream ends, the client's requests are
+	// aborted and its memory is freed. Scope: generate.
 	Attach(*AttachRequest, grpc.ServerStreamingServer[AttachResponse]) error
-	// Cancels requests of one attachment, even those that have yet to arrive. Scope: generate.
+	// Cancels requests of one attachment, even those that have yet to reach the worker, and ends the leases of
+	// tickets that will not be used. To abort a Generate call, cancel the call instead. Scope: generate.
 	Abort(context.Context, *AbortRequest) (*AbortResponse, error)
-	// Makes the worker exit. It answers first. Scope: admin.
+	// Makes the worker exit. The reply is sent before it does. Scope: admin.
 	Shutdown(context.Context, *ShutdownRequest) (*ShutdownResponse, error)
-	// Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin.
+	// Empties the prefix cache, and logs a `created` KV event. Running requests continue. Scope: admin.
 	ResetPrefixCache(context.Context, *ResetPrefixCacheRequest) (*ResetPrefixCacheResponse, error)
-	// Describes the worker, in any state. Scope: any.
+	// Describes the worker, whether or not it has a model. Scope: any.
 	GetWorkerInfo(context.Context, *GetWorkerInfoRequest) (*GetWorkerInfoResponse, error)
 	mustEmbedUnimplementedControlServer()
 }

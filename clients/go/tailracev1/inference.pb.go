@@ -25,15 +25,15 @@ const (
 type FinishReason int32
 
 const (
-	// It has not.
+	// The output has not ended.
 	FinishReason_FINISH_REASON_UNSPECIFIED FinishReason = 0
-	// An end token, a stop token or a stop string.
+	// The output reached an end-of-sequence token, a stop token or a stop string.
 	FinishReason_FINISH_REASON_STOP FinishReason = 1
-	// max_tokens, or the end of the context.
+	// The output reached max_tokens, or the worker's max_seq_len.
 	FinishReason_FINISH_REASON_LENGTH FinishReason = 2
 	// The request was aborted.
 	FinishReason_FINISH_REASON_CANCELLED FinishReason = 3
-	// A context-only request has its token, and another worker is to go on.
+	// A context-only request has its first token. A generation worker is to continue it, with Finish.ticket.
 	FinishReason_FINISH_REASON_NOT_FINISHED FinishReason = 4
 )
 
@@ -95,11 +95,11 @@ type GenerateRequest struct {
 	Input isGenerateRequest_Input `protobuf_oneof:"input"`
 	// How to sample and what to return. Unset: greedy, 32 tokens.
 	SamplingParams *SamplingParams `protobuf:"bytes,4,opt,name=sampling_params,json=samplingParams,proto3" json:"sampling_params,omitempty"`
-	// Only requests with the same salt share cached blocks. Empty: no salt.
+	// Partitions the prefix cache: only requests with the same salt share cached blocks. Empty: no salt.
 	CacheSalt string `protobuf:"bytes,5,opt,name=cache_salt,json=cacheSalt,proto3" json:"cache_salt,omitempty"`
-	// Also make output with one of the worker's post-processors. Unset: none.
+	// Also run one of the worker's custom post-processors on each output. Unset: none.
 	PostprocParams *PostprocParams `protobuf:"bytes,6,opt,name=postproc_params,json=postprocParams,proto3" json:"postproc_params,omitempty"`
-	// Run only one half of the request here. Unset: both.
+	// Disaggregated serving: run only the prefill, or only the decode, on this worker. Unset: run both.
 	DisaggregatedParams *DisaggregatedParams `protobuf:"bytes,7,opt,name=disaggregated_params,json=disaggregatedParams,proto3" json:"disaggregated_params,omitempty"`
 	// Run with a LoRA adapter. Unset: the base model.
 	LoraRequest   *LoraRequest `protobuf:"bytes,8,opt,name=lora_request,json=loraRequest,proto3" json:"lora_request,omitempty"`
@@ -211,17 +211,17 @@ type isGenerateRequest_Input interface {
 }
 
 type GenerateRequest_Prompt struct {
-	// Text, which the worker tokenizes.
+	// The prompt as text, which the worker tokenizes.
 	Prompt string `protobuf:"bytes,1,opt,name=prompt,proto3,oneof"`
 }
 
 type GenerateRequest_PromptTokenIds struct {
-	// Token ids, used as they are.
+	// The prompt as token ids. The worker adds no special tokens to them.
 	PromptTokenIds *TokenIds `protobuf:"bytes,2,opt,name=prompt_token_ids,json=promptTokenIds,proto3,oneof"`
 }
 
 type GenerateRequest_Chat struct {
-	// A conversation, which the worker renders with the model's chat template.
+	// The prompt as a conversation, which the worker renders with the model's chat template.
 	Chat *Chat `protobuf:"bytes,3,opt,name=chat,proto3,oneof"`
 }
 
@@ -234,12 +234,13 @@ func (*GenerateRequest_Chat) isGenerateRequest_Input() {}
 // Picks a LoRA adapter.
 type LoraRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Its name. Without a path, one of WorkerInfo's `adapters`.
+	// The adapter's name. Without a lora_path, it must be one of WorkerInfo.adapters.
 	LoraName string `protobuf:"bytes,1,opt,name=lora_name,json=loraName,proto3" json:"lora_name,omitempty"`
-	// The caller's own number for it. The worker tells adapters apart by their files.
+	// The caller's own number for the adapter. The worker ignores it, and tells adapters apart by their files.
 	LoraIntId int64 `protobuf:"varint,2,opt,name=lora_int_id,json=loraIntId,proto3" json:"lora_int_id,omitempty"`
-	// A PEFT folder on the worker's host, or a Hugging Face name. It takes a signed call with the admin
-	// scope, unless the worker was given this path for this name.
+	// Where the adapter is: a PEFT folder on the worker's host, or a Hugging Face name. Setting it needs a signed
+	// call with the admin scope, unless the worker's `lora_dir` has this very path for this name. Empty: look
+	// lora_name up in `lora_dir`.
 	LoraPath      string `protobuf:"bytes,3,opt,name=lora_path,json=loraPath,proto3" json:"lora_path,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -296,10 +297,11 @@ func (x *LoraRequest) GetLoraPath() string {
 	return ""
 }
 
-// One half of a request that is split over two workers with the same key.
+// Picks one half of a request that is split over two workers: a context worker runs the prefill, and a
+// generation worker runs the decode. Both must have the same key.
 type DisaggregatedParams struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Required.
+	// Which half this worker runs. Required.
 	//
 	// Types that are valid to be assigned to Half:
 	//
@@ -370,12 +372,15 @@ type isDisaggregatedParams_Half interface {
 }
 
 type DisaggregatedParams_ContextOnly struct {
-	// True: compute the prompt and one token, and finish with a ticket.
+	// When true, act as the context worker: compute the prompt and one token, and return a ticket in
+	// Finish.ticket.
 	ContextOnly bool `protobuf:"varint,1,opt,name=context_only,json=contextOnly,proto3,oneof"`
 }
 
 type DisaggregatedParams_GenerationTicket struct {
-	// That ticket: pull the prompt's blocks, and generate from that token on. The prompt must be the same.
+	// Act as the generation worker, given the Finish.ticket of a context-only request: pull the prompt's KV
+	// blocks from the context worker, and generate on from the token that it sampled. The prompt must be the
+	// same in both requests.
 	GenerationTicket []byte `protobuf:"bytes,2,opt,name=generation_ticket,json=generationTicket,proto3,oneof"`
 }
 
@@ -383,14 +388,14 @@ func (*DisaggregatedParams_ContextOnly) isDisaggregatedParams_Half() {}
 
 func (*DisaggregatedParams_GenerationTicket) isDisaggregatedParams_Half() {}
 
-// Picks a post-processor that the worker was given when it loaded.
+// Picks a custom post-processor: one of the functions in the worker's WorkerConfig.post_processors.
 type PostprocParams struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Its name.
+	// The custom post-processor's name, one of WorkerInfo.post_processors.
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// Its arguments, as JSON. Empty: null.
+	// The arguments to pass to the function, as JSON. Empty: null.
 	ArgsJson string `protobuf:"bytes,2,opt,name=args_json,json=argsJson,proto3" json:"args_json,omitempty"`
-	// Call it for every token. Otherwise it is called once for each output, at the end.
+	// Call the function for every token. Otherwise it is called once for each output, when that ends.
 	Streaming     bool `protobuf:"varint,3,opt,name=streaming,proto3" json:"streaming,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -447,10 +452,10 @@ func (x *PostprocParams) GetStreaming() bool {
 	return false
 }
 
-// What one call of a post-processor returned.
+// What one call of a custom post-processor returned.
 type PostprocResult struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Always set.
+	// The return value. Always set: a call that returns None has no result.
 	//
 	// Types that are valid to be assigned to Value:
 	//
@@ -531,17 +536,17 @@ type isPostprocResult_Value interface {
 }
 
 type PostprocResult_Data struct {
-	// Bytes.
+	// The return value, if it was bytes.
 	Data []byte `protobuf:"bytes,1,opt,name=data,proto3,oneof"`
 }
 
 type PostprocResult_Text struct {
-	// Text.
+	// The return value, if it was a string.
 	Text string `protobuf:"bytes,2,opt,name=text,proto3,oneof"`
 }
 
 type PostprocResult_Json struct {
-	// Anything else, as JSON.
+	// The return value as JSON, if it was neither bytes nor a string.
 	Json string `protobuf:"bytes,3,opt,name=json,proto3,oneof"`
 }
 
@@ -602,9 +607,9 @@ type Chat struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The turns, oldest first.
 	Messages []*ChatMessage `protobuf:"bytes,1,rep,name=messages,proto3" json:"messages,omitempty"`
-	// End with the opening of the assistant's turn. Default: true.
+	// End the prompt with the opening of the assistant's turn. Default: true.
 	AddGenerationPrompt *bool `protobuf:"varint,2,opt,name=add_generation_prompt,json=addGenerationPrompt,proto3,oneof" json:"add_generation_prompt,omitempty"`
-	// More variables for the template, such as "tools", as a JSON object. Empty: none.
+	// More variables for the chat template, such as "tools", as a JSON object. Empty: none.
 	TemplateKwargsJson string `protobuf:"bytes,3,opt,name=template_kwargs_json,json=templateKwargsJson,proto3" json:"template_kwargs_json,omitempty"`
 	unknownFields      protoimpl.UnknownFields
 	sizeCache          protoimpl.SizeCache
@@ -664,9 +669,9 @@ func (x *Chat) GetTemplateKwargsJson() string {
 // One turn of a conversation.
 type ChatMessage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "system", "user", "assistant", or another role that the template knows.
+	// Who speaks: "system", "user", "assistant", or another role that the chat template knows.
 	Role string `protobuf:"bytes,1,opt,name=role,proto3" json:"role,omitempty"`
-	// What was said.
+	// The text of the turn.
 	Content string `protobuf:"bytes,2,opt,name=content,proto3" json:"content,omitempty"`
 	// More keys of the turn, such as "tool_calls", as a JSON object. Empty: none.
 	ExtraJson     string `protobuf:"bytes,3,opt,name=extra_json,json=extraJson,proto3" json:"extra_json,omitempty"`
@@ -729,19 +734,21 @@ func (x *ChatMessage) GetExtraJson() string {
 // top_k and top_p are all unset, or when temperature is 0.
 type SamplingParams struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Most tokens to generate, at least 1. The end of the context cuts it short. Default: 32.
+	// The most tokens to generate for each output, at least 1. An output also ends where it reaches max_seq_len.
+	// Default: 32.
 	MaxTokens *int32 `protobuf:"varint,1,opt,name=max_tokens,json=maxTokens,proto3,oneof" json:"max_tokens,omitempty"`
 	// How many outputs to generate. Default: 1.
 	N *int32 `protobuf:"varint,2,opt,name=n,proto3,oneof" json:"n,omitempty"`
-	// Divides the logits; 0 or more. Default: 1.
+	// Divides the logits before sampling; 0 or more, and 0 is greedy. Unset: 1 if top_k or top_p is set, and
+	// otherwise greedy.
 	Temperature *float64 `protobuf:"fixed64,3,opt,name=temperature,proto3,oneof" json:"temperature,omitempty"`
 	// Sample among this many likeliest tokens. 0 or unset: all.
 	TopK *int32 `protobuf:"varint,4,opt,name=top_k,json=topK,proto3,oneof" json:"top_k,omitempty"`
-	// Sample among the likeliest tokens that make up this share of the probability. Default: 1.
+	// Sample among the likeliest tokens whose probabilities add up to this. Default: 1.
 	TopP *float64 `protobuf:"fixed64,5,opt,name=top_p,json=topP,proto3,oneof" json:"top_p,omitempty"`
-	// Leave out tokens less likely than this share of the likeliest. Default: 0.
+	// Leave out tokens whose probability is below this fraction of the likeliest token's. Default: 0.
 	MinP *float64 `protobuf:"fixed64,6,opt,name=min_p,json=minP,proto3,oneof" json:"min_p,omitempty"`
-	// Fixes the request's random choices. Unset: fresh ones.
+	// Seeds the request's sampling, which makes it repeatable. Unset: a random seed.
 	Seed *uint64 `protobuf:"varint,7,opt,name=seed,proto3,oneof" json:"seed,omitempty"`
 	// No end token or stop string ends the output before it has this many tokens. Default: 0.
 	MinTokens *int32 `protobuf:"varint,8,opt,name=min_tokens,json=minTokens,proto3,oneof" json:"min_tokens,omitempty"`
@@ -753,27 +760,29 @@ type SamplingParams struct {
 	FrequencyPenalty *float64 `protobuf:"fixed64,11,opt,name=frequency_penalty,json=frequencyPenalty,proto3,oneof" json:"frequency_penalty,omitempty"`
 	// Strings that end the output.
 	Stop []string `protobuf:"bytes,12,rep,name=stop,proto3" json:"stop,omitempty"`
-	// Tokens that end the output, beside the model's own end tokens.
+	// Tokens that end the output, in addition to the model's own end-of-sequence tokens.
 	StopTokenIds []int32 `protobuf:"varint,13,rep,packed,name=stop_token_ids,json=stopTokenIds,proto3" json:"stop_token_ids,omitempty"`
 	// Tokens that are never chosen.
 	BadTokenIds []int32 `protobuf:"varint,14,rep,packed,name=bad_token_ids,json=badTokenIds,proto3" json:"bad_token_ids,omitempty"`
-	// Takes the place of the model's own end tokens.
+	// An end-of-sequence token to use in place of the model's own. Unset: the model's own.
 	EndId *int32 `protobuf:"varint,15,opt,name=end_id,json=endId,proto3,oneof" json:"end_id,omitempty"`
-	// Checked against the vocabulary. Batches are packed, so nothing is ever padded with it.
+	// The padding token. It must be in the vocabulary, but has no effect: batches are packed, never padded.
 	PadId *int32 `protobuf:"varint,16,opt,name=pad_id,json=padId,proto3,oneof" json:"pad_id,omitempty"`
-	// Return the logprob of each generated token and of this many likeliest ones. Unset: none.
+	// Return the logprob of each generated token, and of this many likeliest tokens at its position. 0: only the
+	// generated token's. Unset: no logprobs.
 	Logprobs *int32 `protobuf:"varint,17,opt,name=logprobs,proto3,oneof" json:"logprobs,omitempty"`
-	// The same for each position of the prompt. Unset: none.
+	// Return the logprob of each prompt token after the first, and of this many likeliest tokens at its position.
+	// 0: only the prompt token's. Unset: no prompt logprobs.
 	PromptLogprobs *int32 `protobuf:"varint,18,opt,name=prompt_logprobs,json=promptLogprobs,proto3,oneof" json:"prompt_logprobs,omitempty"`
 	// Keep only this many tokens from the end of the prompt. Unset: all.
 	TruncatePromptTokens *int32 `protobuf:"varint,19,opt,name=truncate_prompt_tokens,json=truncatePromptTokens,proto3,oneof" json:"truncate_prompt_tokens,omitempty"`
-	// Go on past the model's end tokens.
+	// Keep generating past the model's end-of-sequence tokens, and past end_id.
 	IgnoreEos bool `protobuf:"varint,20,opt,name=ignore_eos,json=ignoreEos,proto3" json:"ignore_eos,omitempty"`
 	// Keep the text of the stop string or token that ended the output.
 	IncludeStopStrInOutput bool `protobuf:"varint,21,opt,name=include_stop_str_in_output,json=includeStopStrInOutput,proto3" json:"include_stop_str_in_output,omitempty"`
-	// Return the logits of every position of the prompt.
+	// Return the context logits: one row for each position of the prompt, from prompt_logits_start on.
 	ReturnContextLogits bool `protobuf:"varint,22,opt,name=return_context_logits,json=returnContextLogits,proto3" json:"return_context_logits,omitempty"`
-	// Return the logits from which each token was chosen.
+	// Return the generation logits: for each generated token, the row that it was chosen from.
 	ReturnGenerationLogits bool `protobuf:"varint,23,opt,name=return_generation_logits,json=returnGenerationLogits,proto3" json:"return_generation_logits,omitempty"`
 	// Return text as well as token ids. Default: true.
 	Detokenize *bool `protobuf:"varint,24,opt,name=detokenize,proto3,oneof" json:"detokenize,omitempty"`
@@ -781,10 +790,10 @@ type SamplingParams struct {
 	AddSpecialTokens *bool `protobuf:"varint,25,opt,name=add_special_tokens,json=addSpecialTokens,proto3,oneof" json:"add_special_tokens,omitempty"`
 	// Leave special tokens out of the text. Default: true.
 	SkipSpecialTokens *bool `protobuf:"varint,26,opt,name=skip_special_tokens,json=skipSpecialTokens,proto3,oneof" json:"skip_special_tokens,omitempty"`
-	// The first position with context logits and prompt logprobs; below 0, counted from the prompt's end.
-	// Earlier ones may come from the cache. Default: 0.
+	// The first position of the prompt for which context logits and prompt logprobs are returned. A negative
+	// value counts from the prompt's end. Only earlier positions can come from the prefix cache. Default: 0.
 	PromptLogitsStart *int32 `protobuf:"varint,27,opt,name=prompt_logits_start,json=promptLogitsStart,proto3,oneof" json:"prompt_logits_start,omitempty"`
-	// The type of returned logits: "float32" (default), "float16" or "bfloat16".
+	// The data type of returned logits: "float32" (default), "float16" or "bfloat16".
 	LogitsDtype   *string `protobuf:"bytes,28,opt,name=logits_dtype,json=logitsDtype,proto3,oneof" json:"logits_dtype,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1019,16 +1028,18 @@ func (x *SamplingParams) GetLogitsDtype() string {
 // How an output ended.
 type Finish struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Why.
+	// Why the output ended.
 	Reason FinishReason `protobuf:"varint,1,opt,name=reason,proto3,enum=tailrace.v1.FinishReason" json:"reason,omitempty"`
-	// Which of the request's own stops it was. Unset for the model's end token.
+	// Which of the request's stop strings or stop tokens ended the output. Unset if none did, as when it ended at
+	// the model's end-of-sequence token.
 	//
 	// Types that are valid to be assigned to Stop:
 	//
 	//	*Finish_StopString
 	//	*Finish_StopTokenId
 	Stop isFinish_Stop `protobuf_oneof:"stop"`
-	// With NOT_FINISHED: good for one generation-only request, until its lease ends.
+	// With FINISH_REASON_NOT_FINISHED, the opaque ticket to pass to a generation worker as `generation_ticket`.
+	// It is good for one request, until the lease on the prompt's KV blocks ends. Otherwise empty.
 	Ticket        []byte `protobuf:"bytes,4,opt,name=ticket,proto3" json:"ticket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1108,12 +1119,12 @@ type isFinish_Stop interface {
 }
 
 type Finish_StopString struct {
-	// One of `stop`.
+	// The string in SamplingParams.stop that ended the output.
 	StopString string `protobuf:"bytes,2,opt,name=stop_string,json=stopString,proto3,oneof"`
 }
 
 type Finish_StopTokenId struct {
-	// One of `stop_token_ids`.
+	// The token in SamplingParams.stop_token_ids that ended the output.
 	StopTokenId int32 `protobuf:"varint,3,opt,name=stop_token_id,json=stopTokenId,proto3,oneof"`
 }
 
@@ -1121,13 +1132,14 @@ func (*Finish_StopString) isFinish_Stop() {}
 
 func (*Finish_StopTokenId) isFinish_Stop() {}
 
-// Rows of logprobs, one row for each position: the model's own, before temperature and penalties.
-// With k asked for, a row has k + 1 entries: the actual token, then the k likeliest in falling order.
+// Rows of logprobs, one row for each position. They are the model's raw values, before temperature and
+// penalties. If the request asked for k logprobs, a row has k + 1 entries: the actual token, then the k
+// likeliest tokens, likeliest first.
 type Logprobs struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The entries' tokens, row after row.
+	// The token of each entry, row after row.
 	TokenIds []int32 `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
-	// The entries' natural logarithms of probability, row after row.
+	// The logprob of each entry, as a natural logarithm, row after row.
 	Values []float32 `protobuf:"fixed32,2,rep,packed,name=values,proto3" json:"values,omitempty"`
 	// For each row, the actual token's rank; 1 is the likeliest.
 	Ranks         []int32 `protobuf:"varint,3,rep,packed,name=ranks,proto3" json:"ranks,omitempty"`
@@ -1186,7 +1198,7 @@ func (x *Logprobs) GetRanks() []int32 {
 	return nil
 }
 
-// One message of a request. Each is well under 4 MiB.
+// One message of the Generate stream. Each is well under gRPC's default limit of 4 MiB.
 type GenerateResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// `accepted` comes first. An output's logits and prompt logprobs come before the tokens that they go with.
@@ -1295,7 +1307,7 @@ type GenerateResponse_Accepted struct {
 }
 
 type GenerateResponse_Computed struct {
-	// The prompt has been computed, and its logits have all been sent.
+	// The prefill is done, and any context logits have all been sent.
 	Computed *PromptComputed `protobuf:"bytes,2,opt,name=computed,proto3,oneof"`
 }
 
@@ -1305,7 +1317,7 @@ type GenerateResponse_Delta struct {
 }
 
 type GenerateResponse_Logits struct {
-	// More bytes of logits.
+	// The next bytes of the context logits, or of one output's generation logits.
 	Logits *LogitsChunk `protobuf:"bytes,4,opt,name=logits,proto3,oneof"`
 }
 
@@ -1327,11 +1339,12 @@ func (*GenerateResponse_PromptLogprobs) isGenerateResponse_Event() {}
 // The engine has taken a request.
 type PromptAccepted struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The prompt as the engine sees it; empty where it is just the prompt_token_ids that were sent.
+	// The prompt's token ids, after tokenizing and truncation. Empty if they are exactly the prompt_token_ids
+	// that the request gave.
 	PromptTokenIds []int32 `protobuf:"varint,1,rep,packed,name=prompt_token_ids,json=promptTokenIds,proto3" json:"prompt_token_ids,omitempty"`
-	// The shape of the prompt's logits. Unset unless asked for.
+	// The shape of the context logits. Unset without return_context_logits.
 	ContextLogits *LogitsShape `protobuf:"bytes,2,opt,name=context_logits,json=contextLogits,proto3" json:"context_logits,omitempty"`
-	// The shape that each output's logits can reach. Unset unless asked for.
+	// The largest shape that each output's generation logits can reach. Unset without return_generation_logits.
 	GenerationLogits *LogitsShape `protobuf:"bytes,3,opt,name=generation_logits,json=generationLogits,proto3" json:"generation_logits,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
@@ -1388,14 +1401,14 @@ func (x *PromptAccepted) GetGenerationLogits() *LogitsShape {
 	return nil
 }
 
-// A matrix of logits.
+// The shape and data type of a matrix of logits.
 type LogitsShape struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The most rows that it can have.
+	// The most rows that the matrix can have. An output that ends early has fewer.
 	MaxRows uint32 `protobuf:"varint,1,opt,name=max_rows,json=maxRows,proto3" json:"max_rows,omitempty"`
 	// Elements in a row: the size of the vocabulary.
 	Columns uint32 `protobuf:"varint,2,opt,name=columns,proto3" json:"columns,omitempty"`
-	// The elements' type, as in `logits_dtype`.
+	// The elements' data type, as in SamplingParams.logits_dtype.
 	Dtype         string `protobuf:"bytes,3,opt,name=dtype,proto3" json:"dtype,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1452,10 +1465,10 @@ func (x *LogitsShape) GetDtype() string {
 	return ""
 }
 
-// A request's prompt has been computed.
+// A request's prefill is done.
 type PromptComputed struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Prompt tokens that came from the cache.
+	// How many of the prompt's tokens came from the prefix cache.
 	CachedTokens  uint32 `protobuf:"varint,1,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1501,17 +1514,18 @@ func (x *PromptComputed) GetCachedTokens() uint32 {
 // What is new in one output. A slow reader gets fewer, larger deltas.
 type OutputDelta struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Which output, from 0.
+	// Which of the request's `n` outputs this is, from 0.
 	Index uint32 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
-	// New tokens.
+	// The tokens generated since the output's previous delta.
 	TokenIds []int32 `protobuf:"varint,2,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
-	// New text. It may lag behind the tokens while a character or a stop string is incomplete.
+	// The text added since the output's previous delta. It may lag behind the tokens while a character or a
+	// possible stop string is incomplete.
 	Text string `protobuf:"bytes,3,opt,name=text,proto3" json:"text,omitempty"`
-	// One row for each new token. Unset unless asked for.
+	// One row for each of token_ids. Unset unless the request set `logprobs`.
 	Logprobs *Logprobs `protobuf:"bytes,4,opt,name=logprobs,proto3" json:"logprobs,omitempty"`
-	// Set in the output's last delta.
+	// How the output ended. Set only in its last delta.
 	Finish *Finish `protobuf:"bytes,5,opt,name=finish,proto3" json:"finish,omitempty"`
-	// What the post-processor has returned since the last delta, in order.
+	// What the request's custom post-processor has returned since the output's previous delta, in order.
 	PostprocessResults []*PostprocResult `protobuf:"bytes,6,rep,name=postprocess_results,json=postprocessResults,proto3" json:"postprocess_results,omitempty"`
 	unknownFields      protoimpl.UnknownFields
 	sizeCache          protoimpl.SizeCache
@@ -1589,12 +1603,13 @@ func (x *OutputDelta) GetPostprocessResults() []*PostprocResult {
 	return nil
 }
 
-// A piece of a matrix of logits. Joined in order, the pieces are its rows, little-endian.
+// A piece of a matrix of logits. Joined in order, a matrix's pieces give its rows, with little-endian elements.
+// PromptAccepted has its shape.
 type LogitsChunk struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The output whose generation logits these are. Unset for the context logits.
 	Index *uint32 `protobuf:"varint,1,opt,name=index,proto3,oneof" json:"index,omitempty"`
-	// The next bytes. They need not end at the end of a row.
+	// The matrix's next bytes. They need not end at the end of a row.
 	Data          []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1644,13 +1659,13 @@ func (x *LogitsChunk) GetData() []byte {
 	return nil
 }
 
-// Rows of prompt logprobs. Row i scores prompt token prompt_logits_start + i + 1, and the last row the
-// first generated token.
+// Some rows of one output's prompt logprobs. Counted over all such messages of the output, row i scores prompt
+// token prompt_logits_start + i + 1, and the last row scores the first generated token.
 type PromptLogprobs struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Which output, from 0.
+	// Which of the request's `n` outputs the rows belong to, from 0.
 	Index uint32 `protobuf:"varint,1,opt,name=index,proto3" json:"index,omitempty"`
-	// The next rows.
+	// The rows that follow those already sent for this output.
 	Rows          *Logprobs `protobuf:"bytes,2,opt,name=rows,proto3" json:"rows,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1700,17 +1715,17 @@ func (x *PromptLogprobs) GetRows() *Logprobs {
 	return nil
 }
 
-// Something to tokenize.
+// A text or a conversation to tokenize.
 type TokenizeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Required.
+	// What to tokenize. Required.
 	//
 	// Types that are valid to be assigned to Input:
 	//
 	//	*TokenizeRequest_Prompt
 	//	*TokenizeRequest_Chat
 	Input isTokenizeRequest_Input `protobuf_oneof:"input"`
-	// Let the tokenizer add its special tokens to a text. Default: true.
+	// Let the tokenizer add its special tokens to a text prompt. Default: true.
 	AddSpecialTokens *bool `protobuf:"varint,3,opt,name=add_special_tokens,json=addSpecialTokens,proto3,oneof" json:"add_special_tokens,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
@@ -1783,12 +1798,12 @@ type isTokenizeRequest_Input interface {
 }
 
 type TokenizeRequest_Prompt struct {
-	// Text.
+	// A text prompt.
 	Prompt string `protobuf:"bytes,1,opt,name=prompt,proto3,oneof"`
 }
 
 type TokenizeRequest_Chat struct {
-	// A conversation.
+	// A conversation, which the worker renders with the model's chat template.
 	Chat *Chat `protobuf:"bytes,2,opt,name=chat,proto3,oneof"`
 }
 
@@ -1796,10 +1811,10 @@ func (*TokenizeRequest_Prompt) isTokenizeRequest_Input() {}
 
 func (*TokenizeRequest_Chat) isTokenizeRequest_Input() {}
 
-// Token ids.
+// The result of Tokenize.
 type TokenizeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The ids, in order.
+	// The prompt's token ids, in order.
 	TokenIds      []int32 `protobuf:"varint,1,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

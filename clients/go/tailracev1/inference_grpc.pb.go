@@ -27,12 +27,12 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Generation for other hosts and other languages.
+// Generation over plain gRPC, for callers on other hosts or in other languages.
 type InferenceClient interface {
 	// Runs one request. The stream ends with OK once every output has its `finish`, or with the request's
 	// error. Cancelling the call aborts the request. Scope: generate.
 	Generate(ctx context.Context, in *GenerateRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GenerateResponse], error)
-	// Returns the token ids that Generate would make of a text or a conversation. Scope: generate.
+	// Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate.
 	Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error)
 }
 
@@ -77,12 +77,12 @@ func (c *inferenceClient) Tokenize(ctx context.Context, in *TokenizeRequest, opt
 // All implementations must embed UnimplementedInferenceServer
 // for forward compatibility.
 //
-// Generation for other hosts and other languages.
+// Generation over plain gRPC, for callers on other hosts or in other languages.
 type InferenceServer interface {
 	// Runs one request. The stream ends with OK once every output has its `finish`, or with the request's
 	// error. Cancelling the call aborts the request. Scope: generate.
 	Generate(*GenerateRequest, grpc.ServerStreamingServer[GenerateResponse]) error
-	// Returns the token ids that Generate would make of a text or a conversation. Scope: generate.
+	// Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate.
 	Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error)
 	mustEmbedUnimplementedInferenceServer()
 }

@@ -22,15 +22,16 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// An event's part in a snapshot.
+// Whether a KV event belongs to a snapshot. A reader that has missed events gets a snapshot in their place: a
+// `created` event, then a `stored` event for each cached block, parents first.
 type SnapshotPart int32
 
 const (
-	// None: it is a live event.
+	// The event is a live one, and part of no snapshot.
 	SnapshotPart_SNAPSHOT_PART_UNSPECIFIED SnapshotPart = 0
-	// More of the snapshot follows.
+	// The event is part of a snapshot, and more of the snapshot follows.
 	SnapshotPart_SNAPSHOT_PART_BODY SnapshotPart = 1
-	// It is the snapshot's last event: the reader's copy is whole again.
+	// The event is a snapshot's last. After it, the reader's copy of the cache is complete again.
 	SnapshotPart_SNAPSHOT_PART_END SnapshotPart = 2
 )
 
@@ -75,14 +76,14 @@ func (SnapshotPart) EnumDescriptor() ([]byte, []int) {
 	return file_tailrace_v1_telemetry_proto_rawDescGZIP(), []int{0}
 }
 
-// A reader's place in a log. Pass back the last one received, unchanged.
+// A reader's position in a log. To continue reading, pass back the last cursor received, unchanged.
 type Cursor struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The worker instance that the place belongs to.
+	// The WorkerInfo.instance_id of the worker whose log this is. It changes when the worker restarts.
 	InstanceId string `protobuf:"bytes,1,opt,name=instance_id,json=instanceId,proto3" json:"instance_id,omitempty"`
-	// The number of the next record or event.
+	// The number of the next record or event to read.
 	Next uint64 `protobuf:"varint,2,opt,name=next,proto3" json:"next,omitempty"`
-	// Inside a KV snapshot, how many of its events have been read; otherwise 0.
+	// In the middle of a snapshot of the KV cache, how many of the snapshot's events have been read; otherwise 0.
 	SnapshotOffset uint64 `protobuf:"varint,3,opt,name=snapshot_offset,json=snapshotOffset,proto3" json:"snapshot_offset,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
@@ -142,11 +143,11 @@ func (x *Cursor) GetSnapshotOffset() uint64 {
 // Asks for a page of stats.
 type FetchStatsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Where to go on from. Unset: the oldest record retained.
+	// The cursor of the last page read. Unset: start at the oldest record retained.
 	Cursor *Cursor `protobuf:"bytes,1,opt,name=cursor,proto3" json:"cursor,omitempty"`
-	// With nothing new, wait this many seconds for news (at most 3600). 0: answer at once.
+	// If there is no new record, wait up to this many seconds for one (at most 3600). 0: answer at once.
 	WaitSeconds float64 `protobuf:"fixed64,2,opt,name=wait_seconds,json=waitSeconds,proto3" json:"wait_seconds,omitempty"`
-	// Return only the newest record, passing over earlier ones on purpose.
+	// Return only the newest record. The records that this skips do not count as `lost`.
 	Latest        bool `protobuf:"varint,3,opt,name=latest,proto3" json:"latest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -208,16 +209,16 @@ type FetchStatsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The records, oldest first.
 	Stats []*IterationStats `protobuf:"bytes,1,rep,name=stats,proto3" json:"stats,omitempty"`
-	// Where the next page begins. It names the worker's instance.
+	// Where the next page begins: pass it in the next request. It also gives the worker's instance id.
 	Cursor *Cursor `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
-	// More records are waiting already.
+	// More records are ready to be read after this page.
 	More bool `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
-	// Records of this instance that fell off the log between the given cursor and this page.
+	// How many of this worker instance's records were dropped from the log, unread, just before this page.
 	Lost uint64 `protobuf:"varint,4,opt,name=lost,proto3" json:"lost,omitempty"`
-	// The given cursor was another instance's: whatever that one logged after it is gone, and the
-	// totals have started again from zero.
+	// The request's cursor came from another worker instance, as after a restart. Whatever that instance logged
+	// after the cursor is gone, and `totals` has started again from zero.
 	Restarted bool `protobuf:"varint,5,opt,name=restarted,proto3" json:"restarted,omitempty"`
-	// Totals as of now, whatever was lost.
+	// The worker's running totals as of now. They are exact even if records were lost.
 	Totals        *Totals `protobuf:"bytes,6,opt,name=totals,proto3" json:"totals,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -295,36 +296,39 @@ func (x *FetchStatsResponse) GetTotals() *Totals {
 	return nil
 }
 
-// One engine step.
+// The stats record of one engine step. Its fields named "requests" count sequences: a request has one sequence
+// for each of its `n` outputs.
 type IterationStats struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// When the step ended.
 	Timestamp *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=timestamp,proto3" json:"timestamp,omitempty"`
 	// The step's number, from 0.
 	Iter uint64 `protobuf:"varint,2,opt,name=iter,proto3" json:"iter,omitempty"`
-	// How long it took, in milliseconds.
+	// How long the step took, in milliseconds.
 	IterLatencyMs float64 `protobuf:"fixed64,3,opt,name=iter_latency_ms,json=iterLatencyMS,proto3" json:"iter_latency_ms,omitempty"`
-	// The time that the sequences started in this step had spent queued, summed, in milliseconds.
+	// The total queueing time of the sequences that first ran in this step, in milliseconds.
 	NewActiveRequestsQueueLatencyMs float64 `protobuf:"fixed64,4,opt,name=new_active_requests_queue_latency_ms,json=newActiveRequestsQueueLatencyMS,proto3" json:"new_active_requests_queue_latency_ms,omitempty"`
-	// Sequences that ran for the first time. A request has one sequence for each of its n outputs.
+	// Sequences that ran for the first time in this step. A request has one sequence for each of its `n` outputs.
 	NumNewActiveRequests uint32 `protobuf:"varint,5,opt,name=num_new_active_requests,json=numNewActiveRequests,proto3" json:"num_new_active_requests,omitempty"`
-	// Sequences that hold blocks after the step.
+	// Sequences that hold KV blocks after the step: those that are running, or receiving blocks from a context
+	// worker.
 	NumActiveRequests uint32 `protobuf:"varint,6,opt,name=num_active_requests,json=numActiveRequests,proto3" json:"num_active_requests,omitempty"`
-	// Sequences that wait after the step.
+	// Sequences that are waiting to run after the step.
 	NumQueuedRequests uint32 `protobuf:"varint,7,opt,name=num_queued_requests,json=numQueuedRequests,proto3" json:"num_queued_requests,omitempty"`
 	// Sequences that ended since the previous record, for any reason.
 	NumCompletedRequests uint32 `protobuf:"varint,8,opt,name=num_completed_requests,json=numCompletedRequests,proto3" json:"num_completed_requests,omitempty"`
-	// The most sequences that can be active.
+	// The most sequences that can be active at once: the worker's max_batch_size.
 	MaxNumActiveRequests uint32 `protobuf:"varint,9,opt,name=max_num_active_requests,json=maxNumActiveRequests,proto3" json:"max_num_active_requests,omitempty"`
 	// Bytes of device memory that the worker holds; 0 on a CPU.
 	GpuMemUsage uint64 `protobuf:"varint,10,opt,name=gpu_mem_usage,json=gpuMemUsage,proto3" json:"gpu_mem_usage,omitempty"`
 	// Resident bytes of the worker's main process.
 	CpuMemUsage uint64 `protobuf:"varint,11,opt,name=cpu_mem_usage,json=cpuMemUsage,proto3" json:"cpu_mem_usage,omitempty"`
-	// The cache after the step.
+	// The state of the KV cache after the step.
 	KvCacheStats *KvCacheStats `protobuf:"bytes,12,opt,name=kv_cache_stats,json=kvCacheStats,proto3" json:"kv_cache_stats,omitempty"`
-	// What the step ran.
+	// The batch that the step ran.
 	InflightBatchingStats *InflightBatchingStats `protobuf:"bytes,13,opt,name=inflight_batching_stats,json=inflightBatchingStats,proto3" json:"inflight_batching_stats,omitempty"`
-	// With enable_iter_req_stats, each active sequence and the first 1024 that wait; otherwise empty.
+	// With enable_iter_req_stats, the state of each active sequence and of the first 1024 queued ones; otherwise
+	// empty.
 	RequestStats  []*RequestStats `protobuf:"bytes,14,rep,name=request_stats,json=requestStats,proto3" json:"request_stats,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -461,23 +465,23 @@ func (x *IterationStats) GetRequestStats() []*RequestStats {
 // The state of the KV cache. Counts of allocations, hits and misses run from the worker's start.
 type KvCacheStats struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Blocks in the cache.
+	// The cache's capacity, in blocks.
 	MaxNumBlocks uint32 `protobuf:"varint,1,opt,name=max_num_blocks,json=maxNumBlocks,proto3" json:"max_num_blocks,omitempty"`
-	// Blocks that no request holds, cached ones included.
+	// Blocks that no request holds, including those kept in the prefix cache.
 	FreeNumBlocks uint32 `protobuf:"varint,2,opt,name=free_num_blocks,json=freeNumBlocks,proto3" json:"free_num_blocks,omitempty"`
 	// Blocks that requests hold.
 	UsedNumBlocks uint32 `protobuf:"varint,3,opt,name=used_num_blocks,json=usedNumBlocks,proto3" json:"used_num_blocks,omitempty"`
-	// Tokens in a block.
+	// The block size, in tokens.
 	TokensPerBlock uint32 `protobuf:"varint,4,opt,name=tokens_per_block,json=tokensPerBlock,proto3" json:"tokens_per_block,omitempty"`
-	// Blocks given to sequences, new or reused.
+	// Blocks allocated to sequences since the worker started: alloc_new_blocks + reused_blocks.
 	AllocTotalBlocks uint64 `protobuf:"varint,5,opt,name=alloc_total_blocks,json=allocTotalBlocks,proto3" json:"alloc_total_blocks,omitempty"`
-	// Blocks given to sequences to be computed.
+	// Blocks allocated to be computed, rather than reused, since the worker started.
 	AllocNewBlocks uint64 `protobuf:"varint,6,opt,name=alloc_new_blocks,json=allocNewBlocks,proto3" json:"alloc_new_blocks,omitempty"`
-	// Blocks of prompts that were found in the cache.
+	// Prompt blocks that were found in the prefix cache, since the worker started.
 	ReusedBlocks uint64 `protobuf:"varint,7,opt,name=reused_blocks,json=reusedBlocks,proto3" json:"reused_blocks,omitempty"`
-	// Blocks of prompts that were not.
+	// Prompt blocks that were not found in the prefix cache, since the worker started.
 	MissedBlocks uint64 `protobuf:"varint,8,opt,name=missed_blocks,json=missedBlocks,proto3" json:"missed_blocks,omitempty"`
-	// reused / (reused + missed); 0 before the first request.
+	// reused_blocks / (reused_blocks + missed_blocks); 0 before the first request.
 	CacheHitRate  float64 `protobuf:"fixed64,9,opt,name=cache_hit_rate,json=cacheHitRate,proto3" json:"cache_hit_rate,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -581,13 +585,13 @@ type InflightBatchingStats struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Sequences in the batch.
 	NumScheduledRequests uint32 `protobuf:"varint,1,opt,name=num_scheduled_requests,json=numScheduledRequests,proto3" json:"num_scheduled_requests,omitempty"`
-	// Those in prefill.
+	// Sequences in the batch that are in prefill.
 	NumContextRequests uint32 `protobuf:"varint,2,opt,name=num_context_requests,json=numContextRequests,proto3" json:"num_context_requests,omitempty"`
-	// Those in decode.
+	// Sequences in the batch that are in decode.
 	NumGenRequests uint32 `protobuf:"varint,3,opt,name=num_gen_requests,json=numGenRequests,proto3" json:"num_gen_requests,omitempty"`
 	// Sequences preempted in this step.
 	NumPausedRequests uint32 `protobuf:"varint,4,opt,name=num_paused_requests,json=numPausedRequests,proto3" json:"num_paused_requests,omitempty"`
-	// Tokens of prefill.
+	// Prefill tokens in the batch.
 	NumCtxTokens  uint32 `protobuf:"varint,5,opt,name=num_ctx_tokens,json=numCtxTokens,proto3" json:"num_ctx_tokens,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -658,26 +662,28 @@ func (x *InflightBatchingStats) GetNumCtxTokens() uint32 {
 	return 0
 }
 
-// One sequence after a step.
+// The state of one sequence after a step.
 type RequestStats struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The request's id, as its client knows it.
+	// The id of the sequence's request. It is unique only within one `client`.
 	Id uint64 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
-	// QUEUED, CONTEXT_IN_PROGRESS, GENERATION_IN_PROGRESS or GENERATION_COMPLETE.
+	// The sequence's stage: QUEUED, CONTEXT_IN_PROGRESS (prefill), GENERATION_IN_PROGRESS (decode) or
+	// GENERATION_COMPLETE.
 	Stage string `protobuf:"bytes,2,opt,name=stage,proto3" json:"stage,omitempty"`
-	// Prompt tokens that are in the cache.
+	// How far the prefill has come: the number of prompt tokens that are in the KV cache.
 	ContextPrefillPosition uint32 `protobuf:"varint,3,opt,name=context_prefill_position,json=contextPrefillPosition,proto3" json:"context_prefill_position,omitempty"`
 	// Tokens generated so far.
 	NumGeneratedTokens uint32 `protobuf:"varint,4,opt,name=num_generated_tokens,json=numGeneratedTokens,proto3" json:"num_generated_tokens,omitempty"`
-	// It ran in this step.
+	// The sequence ran in this step.
 	Scheduled bool `protobuf:"varint,5,opt,name=scheduled,proto3" json:"scheduled,omitempty"`
-	// It was preempted, and waits to run again.
+	// The sequence was preempted, and waits to run again.
 	Paused bool `protobuf:"varint,6,opt,name=paused,proto3" json:"paused,omitempty"`
-	// Which of the request's outputs it is.
+	// Which of the request's `n` outputs the sequence is, from 0.
 	OutputIndex uint32 `protobuf:"varint,7,opt,name=output_index,json=outputIndex,proto3" json:"output_index,omitempty"`
-	// Tells clients apart: ids are unique only within one.
+	// The worker's number for the client that sent the request. All Generate calls count as one client.
 	Client uint32 `protobuf:"varint,8,opt,name=client,proto3" json:"client,omitempty"`
-	// Its prompt's transfer from a context worker. Unset unless that is complete.
+	// On a generation worker, the transfer of the prompt's KV blocks from the context worker. Unset if there is
+	// no such transfer, or it is not complete.
 	DisServingStats *DisServingStats `protobuf:"bytes,9,opt,name=dis_serving_stats,json=disServingStats,proto3" json:"dis_serving_stats,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
@@ -776,12 +782,12 @@ func (x *RequestStats) GetDisServingStats() *DisServingStats {
 	return nil
 }
 
-// One transfer of a prompt's KV blocks.
+// One transfer of a prompt's KV blocks from a context worker to a generation worker.
 type DisServingStats struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// From asking for the blocks until they were in the cache, in milliseconds.
+	// The time from asking for the blocks until they were in the KV cache, in milliseconds.
 	KvCacheTransferMs float64 `protobuf:"fixed64,1,opt,name=kv_cache_transfer_ms,json=kvCacheTransferMS,proto3" json:"kv_cache_transfer_ms,omitempty"`
-	// Bytes received.
+	// The size of the transfer, in bytes.
 	KvCacheSize   uint64 `protobuf:"varint,2,opt,name=kv_cache_size,json=kvCacheSize,proto3" json:"kv_cache_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -831,35 +837,36 @@ func (x *DisServingStats) GetKvCacheSize() uint64 {
 	return 0
 }
 
-// Counts since the worker started.
+// Counters and histograms that run from the worker's start, and two gauges: logits_bytes and leases.
 type Totals struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Prompt tokens of the requests that reached their first token.
 	PromptTokens uint64 `protobuf:"varint,1,opt,name=prompt_tokens,json=promptTokens,proto3" json:"prompt_tokens,omitempty"`
-	// Those among them that came from the cache.
+	// How many of prompt_tokens came from the prefix cache.
 	CachedTokens uint64 `protobuf:"varint,2,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
 	// Tokens generated.
 	GeneratedTokens uint64 `protobuf:"varint,3,opt,name=generated_tokens,json=generatedTokens,proto3" json:"generated_tokens,omitempty"`
-	// Outputs ended, by reason: "stop", "length", "cancelled", "not_finished", "error". A rejected
-	// request is one error.
+	// Outputs ended, by reason: "stop", "length", "cancelled", "not_finished" or "error". A rejected request
+	// counts as one "error".
 	Finished map[string]uint64 `protobuf:"bytes,4,rep,name=finished,proto3" json:"finished,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// Times that a sequence was preempted.
 	Preemptions uint64 `protobuf:"varint,5,opt,name=preemptions,proto3" json:"preemptions,omitempty"`
-	// Forged, replayed or malformed request frames that were dropped.
+	// Request frames of the same-host data path that were dropped as forged, replayed or malformed.
 	DroppedFrames uint64 `protobuf:"varint,6,opt,name=dropped_frames,json=droppedFrames,proto3" json:"dropped_frames,omitempty"`
-	// From a request's arrival to its first token.
+	// The time from a request's arrival to its first token.
 	TimeToFirstToken *Histogram `protobuf:"bytes,7,opt,name=time_to_first_token,json=timeToFirstToken,proto3" json:"time_to_first_token,omitempty"`
-	// From a request's arrival to its end.
+	// The time from a request's arrival to its end.
 	RequestLatency *Histogram `protobuf:"bytes,8,opt,name=request_latency,json=requestLatency,proto3" json:"request_latency,omitempty"`
-	// The length of an engine step.
+	// The duration of an engine step.
 	StepLatency *Histogram `protobuf:"bytes,9,opt,name=step_latency,json=stepLatency,proto3" json:"step_latency,omitempty"`
-	// Not a count but a level: bytes of shared memory that requests and clients' tensors hold now.
+	// A gauge: the bytes of shared memory in use now, by unfinished requests and by the tensors that clients
+	// still hold.
 	LogitsBytes uint64 `protobuf:"varint,10,opt,name=logits_bytes,json=logitsBytes,proto3" json:"logits_bytes,omitempty"`
 	// Bytes of KV blocks received from context workers.
 	KvTransferBytes uint64 `protobuf:"varint,11,opt,name=kv_transfer_bytes,json=kvTransferBytes,proto3" json:"kv_transfer_bytes,omitempty"`
-	// The length of each of those transfers.
+	// The duration of a transfer of KV blocks from a context worker.
 	KvTransferLatency *Histogram `protobuf:"bytes,12,opt,name=kv_transfer_latency,json=kvTransferLatency,proto3" json:"kv_transfer_latency,omitempty"`
-	// A level: prompts whose blocks wait here for a generation worker.
+	// A gauge: the prompts whose KV blocks are pinned here now, waiting for a generation worker to pull them.
 	Leases        uint32 `protobuf:"varint,13,opt,name=leases,proto3" json:"leases,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -986,12 +993,13 @@ func (x *Totals) GetLeases() uint32 {
 	return 0
 }
 
-// Durations, in seconds.
+// A histogram of durations, in seconds.
 type Histogram struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The buckets' inclusive upper bounds, rising.
 	Bounds []float64 `protobuf:"fixed64,1,rep,packed,name=bounds,proto3" json:"bounds,omitempty"`
-	// Observations in each bucket, not cumulative. One more than bounds: the last has no upper bound.
+	// The observations in each bucket, not cumulative. There is one more count than there are bounds: the last
+	// bucket has no upper bound.
 	Counts []uint64 `protobuf:"varint,2,rep,packed,name=counts,proto3" json:"counts,omitempty"`
 	// The sum of all observations.
 	Sum           float64 `protobuf:"fixed64,3,opt,name=sum,proto3" json:"sum,omitempty"`
@@ -1053,9 +1061,10 @@ func (x *Histogram) GetSum() float64 {
 // Asks for a page of KV events.
 type FetchKvCacheEventsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Where to go on from. Unset: the first event. If that place is gone, a snapshot comes instead.
+	// The cursor of the last page read. Unset: start at the worker's first event. If the log no longer has that
+	// position, or it was another worker instance's, a snapshot of the cache comes first instead.
 	Cursor *Cursor `protobuf:"bytes,1,opt,name=cursor,proto3" json:"cursor,omitempty"`
-	// With nothing new, wait this many seconds for news (at most 3600). 0: answer at once.
+	// If there is no new event, wait up to this many seconds for one (at most 3600). 0: answer at once.
 	WaitSeconds   float64 `protobuf:"fixed64,2,opt,name=wait_seconds,json=waitSeconds,proto3" json:"wait_seconds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1108,11 +1117,12 @@ func (x *FetchKvCacheEventsRequest) GetWaitSeconds() float64 {
 // A page of KV events.
 type FetchKvCacheEventsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The events. Applied in order, they keep an exact copy of the set of cached blocks.
+	// The events, oldest first. A reader that applies them in order has an exact copy of the set of cached
+	// blocks.
 	Events []*KvCacheEvent `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
-	// Where the next page begins. It names the worker's instance.
+	// Where the next page begins: pass it in the next request. It also gives the worker's instance id.
 	Cursor *Cursor `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
-	// More events are waiting already.
+	// More events are ready to be read after this page.
 	More          bool `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1172,7 +1182,8 @@ func (x *FetchKvCacheEventsResponse) GetMore() bool {
 // A change to the set of cached blocks.
 type KvCacheEvent struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Rises by one from 0. Every event of a snapshot bears the id of the last event that it covers.
+	// The event's number in the log, rising by one from 0. All events of a snapshot have the same id: that of the
+	// last live event that the snapshot covers.
 	EventId uint64 `protobuf:"varint,1,opt,name=event_id,json=eventId,proto3" json:"event_id,omitempty"`
 	// The change.
 	//
@@ -1182,7 +1193,7 @@ type KvCacheEvent struct {
 	//	*KvCacheEvent_Stored
 	//	*KvCacheEvent_Removed
 	Data isKvCacheEvent_Data `protobuf_oneof:"data"`
-	// Its part in a snapshot.
+	// Whether the event is part of a snapshot, and whether it ends one. Unspecified for a live event.
 	Snapshot      SnapshotPart `protobuf:"varint,5,opt,name=snapshot,proto3,enum=tailrace.v1.SnapshotPart" json:"snapshot,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1271,17 +1282,18 @@ type isKvCacheEvent_Data interface {
 }
 
 type KvCacheEvent_Created struct {
-	// Forget every block. Opens the log and each snapshot, and follows a reset of the cache.
+	// The reader must forget every block. This event opens the log and each snapshot, and follows a reset of
+	// the prefix cache.
 	Created *CacheCreated `protobuf:"bytes,2,opt,name=created,proto3,oneof"`
 }
 
 type KvCacheEvent_Stored struct {
-	// Blocks were cached.
+	// Blocks were added to the prefix cache.
 	Stored *BlocksStored `protobuf:"bytes,3,opt,name=stored,proto3,oneof"`
 }
 
 type KvCacheEvent_Removed struct {
-	// Blocks were evicted.
+	// Blocks were evicted from the prefix cache.
 	Removed *BlocksRemoved `protobuf:"bytes,4,opt,name=removed,proto3,oneof"`
 }
 
@@ -1291,10 +1303,10 @@ func (*KvCacheEvent_Stored) isKvCacheEvent_Data() {}
 
 func (*KvCacheEvent_Removed) isKvCacheEvent_Data() {}
 
-// The cache is empty.
+// Tells a reader to start again from an empty copy of the cache.
 type CacheCreated struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Its capacity in blocks. There is one level.
+	// The capacity in blocks of each cache level. There is only one level, so this has one entry.
 	NumBlocksPerCacheLevel []uint32 `protobuf:"varint,1,rep,packed,name=num_blocks_per_cache_level,json=numBlocksPerCacheLevel,proto3" json:"num_blocks_per_cache_level,omitempty"`
 	unknownFields          protoimpl.UnknownFields
 	sizeCache              protoimpl.SizeCache
@@ -1337,16 +1349,18 @@ func (x *CacheCreated) GetNumBlocksPerCacheLevel() []uint32 {
 	return nil
 }
 
-// A run of full blocks, each the parent of the next.
+// Full blocks that were added to the prefix cache. They are consecutive: each is the parent of the next.
 type BlocksStored struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The first block's parent, which is cached. Unset at the start of a prompt.
+	// The hash of the block that precedes the first of `blocks`, which is already cached. Unset if they start a
+	// prompt.
 	ParentHash *uint64 `protobuf:"fixed64,1,opt,name=parent_hash,json=parentHash,proto3,oneof" json:"parent_hash,omitempty"`
-	// The blocks.
+	// The blocks, in the order of their tokens.
 	Blocks []*StoredBlock `protobuf:"bytes,2,rep,name=blocks,proto3" json:"blocks,omitempty"`
 	// The SHA-256 of the request's cache_salt, in lowercase hex. Empty: no salt.
 	SaltDigest string `protobuf:"bytes,3,opt,name=salt_digest,json=saltDigest,proto3" json:"salt_digest,omitempty"`
-	// The adapter that computed the blocks, as NAME@DIGEST; the digest is of its files. Empty: the base model.
+	// The LoRA adapter that the blocks were computed with, as NAME@DIGEST, where the digest is of the adapter's
+	// files. Empty: the base model.
 	Adapter       string `protobuf:"bytes,4,opt,name=adapter,proto3" json:"adapter,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1413,11 +1427,12 @@ func (x *BlocksStored) GetAdapter() string {
 // One cached block.
 type StoredBlock struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Never 0. Covers the block's tokens, all tokens before them, the salt and the adapter.
+	// The block's opaque hash, never 0. It covers the block's tokens, all tokens before them, the salt and the
+	// adapter.
 	BlockHash uint64 `protobuf:"fixed64,1,opt,name=block_hash,json=blockHash,proto3" json:"block_hash,omitempty"`
 	// The block's tokens.
 	TokenIds []int32 `protobuf:"varint,2,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
-	// 0: the memory of the device that runs the model.
+	// The cache level that holds the block. Always 0: the memory of the device that runs the model.
 	CacheLevel    uint32 `protobuf:"varint,3,opt,name=cache_level,json=cacheLevel,proto3" json:"cache_level,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1474,10 +1489,10 @@ func (x *StoredBlock) GetCacheLevel() uint32 {
 	return 0
 }
 
-// Blocks that left the cache. A block never leaves before its children.
+// Blocks that were evicted from the prefix cache. A block is never evicted before its children.
 type BlocksRemoved struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Their hashes.
+	// The block_hash of each evicted block.
 	BlockHashes   []uint64 `protobuf:"fixed64,1,rep,packed,name=block_hashes,json=blockHashes,proto3" json:"block_hashes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1523,11 +1538,12 @@ func (x *BlocksRemoved) GetBlockHashes() []uint64 {
 // Asks for a stream of stats.
 type WatchStatsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Where to go on from. Unset: the oldest record retained.
+	// The cursor of the last page read. Unset: start at the oldest record retained.
 	Cursor *Cursor `protobuf:"bytes,1,opt,name=cursor,proto3" json:"cursor,omitempty"`
-	// The least time between batches, from 0.01 to 3600 seconds. Default: 0.5.
+	// The least time between batches of pages, from 0.01 to 3600 seconds. Within a batch, pages follow at once
+	// for as long as `more` is true. Default: 0.5.
 	IntervalSeconds *float64 `protobuf:"fixed64,2,opt,name=interval_seconds,json=intervalSeconds,proto3,oneof" json:"interval_seconds,omitempty"`
-	// Send only the newest record of each batch, passing over earlier ones on purpose.
+	// Send only the newest record in each batch. The records that this skips do not count as `lost`.
 	Latest        bool `protobuf:"varint,3,opt,name=latest,proto3" json:"latest,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1589,16 +1605,16 @@ type WatchStatsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The records, oldest first.
 	Stats []*IterationStats `protobuf:"bytes,1,rep,name=stats,proto3" json:"stats,omitempty"`
-	// Where the next page begins. It names the worker's instance.
+	// Where the next page begins: pass it in the next request. It also gives the worker's instance id.
 	Cursor *Cursor `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
-	// More records are waiting already.
+	// More records are ready to be read after this page.
 	More bool `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
-	// Records of this instance that fell off the log between the given cursor and this page.
+	// How many of this worker instance's records were dropped from the log, unread, just before this page.
 	Lost uint64 `protobuf:"varint,4,opt,name=lost,proto3" json:"lost,omitempty"`
-	// The given cursor was another instance's: whatever that one logged after it is gone, and the
-	// totals have started again from zero.
+	// The request's cursor came from another worker instance, as after a restart. Whatever that instance logged
+	// after the cursor is gone, and `totals` has started again from zero.
 	Restarted bool `protobuf:"varint,5,opt,name=restarted,proto3" json:"restarted,omitempty"`
-	// Totals as of now, whatever was lost.
+	// The worker's running totals as of now. They are exact even if records were lost.
 	Totals        *Totals `protobuf:"bytes,6,opt,name=totals,proto3" json:"totals,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1679,9 +1695,11 @@ func (x *WatchStatsResponse) GetTotals() *Totals {
 // Asks for a stream of KV events.
 type WatchKvCacheEventsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Where to go on from. Unset: the first event. If that place is gone, a snapshot comes instead.
+	// The cursor of the last page read. Unset: start at the worker's first event. If the log no longer has that
+	// position, or it was another worker instance's, a snapshot of the cache comes first instead.
 	Cursor *Cursor `protobuf:"bytes,1,opt,name=cursor,proto3" json:"cursor,omitempty"`
-	// The least time between batches, from 0.01 to 3600 seconds. Default: 0.5.
+	// The least time between batches of pages, from 0.01 to 3600 seconds. Within a batch, pages follow at once
+	// for as long as `more` is true. Default: 0.5.
 	IntervalSeconds *float64 `protobuf:"fixed64,2,opt,name=interval_seconds,json=intervalSeconds,proto3,oneof" json:"interval_seconds,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
@@ -1734,11 +1752,12 @@ func (x *WatchKvCacheEventsRequest) GetIntervalSeconds() float64 {
 // A page of KV events. An empty one is a heartbeat.
 type WatchKvCacheEventsResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The events. Applied in order, they keep an exact copy of the set of cached blocks.
+	// The events, oldest first. A reader that applies them in order has an exact copy of the set of cached
+	// blocks.
 	Events []*KvCacheEvent `protobuf:"bytes,1,rep,name=events,proto3" json:"events,omitempty"`
-	// Where the next page begins. It names the worker's instance.
+	// Where the next page begins: pass it in the next request. It also gives the worker's instance id.
 	Cursor *Cursor `protobuf:"bytes,2,opt,name=cursor,proto3" json:"cursor,omitempty"`
-	// More events are waiting already.
+	// More events are ready to be read after this page.
 	More          bool `protobuf:"varint,3,opt,name=more,proto3" json:"more,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -29,17 +29,21 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Two bounded logs: one record for each engine step, and one event for each change to the set of
-// cached blocks. Reading removes nothing, and no loss goes unreported.
+// Reads a worker's two bounded logs. The stats log has one record for each engine step, and the KV event log
+// has one event for each change to the set of cached blocks. Reading removes nothing, and a reader that has
+// missed entries is always told.
 type TelemetryClient interface {
 	// Returns one page of stats. Scope: stats.
 	FetchStats(ctx context.Context, in *FetchStatsRequest, opts ...grpc.CallOption) (*FetchStatsResponse, error)
 	// Returns one page of KV events. Scope: events.
 	FetchKvCacheEvents(ctx context.Context, in *FetchKvCacheEventsRequest, opts ...grpc.CallOption) (*FetchKvCacheEventsResponse, error)
 	// Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
-	// stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+	// stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+	// Scope: stats.
 	WatchStats(ctx context.Context, in *WatchStatsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchStatsResponse], error)
-	// Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events.
+	// Streams the pages that FetchKvCacheEvents would return. The first comes at once, even if it is empty. An
+	// idle stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+	// Scope: events.
 	WatchKvCacheEvents(ctx context.Context, in *WatchKvCacheEventsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[WatchKvCacheEventsResponse], error)
 }
 
@@ -113,17 +117,21 @@ type Telemetry_WatchKvCacheEventsClient = grpc.ServerStreamingClient[WatchKvCach
 // All implementations must embed UnimplementedTelemetryServer
 // for forward compatibility.
 //
-// Two bounded logs: one record for each engine step, and one event for each change to the set of
-// cached blocks. Reading removes nothing, and no loss goes unreported.
+// Reads a worker's two bounded logs. The stats log has one record for each engine step, and the KV event log
+// has one event for each change to the set of cached blocks. Reading removes nothing, and a reader that has
+// missed entries is always told.
 type TelemetryServer interface {
 	// Returns one page of stats. Scope: stats.
 	FetchStats(context.Context, *FetchStatsRequest) (*FetchStatsResponse, error)
 	// Returns one page of KV events. Scope: events.
 	FetchKvCacheEvents(context.Context, *FetchKvCacheEventsRequest) (*FetchKvCacheEventsResponse, error)
 	// Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
-	// stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+	// stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+	// Scope: stats.
 	WatchStats(*WatchStatsRequest, grpc.ServerStreamingServer[WatchStatsResponse]) error
-	// Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events.
+	// Streams the pages that FetchKvCacheEvents would return. The first comes at once, even if it is empty. An
+	// idle stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+	// Scope: events.
 	WatchKvCacheEvents(*WatchKvCacheEventsRequest, grpc.ServerStreamingServer[WatchKvCacheEventsResponse]) error
 	mustEmbedUnimplementedTelemetryServer()
 }

@@ -21,12 +21,12 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
-// The dialer's half of a link.
+// The caller's end of a new link.
 type MeetRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "torch" or "ucx". It must be the other side's too.
+	// The caller's transfer back end, "torch" or "ucx". The server must use the same one.
 	Backend string `protobuf:"bytes,1,opt,name=backend,proto3" json:"backend,omitempty"`
-	// What the back end needs to connect: its addresses, in its own format.
+	// What the server's back end needs to connect to the caller's: addresses, in the back end's own format.
 	Greeting      map[string][]byte `protobuf:"bytes,2,rep,name=greeting,proto3" json:"greeting,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -76,12 +76,12 @@ func (x *MeetRequest) GetGreeting() map[string][]byte {
 	return nil
 }
 
-// The other half.
+// The server's end of a new link.
 type MeetResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Names the link in Move.
+	// Identifies the link in Move.
 	LinkId string `protobuf:"bytes,1,opt,name=link_id,json=linkId,proto3" json:"link_id,omitempty"`
-	// As in the request.
+	// What the caller's back end needs to connect to the server's: addresses, in the back end's own format.
 	Greeting      map[string][]byte `protobuf:"bytes,2,rep,name=greeting,proto3" json:"greeting,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -131,22 +131,24 @@ func (x *MeetResponse) GetGreeting() map[string][]byte {
 	return nil
 }
 
-// Names a tensor, and says which way it goes.
+// Names a tensor or a lease's KV blocks, and says which way the bytes go.
 type MoveRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The link that carries it.
+	// The link that carries the bytes, from MeetResponse.link_id.
 	LinkId string `protobuf:"bytes,1,opt,name=link_id,json=linkId,proto3" json:"link_id,omitempty"`
-	// The tensor's id, or a lease's.
+	// The id of the tensor, or of the lease on the KV blocks.
 	Id string `protobuf:"bytes,2,opt,name=id,proto3" json:"id,omitempty"`
-	// The elements' type, by torch's name.
+	// The tensor's data type, by torch's name, such as "float32". Unused for a lease.
 	Dtype string `protobuf:"bytes,3,opt,name=dtype,proto3" json:"dtype,omitempty"`
-	// The size of each dimension; empty for a scalar.
+	// The size of each of the tensor's dimensions; empty for a scalar. Unused for a lease.
 	Shape []uint64 `protobuf:"varint,4,rep,packed,name=shape,proto3" json:"shape,omitempty"`
-	// The tensor's size in bytes.
+	// How many bytes are to move.
 	Size uint64 `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
-	// The dialer sends it. Otherwise the dialer receives it.
+	// True: the caller sends the tensor to the server. False: the caller receives it. A worker refuses true,
+	// since it only hands out KV blocks.
 	Put bool `protobuf:"varint,6,opt,name=put,proto3" json:"put,omitempty"`
-	// For a lease: the first position of the prompt that the dialer lacks.
+	// For a lease: the first position of the prompt whose keys and values the caller lacks. Those from there to
+	// the prompt's end are sent.
 	Start         uint32 `protobuf:"varint,7,opt,name=start,proto3" json:"start,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -231,10 +233,10 @@ func (x *MoveRequest) GetStart() uint32 {
 	return 0
 }
 
-// The bytes can move.
+// The server is ready for the bytes to move on the link.
 type MoveResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Where they are, or go, in this side's registered memory.
+	// The address in the server's registered memory that the bytes are read from or, with `put`, written to.
 	Address       uint64 `protobuf:"varint,1,opt,name=address,proto3" json:"address,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -277,10 +279,10 @@ func (x *MoveResponse) GetAddress() uint64 {
 	return 0
 }
 
-// Names what to let go of.
+// Names the tensor to drop, or the lease to end.
 type ReleaseRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A tensor's id, or a lease's.
+	// The id of the tensor or of the lease.
 	Id            string `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -323,7 +325,7 @@ func (x *ReleaseRequest) GetId() string {
 	return ""
 }
 
-// It is gone.
+// The server has taken the release. A worker ends the lease between engine steps.
 type ReleaseResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	unknownFields protoimpl.UnknownFields

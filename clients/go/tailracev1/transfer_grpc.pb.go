@@ -28,14 +28,18 @@ const (
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
-// on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+// Moves KV blocks between two workers, or tensors between two of Python's DataPlane objects. These calls only
+// set a transfer up: its bytes travel outside gRPC, unencrypted, on a link, which is a connection that the
+// transfer back end makes between the two peers. The caller opens the link, whichever way the bytes go.
 type TransferClient interface {
-	// Opens a link. One that fails, or is unused for a minute, is closed. Scope: admin.
+	// Opens a link between the caller and this server. A link that fails, or is unused for a minute, is closed.
+	// Scope: admin.
 	Meet(ctx context.Context, in *MeetRequest, opts ...grpc.CallOption) (*MeetResponse, error)
-	// Answers once this side is ready to move one tensor on a link. ABORTED: the link is closed. Scope: admin.
+	// Starts to move one tensor, or one lease's KV blocks, on a link. It answers once the server is ready for the
+	// bytes to move, and fails with ABORTED if the link is closed. Scope: admin.
 	Move(ctx context.Context, in *MoveRequest, opts ...grpc.CallOption) (*MoveResponse, error)
-	// Drops a tensor, or ends a lease. One that is gone already is passed over. Scope: admin.
+	// Drops a tensor that the server holds, or ends a lease. It succeeds even if that is gone already. Scope:
+	// admin.
 	Release(ctx context.Context, in *ReleaseRequest, opts ...grpc.CallOption) (*ReleaseResponse, error)
 }
 
@@ -81,14 +85,18 @@ func (c *transferClient) Release(ctx context.Context, in *ReleaseRequest, opts .
 // All implementations must embed UnimplementedTransferServer
 // for forward compatibility.
 //
-// How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
-// on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+// Moves KV blocks between two workers, or tensors between two of Python's DataPlane objects. These calls only
+// set a transfer up: its bytes travel outside gRPC, unencrypted, on a link, which is a connection that the
+// transfer back end makes between the two peers. The caller opens the link, whichever way the bytes go.
 type TransferServer interface {
-	// Opens a link. One that fails, or is unused for a minute, is closed. Scope: admin.
+	// Opens a link between the caller and this server. A link that fails, or is unused for a minute, is closed.
+	// Scope: admin.
 	Meet(context.Context, *MeetRequest) (*MeetResponse, error)
-	// Answers once this side is ready to move one tensor on a link. ABORTED: the link is closed. Scope: admin.
+	// Starts to move one tensor, or one lease's KV blocks, on a link. It answers once the server is ready for the
+	// bytes to move, and fails with ABORTED if the link is closed. Scope: admin.
 	Move(context.Context, *MoveRequest) (*MoveResponse, error)
-	// Drops a tensor, or ends a lease. One that is gone already is passed over. Scope: admin.
+	// Drops a tensor that the server holds, or ends a lease. It succeeds even if that is gone already. Scope:
+	// admin.
 	Release(context.Context, *ReleaseRequest) (*ReleaseResponse, error)
 	mustEmbedUnimplementedTransferServer()
 }

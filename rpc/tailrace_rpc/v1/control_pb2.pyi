@@ -28,27 +28,27 @@ class _WorkerStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_WorkerSta
     WORKER_STATE_UNSPECIFIED: _WorkerState.ValueType  # 0
     """Never sent."""
     WORKER_STATE_EMPTY: _WorkerState.ValueType  # 1
-    """Waiting for InitWorker."""
+    """The worker has no model, and waits for InitWorker."""
     WORKER_STATE_LOADING: _WorkerState.ValueType  # 2
-    """Loading a model."""
+    """The worker is loading a model."""
     WORKER_STATE_READY: _WorkerState.ValueType  # 3
-    """Taking requests."""
+    """The worker takes requests."""
     WORKER_STATE_DRAINING: _WorkerState.ValueType  # 4
-    """Finishing its requests, and taking no more."""
+    """The worker is shutting down: it finishes its running requests, and takes no more."""
 
 class WorkerState(_WorkerState, metaclass=_WorkerStateEnumTypeWrapper):
-    """Where a worker is in its life."""
+    """The stage of a worker's lifecycle."""
 
 WORKER_STATE_UNSPECIFIED: WorkerState.ValueType  # 0
 """Never sent."""
 WORKER_STATE_EMPTY: WorkerState.ValueType  # 1
-"""Waiting for InitWorker."""
+"""The worker has no model, and waits for InitWorker."""
 WORKER_STATE_LOADING: WorkerState.ValueType  # 2
-"""Loading a model."""
+"""The worker is loading a model."""
 WORKER_STATE_READY: WorkerState.ValueType  # 3
-"""Taking requests."""
+"""The worker takes requests."""
 WORKER_STATE_DRAINING: WorkerState.ValueType  # 4
-"""Finishing its requests, and taking no more."""
+"""The worker is shutting down: it finishes its running requests, and takes no more."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
 @_typing.final
@@ -117,43 +117,47 @@ class WorkerConfig(_message.Message):
     model: _builtins.str
     """A Hugging Face model name, or a folder on the worker's host. Required."""
     tokenizer: _builtins.str
-    """Where to find the tokenizer. Default: with the model."""
+    """The tokenizer's Hugging Face name or folder. Default: the same as `model`."""
     skip_tokenizer_init: _builtins.bool
     """Load no tokenizer: prompts must be token ids, and outputs have no text."""
     trust_remote_code: _builtins.bool
     """Let the model's repository run its own Python code."""
     dtype: _builtins.str
-    """"auto" (default), "float32", "bfloat16" or "float16"."""
+    """The data type of the arithmetic and the KV cache: "auto" (default), "float32", "bfloat16" or "float16"."""
     revision: _builtins.str
     """A branch, tag or commit of the model. Default: main."""
     device: _builtins.str
-    """"auto" (default), "cpu", "cuda" or "cuda:N"."""
+    """Where the model runs: "auto" (default), "cpu", "cuda" or "cuda:N"."""
     engine: _builtins.str
-    """The engine, as "module:Class". Default: the torch engine."""
+    """The Python class of the engine, as "module:Class". Default: the built-in torch engine."""
     max_batch_size: _builtins.int
-    """Most sequences in one step. Default: 256."""
+    """The most sequences in one engine step. Default: 256."""
     max_num_tokens: _builtins.int
-    """Most tokens in one step. Default: 512 on a CPU, 8192 on CUDA."""
+    """The most tokens in one engine step, over all its sequences. Default: 512 on a CPU, 8192 on CUDA."""
     max_seq_len: _builtins.int
-    """Most tokens in a prompt and its output together. Default: the model's context length."""
+    """The most tokens in a prompt and its output together. Default: the model's context length."""
     max_input_len: _builtins.int
-    """Most tokens in a prompt. Default: max_seq_len."""
+    """The most tokens in a prompt. Default: max_seq_len."""
     enable_chunked_prefill: _builtins.bool
     """Spread a long prompt over several steps. Default: true."""
     enable_iter_perf_stats: _builtins.bool
-    """Keep the log of iteration stats. Default: true."""
+    """Keep the log of iteration stats that FetchStats and WatchStats read. Default: true."""
     enable_iter_req_stats: _builtins.bool
-    """Add each request's state to every stats record."""
+    """Add each sequence's state to every stats record, as `request_stats`. Needs enable_iter_perf_stats."""
     iter_stats_max_iterations: _builtins.int
-    """How many stats records are retained. Default: 4096."""
+    """How many records the stats log retains. Default: 4096."""
     max_queued_requests: _builtins.int
-    """Most unfinished requests of one client. Default: 65536."""
+    """The most unfinished requests that one client may have. All Generate calls together count as one client.
+    Default: 65536.
+    """
     max_logits_bytes: _builtins.int
-    """Most bytes of logits reserved for one client's unfinished requests. Default: a quarter of the
-    memory that is free once the model has loaded.
+    """The most bytes of logits reserved for one client's unfinished requests. Further requests for logits wait
+    for room. Default: a quarter of the memory that is free once the model has loaded.
     """
     max_unread_bytes: _builtins.int
-    """Most bytes of results that a client may leave unread. Default: 256 MiB."""
+    """The most bytes of results that a client, or one Generate call, may leave unread before its requests fail.
+    At least 1 MiB. Default: 256 MiB.
+    """
     stall_timeout: _builtins.float
     """Seconds without progress after which the worker counts as stuck. Default: 60."""
     kv_events_endpoint: _builtins.str
@@ -161,44 +165,54 @@ class WorkerConfig(_message.Message):
     "tcp://127.0.0.1:5557". That format has no authentication and shows prompt tokens. Default: off.
     """
     kv_events_replay_endpoint: _builtins.str
-    """Where to bind that publisher's replay socket. Default: none."""
+    """Where to bind the zmq ROUTER socket that replays past vLLM-format KV events. Default: no replay."""
     kv_events_topic: _builtins.str
-    """That publisher's topic. Default: "kv@HOSTNAME@MODEL"."""
+    """The zmq topic of the vLLM-format KV events. Default: "kv@HOSTNAME@MODEL"."""
     num_postprocess_workers: _builtins.int
-    """Processes that turn tokens into text and send results. Default: 0, and the engine loop does it."""
+    """How many postprocess workers to start: processes that detokenize outputs and send them to clients. Default:
+    0, which leaves that work to the engine loop.
+    """
     postprocess_tokenizer_dir: _builtins.str
-    """Where to find the tokenizer that makes text. Default: the one that reads prompts."""
+    """The name or folder of the tokenizer that detokenizes outputs. Default: the one that tokenizes prompts."""
     trace: _builtins.str
     """Write a Perfetto timeline to this file on the worker's host. Default: none."""
     kernels: _builtins.str
-    """"auto" (default) for the fastest that can run, "torch" for plain torch, "portable", "avx2" or
-    "avx512" for float32 on a CPU, or "triton" on CUDA.
+    """Which kernels run the model: "auto" (default) for the fastest that can run, "torch" for plain torch,
+    "portable", "avx2" or "avx512" for float32 on a CPU, or "triton" on CUDA.
     """
     tensor_parallel_size: _builtins.int
-    """Ranks that share the model's layers. Default: as many as a launcher started, or else 1."""
+    """How many tensor-parallel ranks the model is sharded over. Default: as many as torchrun, mpirun or srun
+    started, or else 1.
+    """
     transfer_backend: _builtins.str
-    """What carries KV blocks between workers: "torch" (default) or "ucx"."""
+    """The library that moves KV blocks from a context worker to a generation worker: "torch" (default) or "ucx"."""
     transfer_host: _builtins.str
-    """The address of this host at which other workers reach it. Default: "127.0.0.1"."""
+    """The address of this host at which other workers reach it for KV transfers. Default: "127.0.0.1"."""
     transfer_timeout: _builtins.float
-    """Seconds that a transfer waits for its peer, or for its next 16 MiB. Default: 30."""
+    """Seconds that a KV transfer waits for its peer to answer, or for its next 16 MiB. Default: 30."""
     transfer_tls_ca: _builtins.str
-    """A file of certificates to trust in context workers that serve TLS. Default: the system's."""
+    """A file of certificates to trust when pulling KV blocks from a context worker that serves TLS. Default: the
+    system's certificate authorities.
+    """
     lease_timeout: _builtins.float
-    """Seconds for which the blocks of a context-only request wait to be pulled. Default: 120."""
+    """Seconds for which a context worker keeps a context-only request's KV blocks pinned, waiting for a
+    generation worker to pull them. Default: 120.
+    """
     enable_lora: _builtins.bool
-    """False refuses every request that names an adapter. Default: true."""
+    """Allow LoRA adapters. When false, every request with a `lora_request` is refused. Default: true."""
     @_builtins.property
     def kv_cache_config(self) -> Global___KvCacheConfig:
-        """The KV cache."""
+        """The size and behaviour of the KV cache."""
 
     @_builtins.property
     def post_processors(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """Functions that requests can pick by name to make their own output, each as "module:function"."""
+        """Custom post-processors: Python functions that compute extra output for a request. Maps the name that a
+        request gives in `postproc_params` to "module:function".
+        """
 
     @_builtins.property
     def lora_config(self) -> Global___LoraConfig:
-        """Adapters."""
+        """The LoRA adapters on offer, and the limits on adapters."""
 
     def __init__(
         self,
@@ -370,7 +384,7 @@ Global___WorkerConfig: _TypeAlias = WorkerConfig  # noqa: Y015
 
 @_typing.final
 class LoraConfig(_message.Message):
-    """The adapters that any client may pick, and the limits on all."""
+    """The LoRA adapters that any client may pick by name, and the limits that apply to every adapter."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -399,14 +413,18 @@ class LoraConfig(_message.Message):
     MAX_LORAS_FIELD_NUMBER: _builtins.int
     MAX_CPU_LORAS_FIELD_NUMBER: _builtins.int
     max_lora_rank: _builtins.int
-    """The highest rank. Default: 64."""
+    """The highest LoRA rank that an adapter may have. Default: 64."""
     max_loras: _builtins.int
-    """Most adapters in use at once; requests for others wait. Default: 8, or max_cpu_loras if that is less."""
+    """The most adapters in use at once; requests for other adapters wait. Default: 8, or max_cpu_loras if that is
+    less.
+    """
     max_cpu_loras: _builtins.int
-    """Most adapters kept loaded, those in use included. Default: twice max_loras."""
+    """The most adapters kept loaded, including those in use. Default: twice max_loras."""
     @_builtins.property
     def lora_dir(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """By name, a PEFT folder on the worker's host or a Hugging Face name. Each loads on first use."""
+        """Maps an adapter's name to a PEFT folder on the worker's host or a Hugging Face name. Each adapter loads on
+        first use.
+        """
 
     def __init__(
         self,
@@ -447,15 +465,17 @@ class KvCacheConfig(_message.Message):
     TOKENS_PER_BLOCK_FIELD_NUMBER: _builtins.int
     EVENT_BUFFER_MAX_SIZE_FIELD_NUMBER: _builtins.int
     enable_block_reuse: _builtins.bool
-    """Reuse the blocks of prompts that begin alike. Default: true."""
+    """Prefix caching: reuse KV blocks between prompts that share a prefix. Default: true."""
     max_tokens: _builtins.int
-    """Capacity in tokens, rounded up to whole blocks. Default: follows the model and free memory."""
+    """The cache's capacity in tokens, rounded up to whole blocks. Default: worked out from the model and the free
+    memory.
+    """
     free_gpu_memory_fraction: _builtins.float
-    """On CUDA, the largest share of free device memory to take. Default: 0.9."""
+    """On CUDA, the largest fraction of free device memory that the cache may take. Default: 0.9."""
     tokens_per_block: _builtins.int
-    """Tokens in a block. Default: 32."""
+    """The block size, in tokens. Default: 32."""
     event_buffer_max_size: _builtins.int
-    """How many KV events are retained; 0 turns the log off. Default: 16384."""
+    """How many events the KV event log retains; 0 turns the log off. Default: 16384."""
     def __init__(
         self,
         *,
@@ -543,11 +563,11 @@ class WorkerInfo(_message.Message):
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
-    """Random, and new each time the worker starts."""
+    """Identifies this run of the worker: random, and new each time it starts. Signed calls and cursors name it."""
     state: Global___WorkerState.ValueType
-    """Where the worker is in its life."""
+    """The stage of the worker's lifecycle."""
     address: _builtins.str
-    """The address that it listens on, as HOST:PORT."""
+    """The address that the worker's gRPC server listens on, as HOST:PORT."""
     model: _builtins.str
     """The model's name or folder; empty until it has loaded."""
     revision: _builtins.str
@@ -557,32 +577,34 @@ class WorkerInfo(_message.Message):
     has_chat_template: _builtins.bool
     """Whether the tokenizer has a chat template."""
     engine: _builtins.str
-    """The engine, as "module:Class"."""
+    """The Python class of the engine, as "module:Class"."""
     dtype: _builtins.str
-    """The type of the arithmetic and the KV cache, such as "float32"."""
+    """The data type of the arithmetic and the KV cache, such as "float32"."""
     device: _builtins.str
     """Where the model runs, such as "cpu" or "cuda:0"."""
     vocab_size: _builtins.int
-    """The width of a row of logits. Token ids are below it."""
+    """The size of the vocabulary, which is the width of a row of logits. Every token id is below it."""
     tokens_per_block: _builtins.int
-    """Tokens in a block of the KV cache."""
+    """The KV cache's block size, in tokens; 0 for an engine with no paged cache."""
     num_blocks: _builtins.int
-    """Blocks in the KV cache."""
+    """The KV cache's capacity, in blocks; 0 for an engine with no paged cache."""
     kv_events_endpoint: _builtins.str
-    """Where the vLLM-format publisher is bound; empty when it is off."""
+    """Where the publisher of vLLM-format KV events is bound; empty when it is off."""
     kv_events_replay_endpoint: _builtins.str
-    """Where its replay socket is bound; empty when there is none."""
+    """Where the replay socket for vLLM-format KV events is bound; empty when there is none."""
     tracing: _builtins.bool
-    """Whether it writes a timeline."""
+    """Whether the worker writes a Perfetto timeline; see WorkerConfig.trace."""
     kernels: _builtins.str
-    """The kernels in use, named as in WorkerConfig; empty for an engine that has no such choice."""
+    """The kernels in use, named as in WorkerConfig.kernels; empty for an engine that has no such choice."""
     fused: _builtins.bool
-    """Whether whole layers run in the kernels, rather than in transformers' modules."""
+    """Whether the model runs on the fused route, with whole layers in Tailrace's kernels. Otherwise it runs in
+    transformers' modules.
+    """
     tensor_parallel_size: _builtins.int
-    """How many ranks share the model's layers."""
+    """How many tensor-parallel ranks the model is sharded over."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Its processes, rank 0 first."""
+        """The ids of the worker's processes, rank 0 first."""
 
     @_builtins.property
     def versions(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -590,15 +612,15 @@ class WorkerInfo(_message.Message):
 
     @_builtins.property
     def limits(self) -> Global___Limits:
-        """The limits in force."""
+        """The limits that the worker enforces; unset until the model has loaded."""
 
     @_builtins.property
     def post_processors(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names that `postproc_params` can pick."""
+        """The names of the custom post-processors that a request's `postproc_params` can pick."""
 
     @_builtins.property
     def adapters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The names that `lora_request` can pick without a path."""
+        """The names of the LoRA adapters that a request's `lora_request` can pick without a path."""
 
     def __init__(
         self,
@@ -657,31 +679,31 @@ class Limits(_message.Message):
     MAX_UNREAD_BYTES_FIELD_NUMBER: _builtins.int
     STALL_TIMEOUT_FIELD_NUMBER: _builtins.int
     max_batch_size: _builtins.int
-    """Sequences in one step."""
+    """The most sequences in one engine step."""
     max_num_tokens: _builtins.int
-    """Tokens in one step."""
+    """The most tokens in one engine step, over all its sequences."""
     max_seq_len: _builtins.int
-    """Tokens in a prompt and its output together."""
+    """The most tokens in a prompt and its output together."""
     max_input_len: _builtins.int
-    """Tokens in a prompt."""
+    """The most tokens in a prompt."""
     max_queued_requests: _builtins.int
-    """Unfinished requests of one client."""
+    """The most unfinished requests that one client may have. All Generate calls together count as one client."""
     max_request_bytes: _builtins.int
-    """Bytes in one encoded request, prompt included."""
+    """The most bytes in one encoded request, prompt included."""
     max_stop_strings: _builtins.int
-    """Stop strings in a request."""
+    """The most stop strings in a request."""
     max_stop_bytes: _builtins.int
-    """Bytes in one stop string."""
+    """The most bytes in one stop string."""
     max_n: _builtins.int
-    """Outputs of one request."""
+    """The most outputs of one request: the largest `n`."""
     max_logprobs: _builtins.int
-    """The largest `logprobs` and `prompt_logprobs`."""
+    """The largest `logprobs` and `prompt_logprobs` that a request may ask for."""
     max_frame_bytes: _builtins.int
-    """Bytes in one frame of the same-host data path."""
+    """The most bytes in one frame, which is one message of the same-host data path."""
     max_logits_bytes: _builtins.int
-    """Bytes of logits reserved for one client's unfinished requests."""
+    """The most bytes of logits reserved for one client's unfinished requests."""
     max_unread_bytes: _builtins.int
-    """Bytes of results that a client may leave unread."""
+    """The most bytes of results that a client, or one Generate call, may leave unread."""
     stall_timeout: _builtins.float
     """Seconds without progress after which the worker counts as stuck."""
     def __init__(
@@ -719,7 +741,7 @@ class InitWorkerRequest(_message.Message):
     CONFIG_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def config(self) -> Global___WorkerConfig:
-        """What to load."""
+        """The model to load, and how to run it."""
 
     def __init__(
         self,
@@ -736,7 +758,7 @@ Global___InitWorkerRequest: _TypeAlias = InitWorkerRequest  # noqa: Y015
 
 @_typing.final
 class InitWorkerResponse(_message.Message):
-    """One message of a load."""
+    """One message of the InitWorker stream."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -745,15 +767,15 @@ class InitWorkerResponse(_message.Message):
     FAILURE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def progress(self) -> Global___LoadProgress:
-        """The load goes on."""
+        """The model is still loading."""
 
     @_builtins.property
     def ready(self) -> Global___WorkerInfo:
-        """The worker takes requests."""
+        """The model has loaded, and the worker takes requests."""
 
     @_builtins.property
     def failure(self) -> Global___LoadFailure:
-        """The load failed."""
+        """The model failed to load."""
 
     def __init__(
         self,
@@ -774,7 +796,7 @@ Global___InitWorkerResponse: _TypeAlias = InitWorkerResponse  # noqa: Y015
 
 @_typing.final
 class LoadProgress(_message.Message):
-    """How far a load has come."""
+    """How far the loading of a model has come."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -800,7 +822,7 @@ Global___LoadProgress: _TypeAlias = LoadProgress  # noqa: Y015
 
 @_typing.final
 class LoadFailure(_message.Message):
-    """Why a load failed."""
+    """Why a model failed to load."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -826,14 +848,16 @@ Global___LoadFailure: _TypeAlias = LoadFailure  # noqa: Y015
 
 @_typing.final
 class AttachRequest(_message.Message):
-    """Opens an attachment."""
+    """Opens an attachment: one client's session with the worker."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     DATA_PATH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def data_path(self) -> Global___DataPathOffer:
-        """The client's end of the same-host data path. Unset: heartbeats only."""
+        """The client's end of the same-host data path. Unset: the stream carries only heartbeats, and no data path is
+        set up.
+        """
 
     def __init__(
         self,
@@ -850,7 +874,9 @@ Global___AttachRequest: _TypeAlias = AttachRequest  # noqa: Y015
 
 @_typing.final
 class DataPathOffer(_message.Message):
-    """The client's half of a same-host data path. Its frames are private to the Python SDK."""
+    """The client's end of the same-host data path, which carries requests and results as zmq frames, and logits in
+    shared memory. The frame format is private to the Python SDK.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -858,11 +884,13 @@ class DataPathOffer(_message.Message):
     RESULT_ADDRESS_FIELD_NUMBER: _builtins.int
     NONCE_FIELD_NUMBER: _builtins.int
     frame_version: _builtins.int
-    """The version of the frame format. It must equal the worker's."""
+    """The version of the client's frame format. It must equal the worker's."""
     result_address: _builtins.str
-    """The abstract zmq address on which the client has bound its PULL socket."""
+    """Where the worker sends result frames: the zmq address, an abstract Unix socket, on which the client has
+    bound its PULL socket.
+    """
     nonce: _builtins.bytes
-    """16 random bytes that go into the attachment's key."""
+    """16 random bytes that both ends use in deriving the attachment's keys."""
     def __init__(
         self,
         *,
@@ -880,7 +908,7 @@ Global___DataPathOffer: _TypeAlias = DataPathOffer  # noqa: Y015
 
 @_typing.final
 class AttachResponse(_message.Message):
-    """One message of an attachment."""
+    """One message of the Attach stream."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -888,7 +916,7 @@ class AttachResponse(_message.Message):
     HEARTBEAT_FIELD_NUMBER: _builtins.int
     CLOSED_FIELD_NUMBER: _builtins.int
     closed: _builtins.str
-    """The worker has ended the attachment, for this reason."""
+    """The worker has ended the attachment. The text says why."""
     @_builtins.property
     def attached(self) -> Global___Attached:
         """The attachment is open."""
@@ -916,7 +944,7 @@ Global___AttachResponse: _TypeAlias = AttachResponse  # noqa: Y015
 
 @_typing.final
 class Attached(_message.Message):
-    """The worker's half of an attachment."""
+    """The worker's end of an attachment that has just opened."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -925,14 +953,18 @@ class Attached(_message.Message):
     REQUEST_ADDRESS_FIELD_NUMBER: _builtins.int
     ARENA_ADDRESS_FIELD_NUMBER: _builtins.int
     attachment_id: _builtins.str
-    """Names the attachment in Abort. Empty, like the fields below, without a data path."""
+    """Identifies the attachment in Abort. Empty if the request had no `data_path`."""
     request_address: _builtins.str
-    """The abstract zmq address on which the worker has bound this client's PULL socket."""
+    """Where the client sends request frames: the zmq address, an abstract Unix socket, on which the worker has
+    bound a PULL socket for this client. Empty if the request had no `data_path`.
+    """
     arena_address: _builtins.str
-    """The name of the abstract Unix socket that hands out the arena's descriptor."""
+    """The name of the abstract Unix socket that hands out the file descriptor of the arena, the shared memory
+    that holds this client's logits. Empty if the request had no `data_path`.
+    """
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
-        """The worker."""
+        """The worker's description."""
 
     def __init__(
         self,
@@ -952,7 +984,7 @@ Global___Attached: _TypeAlias = Attached  # noqa: Y015
 
 @_typing.final
 class Heartbeat(_message.Message):
-    """A sign of life."""
+    """Tells an attached client that the worker is alive, and whether its engine is making progress."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -960,12 +992,12 @@ class Heartbeat(_message.Message):
     STALLED_SECONDS_FIELD_NUMBER: _builtins.int
     PIDS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
-    """Engine steps so far."""
+    """How many steps the engine has run."""
     stalled_seconds: _builtins.float
-    """Seconds for which the engine loop has had work and made no progress; 0 when it is well."""
+    """Seconds for which the engine loop has had work and made no progress; 0 when it is idle or making progress."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The worker's processes now, rank 0 first."""
+        """The ids of the worker's current processes, rank 0 first."""
 
     def __init__(
         self,
@@ -984,7 +1016,7 @@ Global___Heartbeat: _TypeAlias = Heartbeat  # noqa: Y015
 
 @_typing.final
 class AbortRequest(_message.Message):
-    """Names requests to cancel. Those that have ended already are passed over."""
+    """Names the requests to cancel and the leases to end. Any that have ended already are ignored."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -992,14 +1024,16 @@ class AbortRequest(_message.Message):
     REQUEST_IDS_FIELD_NUMBER: _builtins.int
     TICKETS_FIELD_NUMBER: _builtins.int
     attachment_id: _builtins.str
-    """The attachment that submitted them."""
+    """The attachment that submitted the requests, from Attached.attachment_id."""
     @_builtins.property
     def request_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Their ids."""
+        """The ids of the requests to cancel, as that attachment's client numbered them."""
 
     @_builtins.property
     def tickets(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
-        """Tickets of this worker whose leases are to end. These need no attachment."""
+        """Tickets that this worker issued as a context worker, and that will not be used. Their leases end, which
+        unpins their KV blocks. Tickets need no attachment_id.
+        """
 
     def __init__(
         self,
@@ -1018,7 +1052,9 @@ Global___AbortRequest: _TypeAlias = AbortRequest  # noqa: Y015
 
 @_typing.final
 class AbortResponse(_message.Message):
-    """The abort is on its way to the engine. Each request's final message confirms it."""
+    """The abort is queued for the engine, and may not have taken effect yet. Each request's final message confirms
+    it.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1035,7 +1071,7 @@ Global___AbortResponse: _TypeAlias = AbortResponse  # noqa: Y015
 
 @_typing.final
 class ShutdownRequest(_message.Message):
-    """Says how to stop."""
+    """Says how the worker is to shut down."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1044,7 +1080,9 @@ class ShutdownRequest(_message.Message):
     drain: _builtins.bool
     """Let running requests finish first. Otherwise they fail with UNAVAILABLE."""
     drain_timeout: _builtins.float
-    """The longest drain, in seconds. Default: the worker's own setting."""
+    """With `drain`, the most seconds to wait for running requests. Default: the --drain-timeout of `tailrace
+    serve`, or 0 for a worker that the Python SDK started.
+    """
     def __init__(
         self,
         *,
@@ -1097,7 +1135,7 @@ Global___ResetPrefixCacheRequest: _TypeAlias = ResetPrefixCacheRequest  # noqa: 
 
 @_typing.final
 class ResetPrefixCacheResponse(_message.Message):
-    """The prefix cache is empty, and the event is in the log."""
+    """The prefix cache is empty, and the `created` event is in the KV event log."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1138,7 +1176,7 @@ class GetWorkerInfoResponse(_message.Message):
     INFO_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
-        """The worker."""
+        """The worker's identity, state and model."""
 
     def __init__(
         self,

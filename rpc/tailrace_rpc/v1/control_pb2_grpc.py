@@ -72,44 +72,47 @@ class ControlServicer:
     """
 
     def InitWorker(self, request, context):
-        """Loads a model into an empty worker. The stream reports progress at least once a second and ends
-        with `ready` or `failure`. After a failure the worker is empty again. Scope: admin.
+        """Loads a model into a worker that has none. The stream reports progress at least once a second and ends with
+        `ready` or `failure`. After a failure the worker is empty again, and can take another InitWorker. Scope:
+        admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Attach(self, request, context):
-        """Sets up a client's data path, then carries heartbeats. When the stream ends, the client's
-        requests are aborted and its memory is freed. Scope: generate.
+        """Opens an attachment: one client's session with the worker, which lasts as long as this stream. It sets up
+        the client's same-host data path, then carries heartbeats. When the stream ends, the client's requests are
+        aborted and its memory is freed. Scope: generate.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Abort(self, request, context):
-        """Cancels requests of one attachment, even those that have yet to arrive. Scope: generate.
+        """Cancels requests of one attachment, even those that have yet to reach the worker, and ends the leases of
+        tickets that will not be used. To abort a Generate call, cancel the call instead. Scope: generate.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Shutdown(self, request, context):
-        """Makes the worker exit. It answers first. Scope: admin.
+        """Makes the worker exit. The reply is sent before it does. Scope: admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def ResetPrefixCache(self, request, context):
-        """Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin.
+        """Empties the prefix cache, and logs a `created` KV event. Running requests continue. Scope: admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetWorkerInfo(self, request, context):
-        """Describes the worker, in any state. Scope: any.
+        """Describes the worker, whether or not it has a model. Scope: any.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -34,21 +34,25 @@ class ControlStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> ControlAsyncStub: ...
     InitWorker: _grpc.UnaryStreamMultiCallable[_control_pb2.InitWorkerRequest, _control_pb2.InitWorkerResponse]
-    """Loads a model into an empty worker. The stream reports progress at least once a second and ends
-    with `ready` or `failure`. After a failure the worker is empty again. Scope: admin.
+    """Loads a model into a worker that has none. The stream reports progress at least once a second and ends with
+    `ready` or `failure`. After a failure the worker is empty again, and can take another InitWorker. Scope:
+    admin.
     """
     Attach: _grpc.UnaryStreamMultiCallable[_control_pb2.AttachRequest, _control_pb2.AttachResponse]
-    """Sets up a client's data path, then carries heartbeats. When the stream ends, the client's
-    requests are aborted and its memory is freed. Scope: generate.
+    """Opens an attachment: one client's session with the worker, which lasts as long as this stream. It sets up
+    the client's same-host data path, then carries heartbeats. When the stream ends, the client's requests are
+    aborted and its memory is freed. Scope: generate.
     """
     Abort: _grpc.UnaryUnaryMultiCallable[_control_pb2.AbortRequest, _control_pb2.AbortResponse]
-    """Cancels requests of one attachment, even those that have yet to arrive. Scope: generate."""
+    """Cancels requests of one attachment, even those that have yet to reach the worker, and ends the leases of
+    tickets that will not be used. To abort a Generate call, cancel the call instead. Scope: generate.
+    """
     Shutdown: _grpc.UnaryUnaryMultiCallable[_control_pb2.ShutdownRequest, _control_pb2.ShutdownResponse]
-    """Makes the worker exit. It answers first. Scope: admin."""
+    """Makes the worker exit. The reply is sent before it does. Scope: admin."""
     ResetPrefixCache: _grpc.UnaryUnaryMultiCallable[_control_pb2.ResetPrefixCacheRequest, _control_pb2.ResetPrefixCacheResponse]
-    """Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin."""
+    """Empties the prefix cache, and logs a `created` KV event. Running requests continue. Scope: admin."""
     GetWorkerInfo: _grpc.UnaryUnaryMultiCallable[_control_pb2.GetWorkerInfoRequest, _control_pb2.GetWorkerInfoResponse]
-    """Describes the worker, in any state. Scope: any."""
+    """Describes the worker, whether or not it has a model. Scope: any."""
 
 @_typing.type_check_only
 class ControlAsyncStub(ControlStub):
@@ -56,21 +60,25 @@ class ControlAsyncStub(ControlStub):
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     InitWorker: _aio.UnaryStreamMultiCallable[_control_pb2.InitWorkerRequest, _control_pb2.InitWorkerResponse]  # type: ignore[assignment]
-    """Loads a model into an empty worker. The stream reports progress at least once a second and ends
-    with `ready` or `failure`. After a failure the worker is empty again. Scope: admin.
+    """Loads a model into a worker that has none. The stream reports progress at least once a second and ends with
+    `ready` or `failure`. After a failure the worker is empty again, and can take another InitWorker. Scope:
+    admin.
     """
     Attach: _aio.UnaryStreamMultiCallable[_control_pb2.AttachRequest, _control_pb2.AttachResponse]  # type: ignore[assignment]
-    """Sets up a client's data path, then carries heartbeats. When the stream ends, the client's
-    requests are aborted and its memory is freed. Scope: generate.
+    """Opens an attachment: one client's session with the worker, which lasts as long as this stream. It sets up
+    the client's same-host data path, then carries heartbeats. When the stream ends, the client's requests are
+    aborted and its memory is freed. Scope: generate.
     """
     Abort: _aio.UnaryUnaryMultiCallable[_control_pb2.AbortRequest, _control_pb2.AbortResponse]  # type: ignore[assignment]
-    """Cancels requests of one attachment, even those that have yet to arrive. Scope: generate."""
+    """Cancels requests of one attachment, even those that have yet to reach the worker, and ends the leases of
+    tickets that will not be used. To abort a Generate call, cancel the call instead. Scope: generate.
+    """
     Shutdown: _aio.UnaryUnaryMultiCallable[_control_pb2.ShutdownRequest, _control_pb2.ShutdownResponse]  # type: ignore[assignment]
-    """Makes the worker exit. It answers first. Scope: admin."""
+    """Makes the worker exit. The reply is sent before it does. Scope: admin."""
     ResetPrefixCache: _aio.UnaryUnaryMultiCallable[_control_pb2.ResetPrefixCacheRequest, _control_pb2.ResetPrefixCacheResponse]  # type: ignore[assignment]
-    """Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin."""
+    """Empties the prefix cache, and logs a `created` KV event. Running requests continue. Scope: admin."""
     GetWorkerInfo: _aio.UnaryUnaryMultiCallable[_control_pb2.GetWorkerInfoRequest, _control_pb2.GetWorkerInfoResponse]  # type: ignore[assignment]
-    """Describes the worker, in any state. Scope: any."""
+    """Describes the worker, whether or not it has a model. Scope: any."""
 
 class ControlServicer(metaclass=_abc_1.ABCMeta):
     """Loads, describes, attaches to and stops a worker."""
@@ -81,8 +89,9 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.InitWorkerRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_pb2.InitWorkerResponse], _abc.AsyncIterator[_control_pb2.InitWorkerResponse]]:
-        """Loads a model into an empty worker. The stream reports progress at least once a second and ends
-        with `ready` or `failure`. After a failure the worker is empty again. Scope: admin.
+        """Loads a model into a worker that has none. The stream reports progress at least once a second and ends with
+        `ready` or `failure`. After a failure the worker is empty again, and can take another InitWorker. Scope:
+        admin.
         """
 
     @_abc_1.abstractmethod
@@ -91,8 +100,9 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.AttachRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_control_pb2.AttachResponse], _abc.AsyncIterator[_control_pb2.AttachResponse]]:
-        """Sets up a client's data path, then carries heartbeats. When the stream ends, the client's
-        requests are aborted and its memory is freed. Scope: generate.
+        """Opens an attachment: one client's session with the worker, which lasts as long as this stream. It sets up
+        the client's same-host data path, then carries heartbeats. When the stream ends, the client's requests are
+        aborted and its memory is freed. Scope: generate.
         """
 
     @_abc_1.abstractmethod
@@ -101,7 +111,9 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.AbortRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.AbortResponse, _abc.Awaitable[_control_pb2.AbortResponse]]:
-        """Cancels requests of one attachment, even those that have yet to arrive. Scope: generate."""
+        """Cancels requests of one attachment, even those that have yet to reach the worker, and ends the leases of
+        tickets that will not be used. To abort a Generate call, cancel the call instead. Scope: generate.
+        """
 
     @_abc_1.abstractmethod
     def Shutdown(
@@ -109,7 +121,7 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ShutdownRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ShutdownResponse, _abc.Awaitable[_control_pb2.ShutdownResponse]]:
-        """Makes the worker exit. It answers first. Scope: admin."""
+        """Makes the worker exit. The reply is sent before it does. Scope: admin."""
 
     @_abc_1.abstractmethod
     def ResetPrefixCache(
@@ -117,7 +129,7 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.ResetPrefixCacheRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.ResetPrefixCacheResponse, _abc.Awaitable[_control_pb2.ResetPrefixCacheResponse]]:
-        """Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin."""
+        """Empties the prefix cache, and logs a `created` KV event. Running requests continue. Scope: admin."""
 
     @_abc_1.abstractmethod
     def GetWorkerInfo(
@@ -125,6 +137,6 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         request: _control_pb2.GetWorkerInfoRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.GetWorkerInfoResponse, _abc.Awaitable[_control_pb2.GetWorkerInfoResponse]]:
-        """Describes the worker, in any state. Scope: any."""
+        """Describes the worker, whether or not it has a model. Scope: any."""
 
 def add_ControlServicer_to_server(servicer: ControlServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

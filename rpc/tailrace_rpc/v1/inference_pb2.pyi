@@ -26,29 +26,29 @@ class _FinishReason:
 class _FinishReasonEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_FinishReason.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     FINISH_REASON_UNSPECIFIED: _FinishReason.ValueType  # 0
-    """It has not."""
+    """The output has not ended."""
     FINISH_REASON_STOP: _FinishReason.ValueType  # 1
-    """An end token, a stop token or a stop string."""
+    """The output reached an end-of-sequence token, a stop token or a stop string."""
     FINISH_REASON_LENGTH: _FinishReason.ValueType  # 2
-    """max_tokens, or the end of the context."""
+    """The output reached max_tokens, or the worker's max_seq_len."""
     FINISH_REASON_CANCELLED: _FinishReason.ValueType  # 3
     """The request was aborted."""
     FINISH_REASON_NOT_FINISHED: _FinishReason.ValueType  # 4
-    """A context-only request has its token, and another worker is to go on."""
+    """A context-only request has its first token. A generation worker is to continue it, with Finish.ticket."""
 
 class FinishReason(_FinishReason, metaclass=_FinishReasonEnumTypeWrapper):
     """Why an output ended."""
 
 FINISH_REASON_UNSPECIFIED: FinishReason.ValueType  # 0
-"""It has not."""
+"""The output has not ended."""
 FINISH_REASON_STOP: FinishReason.ValueType  # 1
-"""An end token, a stop token or a stop string."""
+"""The output reached an end-of-sequence token, a stop token or a stop string."""
 FINISH_REASON_LENGTH: FinishReason.ValueType  # 2
-"""max_tokens, or the end of the context."""
+"""The output reached max_tokens, or the worker's max_seq_len."""
 FINISH_REASON_CANCELLED: FinishReason.ValueType  # 3
 """The request was aborted."""
 FINISH_REASON_NOT_FINISHED: FinishReason.ValueType  # 4
-"""A context-only request has its token, and another worker is to go on."""
+"""A context-only request has its first token. A generation worker is to continue it, with Finish.ticket."""
 Global___FinishReason: _TypeAlias = FinishReason  # noqa: Y015
 
 @_typing.final
@@ -66,16 +66,16 @@ class GenerateRequest(_message.Message):
     DISAGGREGATED_PARAMS_FIELD_NUMBER: _builtins.int
     LORA_REQUEST_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
-    """Text, which the worker tokenizes."""
+    """The prompt as text, which the worker tokenizes."""
     cache_salt: _builtins.str
-    """Only requests with the same salt share cached blocks. Empty: no salt."""
+    """Partitions the prefix cache: only requests with the same salt share cached blocks. Empty: no salt."""
     @_builtins.property
     def prompt_token_ids(self) -> Global___TokenIds:
-        """Token ids, used as they are."""
+        """The prompt as token ids. The worker adds no special tokens to them."""
 
     @_builtins.property
     def chat(self) -> Global___Chat:
-        """A conversation, which the worker renders with the model's chat template."""
+        """The prompt as a conversation, which the worker renders with the model's chat template."""
 
     @_builtins.property
     def sampling_params(self) -> Global___SamplingParams:
@@ -83,11 +83,11 @@ class GenerateRequest(_message.Message):
 
     @_builtins.property
     def postproc_params(self) -> Global___PostprocParams:
-        """Also make output with one of the worker's post-processors. Unset: none."""
+        """Also run one of the worker's custom post-processors on each output. Unset: none."""
 
     @_builtins.property
     def disaggregated_params(self) -> Global___DisaggregatedParams:
-        """Run only one half of the request here. Unset: both."""
+        """Disaggregated serving: run only the prefill, or only the decode, on this worker. Unset: run both."""
 
     @_builtins.property
     def lora_request(self) -> Global___LoraRequest:
@@ -125,12 +125,13 @@ class LoraRequest(_message.Message):
     LORA_INT_ID_FIELD_NUMBER: _builtins.int
     LORA_PATH_FIELD_NUMBER: _builtins.int
     lora_name: _builtins.str
-    """Its name. Without a path, one of WorkerInfo's `adapters`."""
+    """The adapter's name. Without a lora_path, it must be one of WorkerInfo.adapters."""
     lora_int_id: _builtins.int
-    """The caller's own number for it. The worker tells adapters apart by their files."""
+    """The caller's own number for the adapter. The worker ignores it, and tells adapters apart by their files."""
     lora_path: _builtins.str
-    """A PEFT folder on the worker's host, or a Hugging Face name. It takes a signed call with the admin
-    scope, unless the worker was given this path for this name.
+    """Where the adapter is: a PEFT folder on the worker's host, or a Hugging Face name. Setting it needs a signed
+    call with the admin scope, unless the worker's `lora_dir` has this very path for this name. Empty: look
+    lora_name up in `lora_dir`.
     """
     def __init__(
         self,
@@ -149,16 +150,23 @@ Global___LoraRequest: _TypeAlias = LoraRequest  # noqa: Y015
 
 @_typing.final
 class DisaggregatedParams(_message.Message):
-    """One half of a request that is split over two workers with the same key."""
+    """Picks one half of a request that is split over two workers: a context worker runs the prefill, and a
+    generation worker runs the decode. Both must have the same key.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
     CONTEXT_ONLY_FIELD_NUMBER: _builtins.int
     GENERATION_TICKET_FIELD_NUMBER: _builtins.int
     context_only: _builtins.bool
-    """True: compute the prompt and one token, and finish with a ticket."""
+    """When true, act as the context worker: compute the prompt and one token, and return a ticket in
+    Finish.ticket.
+    """
     generation_ticket: _builtins.bytes
-    """That ticket: pull the prompt's blocks, and generate from that token on. The prompt must be the same."""
+    """Act as the generation worker, given the Finish.ticket of a context-only request: pull the prompt's KV
+    blocks from the context worker, and generate on from the token that it sampled. The prompt must be the
+    same in both requests.
+    """
     def __init__(
         self,
         *,
@@ -177,7 +185,7 @@ Global___DisaggregatedParams: _TypeAlias = DisaggregatedParams  # noqa: Y015
 
 @_typing.final
 class PostprocParams(_message.Message):
-    """Picks a post-processor that the worker was given when it loaded."""
+    """Picks a custom post-processor: one of the functions in the worker's WorkerConfig.post_processors."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -185,11 +193,11 @@ class PostprocParams(_message.Message):
     ARGS_JSON_FIELD_NUMBER: _builtins.int
     STREAMING_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Its name."""
+    """The custom post-processor's name, one of WorkerInfo.post_processors."""
     args_json: _builtins.str
-    """Its arguments, as JSON. Empty: null."""
+    """The arguments to pass to the function, as JSON. Empty: null."""
     streaming: _builtins.bool
-    """Call it for every token. Otherwise it is called once for each output, at the end."""
+    """Call the function for every token. Otherwise it is called once for each output, when that ends."""
     def __init__(
         self,
         *,
@@ -207,7 +215,7 @@ Global___PostprocParams: _TypeAlias = PostprocParams  # noqa: Y015
 
 @_typing.final
 class PostprocResult(_message.Message):
-    """What one call of a post-processor returned."""
+    """What one call of a custom post-processor returned."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -215,11 +223,11 @@ class PostprocResult(_message.Message):
     TEXT_FIELD_NUMBER: _builtins.int
     JSON_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
-    """Bytes."""
+    """The return value, if it was bytes."""
     text: _builtins.str
-    """Text."""
+    """The return value, if it was a string."""
     json: _builtins.str
-    """Anything else, as JSON."""
+    """The return value as JSON, if it was neither bytes nor a string."""
     def __init__(
         self,
         *,
@@ -271,9 +279,9 @@ class Chat(_message.Message):
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _builtins.int
     TEMPLATE_KWARGS_JSON_FIELD_NUMBER: _builtins.int
     add_generation_prompt: _builtins.bool
-    """End with the opening of the assistant's turn. Default: true."""
+    """End the prompt with the opening of the assistant's turn. Default: true."""
     template_kwargs_json: _builtins.str
-    """More variables for the template, such as "tools", as a JSON object. Empty: none."""
+    """More variables for the chat template, such as "tools", as a JSON object. Empty: none."""
     @_builtins.property
     def messages(self) -> _containers.RepeatedCompositeFieldContainer[Global___ChatMessage]:
         """The turns, oldest first."""
@@ -305,9 +313,9 @@ class ChatMessage(_message.Message):
     CONTENT_FIELD_NUMBER: _builtins.int
     EXTRA_JSON_FIELD_NUMBER: _builtins.int
     role: _builtins.str
-    """"system", "user", "assistant", or another role that the template knows."""
+    """Who speaks: "system", "user", "assistant", or another role that the chat template knows."""
     content: _builtins.str
-    """What was said."""
+    """The text of the turn."""
     extra_json: _builtins.str
     """More keys of the turn, such as "tool_calls", as a JSON object. Empty: none."""
     def __init__(
@@ -362,19 +370,23 @@ class SamplingParams(_message.Message):
     PROMPT_LOGITS_START_FIELD_NUMBER: _builtins.int
     LOGITS_DTYPE_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
-    """Most tokens to generate, at least 1. The end of the context cuts it short. Default: 32."""
+    """The most tokens to generate for each output, at least 1. An output also ends where it reaches max_seq_len.
+    Default: 32.
+    """
     n: _builtins.int
     """How many outputs to generate. Default: 1."""
     temperature: _builtins.float
-    """Divides the logits; 0 or more. Default: 1."""
+    """Divides the logits before sampling; 0 or more, and 0 is greedy. Unset: 1 if top_k or top_p is set, and
+    otherwise greedy.
+    """
     top_k: _builtins.int
     """Sample among this many likeliest tokens. 0 or unset: all."""
     top_p: _builtins.float
-    """Sample among the likeliest tokens that make up this share of the probability. Default: 1."""
+    """Sample among the likeliest tokens whose probabilities add up to this. Default: 1."""
     min_p: _builtins.float
-    """Leave out tokens less likely than this share of the likeliest. Default: 0."""
+    """Leave out tokens whose probability is below this fraction of the likeliest token's. Default: 0."""
     seed: _builtins.int
-    """Fixes the request's random choices. Unset: fresh ones."""
+    """Seeds the request's sampling, which makes it repeatable. Unset: a random seed."""
     min_tokens: _builtins.int
     """No end token or stop string ends the output before it has this many tokens. Default: 0."""
     repetition_penalty: _builtins.float
@@ -384,23 +396,27 @@ class SamplingParams(_message.Message):
     frequency_penalty: _builtins.float
     """Subtracted from a token's logit for each time that it is in the output. Default: 0."""
     end_id: _builtins.int
-    """Takes the place of the model's own end tokens."""
+    """An end-of-sequence token to use in place of the model's own. Unset: the model's own."""
     pad_id: _builtins.int
-    """Checked against the vocabulary. Batches are packed, so nothing is ever padded with it."""
+    """The padding token. It must be in the vocabulary, but has no effect: batches are packed, never padded."""
     logprobs: _builtins.int
-    """Return the logprob of each generated token and of this many likeliest ones. Unset: none."""
+    """Return the logprob of each generated token, and of this many likeliest tokens at its position. 0: only the
+    generated token's. Unset: no logprobs.
+    """
     prompt_logprobs: _builtins.int
-    """The same for each position of the prompt. Unset: none."""
+    """Return the logprob of each prompt token after the first, and of this many likeliest tokens at its position.
+    0: only the prompt token's. Unset: no prompt logprobs.
+    """
     truncate_prompt_tokens: _builtins.int
     """Keep only this many tokens from the end of the prompt. Unset: all."""
     ignore_eos: _builtins.bool
-    """Go on past the model's end tokens."""
+    """Keep generating past the model's end-of-sequence tokens, and past end_id."""
     include_stop_str_in_output: _builtins.bool
     """Keep the text of the stop string or token that ended the output."""
     return_context_logits: _builtins.bool
-    """Return the logits of every position of the prompt."""
+    """Return the context logits: one row for each position of the prompt, from prompt_logits_start on."""
     return_generation_logits: _builtins.bool
-    """Return the logits from which each token was chosen."""
+    """Return the generation logits: for each generated token, the row that it was chosen from."""
     detokenize: _builtins.bool
     """Return text as well as token ids. Default: true."""
     add_special_tokens: _builtins.bool
@@ -408,18 +424,18 @@ class SamplingParams(_message.Message):
     skip_special_tokens: _builtins.bool
     """Leave special tokens out of the text. Default: true."""
     prompt_logits_start: _builtins.int
-    """The first position with context logits and prompt logprobs; below 0, counted from the prompt's end.
-    Earlier ones may come from the cache. Default: 0.
+    """The first position of the prompt for which context logits and prompt logprobs are returned. A negative
+    value counts from the prompt's end. Only earlier positions can come from the prefix cache. Default: 0.
     """
     logits_dtype: _builtins.str
-    """The type of returned logits: "float32" (default), "float16" or "bfloat16"."""
+    """The data type of returned logits: "float32" (default), "float16" or "bfloat16"."""
     @_builtins.property
     def stop(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """Strings that end the output."""
 
     @_builtins.property
     def stop_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Tokens that end the output, beside the model's own end tokens."""
+        """Tokens that end the output, in addition to the model's own end-of-sequence tokens."""
 
     @_builtins.property
     def bad_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -559,13 +575,15 @@ class Finish(_message.Message):
     STOP_TOKEN_ID_FIELD_NUMBER: _builtins.int
     TICKET_FIELD_NUMBER: _builtins.int
     reason: Global___FinishReason.ValueType
-    """Why."""
+    """Why the output ended."""
     stop_string: _builtins.str
-    """One of `stop`."""
+    """The string in SamplingParams.stop that ended the output."""
     stop_token_id: _builtins.int
-    """One of `stop_token_ids`."""
+    """The token in SamplingParams.stop_token_ids that ended the output."""
     ticket: _builtins.bytes
-    """With NOT_FINISHED: good for one generation-only request, until its lease ends."""
+    """With FINISH_REASON_NOT_FINISHED, the opaque ticket to pass to a generation worker as `generation_ticket`.
+    It is good for one request, until the lease on the prompt's KV blocks ends. Otherwise empty.
+    """
     def __init__(
         self,
         *,
@@ -586,8 +604,9 @@ Global___Finish: _TypeAlias = Finish  # noqa: Y015
 
 @_typing.final
 class Logprobs(_message.Message):
-    """Rows of logprobs, one row for each position: the model's own, before temperature and penalties.
-    With k asked for, a row has k + 1 entries: the actual token, then the k likeliest in falling order.
+    """Rows of logprobs, one row for each position. They are the model's raw values, before temperature and
+    penalties. If the request asked for k logprobs, a row has k + 1 entries: the actual token, then the k
+    likeliest tokens, likeliest first.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -597,11 +616,11 @@ class Logprobs(_message.Message):
     RANKS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The entries' tokens, row after row."""
+        """The token of each entry, row after row."""
 
     @_builtins.property
     def values(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """The entries' natural logarithms of probability, row after row."""
+        """The logprob of each entry, as a natural logarithm, row after row."""
 
     @_builtins.property
     def ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -624,7 +643,7 @@ Global___Logprobs: _TypeAlias = Logprobs  # noqa: Y015
 
 @_typing.final
 class GenerateResponse(_message.Message):
-    """One message of a request. Each is well under 4 MiB."""
+    """One message of the Generate stream. Each is well under gRPC's default limit of 4 MiB."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -639,7 +658,7 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def computed(self) -> Global___PromptComputed:
-        """The prompt has been computed, and its logits have all been sent."""
+        """The prefill is done, and any context logits have all been sent."""
 
     @_builtins.property
     def delta(self) -> Global___OutputDelta:
@@ -647,7 +666,7 @@ class GenerateResponse(_message.Message):
 
     @_builtins.property
     def logits(self) -> Global___LogitsChunk:
-        """More bytes of logits."""
+        """The next bytes of the context logits, or of one output's generation logits."""
 
     @_builtins.property
     def prompt_logprobs(self) -> Global___PromptLogprobs:
@@ -683,15 +702,17 @@ class PromptAccepted(_message.Message):
     GENERATION_LOGITS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The prompt as the engine sees it; empty where it is just the prompt_token_ids that were sent."""
+        """The prompt's token ids, after tokenizing and truncation. Empty if they are exactly the prompt_token_ids
+        that the request gave.
+        """
 
     @_builtins.property
     def context_logits(self) -> Global___LogitsShape:
-        """The shape of the prompt's logits. Unset unless asked for."""
+        """The shape of the context logits. Unset without return_context_logits."""
 
     @_builtins.property
     def generation_logits(self) -> Global___LogitsShape:
-        """The shape that each output's logits can reach. Unset unless asked for."""
+        """The largest shape that each output's generation logits can reach. Unset without return_generation_logits."""
 
     def __init__(
         self,
@@ -710,7 +731,7 @@ Global___PromptAccepted: _TypeAlias = PromptAccepted  # noqa: Y015
 
 @_typing.final
 class LogitsShape(_message.Message):
-    """A matrix of logits."""
+    """The shape and data type of a matrix of logits."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -718,11 +739,11 @@ class LogitsShape(_message.Message):
     COLUMNS_FIELD_NUMBER: _builtins.int
     DTYPE_FIELD_NUMBER: _builtins.int
     max_rows: _builtins.int
-    """The most rows that it can have."""
+    """The most rows that the matrix can have. An output that ends early has fewer."""
     columns: _builtins.int
     """Elements in a row: the size of the vocabulary."""
     dtype: _builtins.str
-    """The elements' type, as in `logits_dtype`."""
+    """The elements' data type, as in SamplingParams.logits_dtype."""
     def __init__(
         self,
         *,
@@ -740,13 +761,13 @@ Global___LogitsShape: _TypeAlias = LogitsShape  # noqa: Y015
 
 @_typing.final
 class PromptComputed(_message.Message):
-    """A request's prompt has been computed."""
+    """A request's prefill is done."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
     cached_tokens: _builtins.int
-    """Prompt tokens that came from the cache."""
+    """How many of the prompt's tokens came from the prefix cache."""
     def __init__(
         self,
         *,
@@ -773,24 +794,26 @@ class OutputDelta(_message.Message):
     FINISH_FIELD_NUMBER: _builtins.int
     POSTPROCESS_RESULTS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """Which output, from 0."""
+    """Which of the request's `n` outputs this is, from 0."""
     text: _builtins.str
-    """New text. It may lag behind the tokens while a character or a stop string is incomplete."""
+    """The text added since the output's previous delta. It may lag behind the tokens while a character or a
+    possible stop string is incomplete.
+    """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """New tokens."""
+        """The tokens generated since the output's previous delta."""
 
     @_builtins.property
     def logprobs(self) -> Global___Logprobs:
-        """One row for each new token. Unset unless asked for."""
+        """One row for each of token_ids. Unset unless the request set `logprobs`."""
 
     @_builtins.property
     def finish(self) -> Global___Finish:
-        """Set in the output's last delta."""
+        """How the output ended. Set only in its last delta."""
 
     @_builtins.property
     def postprocess_results(self) -> _containers.RepeatedCompositeFieldContainer[Global___PostprocResult]:
-        """What the post-processor has returned since the last delta, in order."""
+        """What the request's custom post-processor has returned since the output's previous delta, in order."""
 
     def __init__(
         self,
@@ -812,7 +835,9 @@ Global___OutputDelta: _TypeAlias = OutputDelta  # noqa: Y015
 
 @_typing.final
 class LogitsChunk(_message.Message):
-    """A piece of a matrix of logits. Joined in order, the pieces are its rows, little-endian."""
+    """A piece of a matrix of logits. Joined in order, a matrix's pieces give its rows, with little-endian elements.
+    PromptAccepted has its shape.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -821,7 +846,7 @@ class LogitsChunk(_message.Message):
     index: _builtins.int
     """The output whose generation logits these are. Unset for the context logits."""
     data: _builtins.bytes
-    """The next bytes. They need not end at the end of a row."""
+    """The matrix's next bytes. They need not end at the end of a row."""
     def __init__(
         self,
         *,
@@ -840,8 +865,8 @@ Global___LogitsChunk: _TypeAlias = LogitsChunk  # noqa: Y015
 
 @_typing.final
 class PromptLogprobs(_message.Message):
-    """Rows of prompt logprobs. Row i scores prompt token prompt_logits_start + i + 1, and the last row the
-    first generated token.
+    """Some rows of one output's prompt logprobs. Counted over all such messages of the output, row i scores prompt
+    token prompt_logits_start + i + 1, and the last row scores the first generated token.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -849,10 +874,10 @@ class PromptLogprobs(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     ROWS_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """Which output, from 0."""
+    """Which of the request's `n` outputs the rows belong to, from 0."""
     @_builtins.property
     def rows(self) -> Global___Logprobs:
-        """The next rows."""
+        """The rows that follow those already sent for this output."""
 
     def __init__(
         self,
@@ -870,7 +895,7 @@ Global___PromptLogprobs: _TypeAlias = PromptLogprobs  # noqa: Y015
 
 @_typing.final
 class TokenizeRequest(_message.Message):
-    """Something to tokenize."""
+    """A text or a conversation to tokenize."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -878,12 +903,12 @@ class TokenizeRequest(_message.Message):
     CHAT_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
-    """Text."""
+    """A text prompt."""
     add_special_tokens: _builtins.bool
-    """Let the tokenizer add its special tokens to a text. Default: true."""
+    """Let the tokenizer add its special tokens to a text prompt. Default: true."""
     @_builtins.property
     def chat(self) -> Global___Chat:
-        """A conversation."""
+        """A conversation, which the worker renders with the model's chat template."""
 
     def __init__(
         self,
@@ -909,14 +934,14 @@ Global___TokenizeRequest: _TypeAlias = TokenizeRequest  # noqa: Y015
 
 @_typing.final
 class TokenizeResponse(_message.Message):
-    """Token ids."""
+    """The result of Tokenize."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The ids, in order."""
+        """The prompt's token ids, in order."""
 
     def __init__(
         self,

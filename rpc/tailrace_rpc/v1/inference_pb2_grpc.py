@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceStub:
-    """Generation for other hosts and other languages.
+    """Generation over plain gRPC, for callers on other hosts or in other languages.
     """
 
     def __init__(self, channel):
@@ -48,7 +48,7 @@ class InferenceStub:
 
 
 class InferenceServicer:
-    """Generation for other hosts and other languages.
+    """Generation over plain gRPC, for callers on other hosts or in other languages.
     """
 
     def Generate(self, request, context):
@@ -60,7 +60,7 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Returns the token ids that Generate would make of a text or a conversation. Scope: generate.
+        """Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -88,7 +88,7 @@ def add_InferenceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Inference:
-    """Generation for other hosts and other languages.
+    """Generation over plain gRPC, for callers on other hosts or in other languages.
     """
 
     @staticmethod

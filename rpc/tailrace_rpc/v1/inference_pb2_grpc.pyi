@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class InferenceStub:
-    """Generation for other hosts and other languages."""
+    """Generation over plain gRPC, for callers on other hosts or in other languages."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -38,11 +38,11 @@ class InferenceStub:
     error. Cancelling the call aborts the request. Scope: generate.
     """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
-    """Returns the token ids that Generate would make of a text or a conversation. Scope: generate."""
+    """Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate."""
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
-    """Generation for other hosts and other languages."""
+    """Generation over plain gRPC, for callers on other hosts or in other languages."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Generate: _aio.UnaryStreamMultiCallable[_inference_pb2.GenerateRequest, _inference_pb2.GenerateResponse]  # type: ignore[assignment]
@@ -50,10 +50,10 @@ class InferenceAsyncStub(InferenceStub):
     error. Cancelling the call aborts the request. Scope: generate.
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
-    """Returns the token ids that Generate would make of a text or a conversation. Scope: generate."""
+    """Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate."""
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
-    """Generation for other hosts and other languages."""
+    """Generation over plain gRPC, for callers on other hosts or in other languages."""
 
     @_abc_1.abstractmethod
     def Generate(
@@ -71,6 +71,6 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         request: _inference_pb2.TokenizeRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
-        """Returns the token ids that Generate would make of a text or a conversation. Scope: generate."""
+        """Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate."""
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

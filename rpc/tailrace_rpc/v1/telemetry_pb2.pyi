@@ -27,26 +27,28 @@ class _SnapshotPart:
 class _SnapshotPartEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_SnapshotPart.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     SNAPSHOT_PART_UNSPECIFIED: _SnapshotPart.ValueType  # 0
-    """None: it is a live event."""
+    """The event is a live one, and part of no snapshot."""
     SNAPSHOT_PART_BODY: _SnapshotPart.ValueType  # 1
-    """More of the snapshot follows."""
+    """The event is part of a snapshot, and more of the snapshot follows."""
     SNAPSHOT_PART_END: _SnapshotPart.ValueType  # 2
-    """It is the snapshot's last event: the reader's copy is whole again."""
+    """The event is a snapshot's last. After it, the reader's copy of the cache is complete again."""
 
 class SnapshotPart(_SnapshotPart, metaclass=_SnapshotPartEnumTypeWrapper):
-    """An event's part in a snapshot."""
+    """Whether a KV event belongs to a snapshot. A reader that has missed events gets a snapshot in their place: a
+    `created` event, then a `stored` event for each cached block, parents first.
+    """
 
 SNAPSHOT_PART_UNSPECIFIED: SnapshotPart.ValueType  # 0
-"""None: it is a live event."""
+"""The event is a live one, and part of no snapshot."""
 SNAPSHOT_PART_BODY: SnapshotPart.ValueType  # 1
-"""More of the snapshot follows."""
+"""The event is part of a snapshot, and more of the snapshot follows."""
 SNAPSHOT_PART_END: SnapshotPart.ValueType  # 2
-"""It is the snapshot's last event: the reader's copy is whole again."""
+"""The event is a snapshot's last. After it, the reader's copy of the cache is complete again."""
 Global___SnapshotPart: _TypeAlias = SnapshotPart  # noqa: Y015
 
 @_typing.final
 class Cursor(_message.Message):
-    """A reader's place in a log. Pass back the last one received, unchanged."""
+    """A reader's position in a log. To continue reading, pass back the last cursor received, unchanged."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -54,11 +56,11 @@ class Cursor(_message.Message):
     NEXT_FIELD_NUMBER: _builtins.int
     SNAPSHOT_OFFSET_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
-    """The worker instance that the place belongs to."""
+    """The WorkerInfo.instance_id of the worker whose log this is. It changes when the worker restarts."""
     next: _builtins.int
-    """The number of the next record or event."""
+    """The number of the next record or event to read."""
     snapshot_offset: _builtins.int
-    """Inside a KV snapshot, how many of its events have been read; otherwise 0."""
+    """In the middle of a snapshot of the KV cache, how many of the snapshot's events have been read; otherwise 0."""
     def __init__(
         self,
         *,
@@ -84,12 +86,12 @@ class FetchStatsRequest(_message.Message):
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     LATEST_FIELD_NUMBER: _builtins.int
     wait_seconds: _builtins.float
-    """With nothing new, wait this many seconds for news (at most 3600). 0: answer at once."""
+    """If there is no new record, wait up to this many seconds for one (at most 3600). 0: answer at once."""
     latest: _builtins.bool
-    """Return only the newest record, passing over earlier ones on purpose."""
+    """Return only the newest record. The records that this skips do not count as `lost`."""
     @_builtins.property
     def cursor(self) -> Global___Cursor:
-        """Where to go on from. Unset: the oldest record retained."""
+        """The cursor of the last page read. Unset: start at the oldest record retained."""
 
     def __init__(
         self,
@@ -119,12 +121,12 @@ class FetchStatsResponse(_message.Message):
     RESTARTED_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
     more: _builtins.bool
-    """More records are waiting already."""
+    """More records are ready to be read after this page."""
     lost: _builtins.int
-    """Records of this instance that fell off the log between the given cursor and this page."""
+    """How many of this worker instance's records were dropped from the log, unread, just before this page."""
     restarted: _builtins.bool
-    """The given cursor was another instance's: whatever that one logged after it is gone, and the
-    totals have started again from zero.
+    """The request's cursor came from another worker instance, as after a restart. Whatever that instance logged
+    after the cursor is gone, and `totals` has started again from zero.
     """
     @_builtins.property
     def stats(self) -> _containers.RepeatedCompositeFieldContainer[Global___IterationStats]:
@@ -132,11 +134,11 @@ class FetchStatsResponse(_message.Message):
 
     @_builtins.property
     def cursor(self) -> Global___Cursor:
-        """Where the next page begins. It names the worker's instance."""
+        """Where the next page begins: pass it in the next request. It also gives the worker's instance id."""
 
     @_builtins.property
     def totals(self) -> Global___Totals:
-        """Totals as of now, whatever was lost."""
+        """The worker's running totals as of now. They are exact even if records were lost."""
 
     def __init__(
         self,
@@ -158,7 +160,9 @@ Global___FetchStatsResponse: _TypeAlias = FetchStatsResponse  # noqa: Y015
 
 @_typing.final
 class IterationStats(_message.Message):
-    """One engine step."""
+    """The stats record of one engine step. Its fields named "requests" count sequences: a request has one sequence
+    for each of its `n` outputs.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -179,19 +183,21 @@ class IterationStats(_message.Message):
     iter: _builtins.int
     """The step's number, from 0."""
     iter_latency_ms: _builtins.float
-    """How long it took, in milliseconds."""
+    """How long the step took, in milliseconds."""
     new_active_requests_queue_latency_ms: _builtins.float
-    """The time that the sequences started in this step had spent queued, summed, in milliseconds."""
+    """The total queueing time of the sequences that first ran in this step, in milliseconds."""
     num_new_active_requests: _builtins.int
-    """Sequences that ran for the first time. A request has one sequence for each of its n outputs."""
+    """Sequences that ran for the first time in this step. A request has one sequence for each of its `n` outputs."""
     num_active_requests: _builtins.int
-    """Sequences that hold blocks after the step."""
+    """Sequences that hold KV blocks after the step: those that are running, or receiving blocks from a context
+    worker.
+    """
     num_queued_requests: _builtins.int
-    """Sequences that wait after the step."""
+    """Sequences that are waiting to run after the step."""
     num_completed_requests: _builtins.int
     """Sequences that ended since the previous record, for any reason."""
     max_num_active_requests: _builtins.int
-    """The most sequences that can be active."""
+    """The most sequences that can be active at once: the worker's max_batch_size."""
     gpu_mem_usage: _builtins.int
     """Bytes of device memory that the worker holds; 0 on a CPU."""
     cpu_mem_usage: _builtins.int
@@ -202,15 +208,17 @@ class IterationStats(_message.Message):
 
     @_builtins.property
     def kv_cache_stats(self) -> Global___KvCacheStats:
-        """The cache after the step."""
+        """The state of the KV cache after the step."""
 
     @_builtins.property
     def inflight_batching_stats(self) -> Global___InflightBatchingStats:
-        """What the step ran."""
+        """The batch that the step ran."""
 
     @_builtins.property
     def request_stats(self) -> _containers.RepeatedCompositeFieldContainer[Global___RequestStats]:
-        """With enable_iter_req_stats, each active sequence and the first 1024 that wait; otherwise empty."""
+        """With enable_iter_req_stats, the state of each active sequence and of the first 1024 queued ones; otherwise
+        empty.
+        """
 
     def __init__(
         self,
@@ -254,23 +262,23 @@ class KvCacheStats(_message.Message):
     MISSED_BLOCKS_FIELD_NUMBER: _builtins.int
     CACHE_HIT_RATE_FIELD_NUMBER: _builtins.int
     max_num_blocks: _builtins.int
-    """Blocks in the cache."""
+    """The cache's capacity, in blocks."""
     free_num_blocks: _builtins.int
-    """Blocks that no request holds, cached ones included."""
+    """Blocks that no request holds, including those kept in the prefix cache."""
     used_num_blocks: _builtins.int
     """Blocks that requests hold."""
     tokens_per_block: _builtins.int
-    """Tokens in a block."""
+    """The block size, in tokens."""
     alloc_total_blocks: _builtins.int
-    """Blocks given to sequences, new or reused."""
+    """Blocks allocated to sequences since the worker started: alloc_new_blocks + reused_blocks."""
     alloc_new_blocks: _builtins.int
-    """Blocks given to sequences to be computed."""
+    """Blocks allocated to be computed, rather than reused, since the worker started."""
     reused_blocks: _builtins.int
-    """Blocks of prompts that were found in the cache."""
+    """Prompt blocks that were found in the prefix cache, since the worker started."""
     missed_blocks: _builtins.int
-    """Blocks of prompts that were not."""
+    """Prompt blocks that were not found in the prefix cache, since the worker started."""
     cache_hit_rate: _builtins.float
-    """reused / (reused + missed); 0 before the first request."""
+    """reused_blocks / (reused_blocks + missed_blocks); 0 before the first request."""
     def __init__(
         self,
         *,
@@ -306,13 +314,13 @@ class InflightBatchingStats(_message.Message):
     num_scheduled_requests: _builtins.int
     """Sequences in the batch."""
     num_context_requests: _builtins.int
-    """Those in prefill."""
+    """Sequences in the batch that are in prefill."""
     num_gen_requests: _builtins.int
-    """Those in decode."""
+    """Sequences in the batch that are in decode."""
     num_paused_requests: _builtins.int
     """Sequences preempted in this step."""
     num_ctx_tokens: _builtins.int
-    """Tokens of prefill."""
+    """Prefill tokens in the batch."""
     def __init__(
         self,
         *,
@@ -332,7 +340,7 @@ Global___InflightBatchingStats: _TypeAlias = InflightBatchingStats  # noqa: Y015
 
 @_typing.final
 class RequestStats(_message.Message):
-    """One sequence after a step."""
+    """The state of one sequence after a step."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -346,24 +354,28 @@ class RequestStats(_message.Message):
     CLIENT_FIELD_NUMBER: _builtins.int
     DIS_SERVING_STATS_FIELD_NUMBER: _builtins.int
     id: _builtins.int
-    """The request's id, as its client knows it."""
+    """The id of the sequence's request. It is unique only within one `client`."""
     stage: _builtins.str
-    """QUEUED, CONTEXT_IN_PROGRESS, GENERATION_IN_PROGRESS or GENERATION_COMPLETE."""
+    """The sequence's stage: QUEUED, CONTEXT_IN_PROGRESS (prefill), GENERATION_IN_PROGRESS (decode) or
+    GENERATION_COMPLETE.
+    """
     context_prefill_position: _builtins.int
-    """Prompt tokens that are in the cache."""
+    """How far the prefill has come: the number of prompt tokens that are in the KV cache."""
     num_generated_tokens: _builtins.int
     """Tokens generated so far."""
     scheduled: _builtins.bool
-    """It ran in this step."""
+    """The sequence ran in this step."""
     paused: _builtins.bool
-    """It was preempted, and waits to run again."""
+    """The sequence was preempted, and waits to run again."""
     output_index: _builtins.int
-    """Which of the request's outputs it is."""
+    """Which of the request's `n` outputs the sequence is, from 0."""
     client: _builtins.int
-    """Tells clients apart: ids are unique only within one."""
+    """The worker's number for the client that sent the request. All Generate calls count as one client."""
     @_builtins.property
     def dis_serving_stats(self) -> Global___DisServingStats:
-        """Its prompt's transfer from a context worker. Unset unless that is complete."""
+        """On a generation worker, the transfer of the prompt's KV blocks from the context worker. Unset if there is
+        no such transfer, or it is not complete.
+        """
 
     def __init__(
         self,
@@ -388,16 +400,16 @@ Global___RequestStats: _TypeAlias = RequestStats  # noqa: Y015
 
 @_typing.final
 class DisServingStats(_message.Message):
-    """One transfer of a prompt's KV blocks."""
+    """One transfer of a prompt's KV blocks from a context worker to a generation worker."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     KV_CACHE_TRANSFER_MS_FIELD_NUMBER: _builtins.int
     KV_CACHE_SIZE_FIELD_NUMBER: _builtins.int
     kv_cache_transfer_ms: _builtins.float
-    """From asking for the blocks until they were in the cache, in milliseconds."""
+    """The time from asking for the blocks until they were in the KV cache, in milliseconds."""
     kv_cache_size: _builtins.int
-    """Bytes received."""
+    """The size of the transfer, in bytes."""
     def __init__(
         self,
         *,
@@ -414,7 +426,7 @@ Global___DisServingStats: _TypeAlias = DisServingStats  # noqa: Y015
 
 @_typing.final
 class Totals(_message.Message):
-    """Counts since the worker started."""
+    """Counters and histograms that run from the worker's start, and two gauges: logits_bytes and leases."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -454,40 +466,42 @@ class Totals(_message.Message):
     prompt_tokens: _builtins.int
     """Prompt tokens of the requests that reached their first token."""
     cached_tokens: _builtins.int
-    """Those among them that came from the cache."""
+    """How many of prompt_tokens came from the prefix cache."""
     generated_tokens: _builtins.int
     """Tokens generated."""
     preemptions: _builtins.int
     """Times that a sequence was preempted."""
     dropped_frames: _builtins.int
-    """Forged, replayed or malformed request frames that were dropped."""
+    """Request frames of the same-host data path that were dropped as forged, replayed or malformed."""
     logits_bytes: _builtins.int
-    """Not a count but a level: bytes of shared memory that requests and clients' tensors hold now."""
+    """A gauge: the bytes of shared memory in use now, by unfinished requests and by the tensors that clients
+    still hold.
+    """
     kv_transfer_bytes: _builtins.int
     """Bytes of KV blocks received from context workers."""
     leases: _builtins.int
-    """A level: prompts whose blocks wait here for a generation worker."""
+    """A gauge: the prompts whose KV blocks are pinned here now, waiting for a generation worker to pull them."""
     @_builtins.property
     def finished(self) -> _containers.ScalarMap[_builtins.str, _builtins.int]:
-        """Outputs ended, by reason: "stop", "length", "cancelled", "not_finished", "error". A rejected
-        request is one error.
+        """Outputs ended, by reason: "stop", "length", "cancelled", "not_finished" or "error". A rejected request
+        counts as one "error".
         """
 
     @_builtins.property
     def time_to_first_token(self) -> Global___Histogram:
-        """From a request's arrival to its first token."""
+        """The time from a request's arrival to its first token."""
 
     @_builtins.property
     def request_latency(self) -> Global___Histogram:
-        """From a request's arrival to its end."""
+        """The time from a request's arrival to its end."""
 
     @_builtins.property
     def step_latency(self) -> Global___Histogram:
-        """The length of an engine step."""
+        """The duration of an engine step."""
 
     @_builtins.property
     def kv_transfer_latency(self) -> Global___Histogram:
-        """The length of each of those transfers."""
+        """The duration of a transfer of KV blocks from a context worker."""
 
     def __init__(
         self,
@@ -516,7 +530,7 @@ Global___Totals: _TypeAlias = Totals  # noqa: Y015
 
 @_typing.final
 class Histogram(_message.Message):
-    """Durations, in seconds."""
+    """A histogram of durations, in seconds."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -531,7 +545,9 @@ class Histogram(_message.Message):
 
     @_builtins.property
     def counts(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Observations in each bucket, not cumulative. One more than bounds: the last has no upper bound."""
+        """The observations in each bucket, not cumulative. There is one more count than there are bounds: the last
+        bucket has no upper bound.
+        """
 
     def __init__(
         self,
@@ -557,10 +573,12 @@ class FetchKvCacheEventsRequest(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     wait_seconds: _builtins.float
-    """With nothing new, wait this many seconds for news (at most 3600). 0: answer at once."""
+    """If there is no new event, wait up to this many seconds for one (at most 3600). 0: answer at once."""
     @_builtins.property
     def cursor(self) -> Global___Cursor:
-        """Where to go on from. Unset: the first event. If that place is gone, a snapshot comes instead."""
+        """The cursor of the last page read. Unset: start at the worker's first event. If the log no longer has that
+        position, or it was another worker instance's, a snapshot of the cache comes first instead.
+        """
 
     def __init__(
         self,
@@ -586,14 +604,16 @@ class FetchKvCacheEventsResponse(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
     more: _builtins.bool
-    """More events are waiting already."""
+    """More events are ready to be read after this page."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvCacheEvent]:
-        """The events. Applied in order, they keep an exact copy of the set of cached blocks."""
+        """The events, oldest first. A reader that applies them in order has an exact copy of the set of cached
+        blocks.
+        """
 
     @_builtins.property
     def cursor(self) -> Global___Cursor:
-        """Where the next page begins. It names the worker's instance."""
+        """Where the next page begins: pass it in the next request. It also gives the worker's instance id."""
 
     def __init__(
         self,
@@ -622,20 +642,24 @@ class KvCacheEvent(_message.Message):
     REMOVED_FIELD_NUMBER: _builtins.int
     SNAPSHOT_FIELD_NUMBER: _builtins.int
     event_id: _builtins.int
-    """Rises by one from 0. Every event of a snapshot bears the id of the last event that it covers."""
+    """The event's number in the log, rising by one from 0. All events of a snapshot have the same id: that of the
+    last live event that the snapshot covers.
+    """
     snapshot: Global___SnapshotPart.ValueType
-    """Its part in a snapshot."""
+    """Whether the event is part of a snapshot, and whether it ends one. Unspecified for a live event."""
     @_builtins.property
     def created(self) -> Global___CacheCreated:
-        """Forget every block. Opens the log and each snapshot, and follows a reset of the cache."""
+        """The reader must forget every block. This event opens the log and each snapshot, and follows a reset of
+        the prefix cache.
+        """
 
     @_builtins.property
     def stored(self) -> Global___BlocksStored:
-        """Blocks were cached."""
+        """Blocks were added to the prefix cache."""
 
     @_builtins.property
     def removed(self) -> Global___BlocksRemoved:
-        """Blocks were evicted."""
+        """Blocks were evicted from the prefix cache."""
 
     def __init__(
         self,
@@ -658,14 +682,14 @@ Global___KvCacheEvent: _TypeAlias = KvCacheEvent  # noqa: Y015
 
 @_typing.final
 class CacheCreated(_message.Message):
-    """The cache is empty."""
+    """Tells a reader to start again from an empty copy of the cache."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     NUM_BLOCKS_PER_CACHE_LEVEL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def num_blocks_per_cache_level(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Its capacity in blocks. There is one level."""
+        """The capacity in blocks of each cache level. There is only one level, so this has one entry."""
 
     def __init__(
         self,
@@ -682,7 +706,7 @@ Global___CacheCreated: _TypeAlias = CacheCreated  # noqa: Y015
 
 @_typing.final
 class BlocksStored(_message.Message):
-    """A run of full blocks, each the parent of the next."""
+    """Full blocks that were added to the prefix cache. They are consecutive: each is the parent of the next."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -691,14 +715,18 @@ class BlocksStored(_message.Message):
     SALT_DIGEST_FIELD_NUMBER: _builtins.int
     ADAPTER_FIELD_NUMBER: _builtins.int
     parent_hash: _builtins.int
-    """The first block's parent, which is cached. Unset at the start of a prompt."""
+    """The hash of the block that precedes the first of `blocks`, which is already cached. Unset if they start a
+    prompt.
+    """
     salt_digest: _builtins.str
     """The SHA-256 of the request's cache_salt, in lowercase hex. Empty: no salt."""
     adapter: _builtins.str
-    """The adapter that computed the blocks, as NAME@DIGEST; the digest is of its files. Empty: the base model."""
+    """The LoRA adapter that the blocks were computed with, as NAME@DIGEST, where the digest is of the adapter's
+    files. Empty: the base model.
+    """
     @_builtins.property
     def blocks(self) -> _containers.RepeatedCompositeFieldContainer[Global___StoredBlock]:
-        """The blocks."""
+        """The blocks, in the order of their tokens."""
 
     def __init__(
         self,
@@ -728,9 +756,11 @@ class StoredBlock(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CACHE_LEVEL_FIELD_NUMBER: _builtins.int
     block_hash: _builtins.int
-    """Never 0. Covers the block's tokens, all tokens before them, the salt and the adapter."""
+    """The block's opaque hash, never 0. It covers the block's tokens, all tokens before them, the salt and the
+    adapter.
+    """
     cache_level: _builtins.int
-    """0: the memory of the device that runs the model."""
+    """The cache level that holds the block. Always 0: the memory of the device that runs the model."""
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The block's tokens."""
@@ -752,14 +782,14 @@ Global___StoredBlock: _TypeAlias = StoredBlock  # noqa: Y015
 
 @_typing.final
 class BlocksRemoved(_message.Message):
-    """Blocks that left the cache. A block never leaves before its children."""
+    """Blocks that were evicted from the prefix cache. A block is never evicted before its children."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     BLOCK_HASHES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def block_hashes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """Their hashes."""
+        """The block_hash of each evicted block."""
 
     def __init__(
         self,
@@ -784,12 +814,14 @@ class WatchStatsRequest(_message.Message):
     INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
     LATEST_FIELD_NUMBER: _builtins.int
     interval_seconds: _builtins.float
-    """The least time between batches, from 0.01 to 3600 seconds. Default: 0.5."""
+    """The least time between batches of pages, from 0.01 to 3600 seconds. Within a batch, pages follow at once
+    for as long as `more` is true. Default: 0.5.
+    """
     latest: _builtins.bool
-    """Send only the newest record of each batch, passing over earlier ones on purpose."""
+    """Send only the newest record in each batch. The records that this skips do not count as `lost`."""
     @_builtins.property
     def cursor(self) -> Global___Cursor:
-        """Where to go on from. Unset: the oldest record retained."""
+        """The cursor of the last page read. Unset: start at the oldest record retained."""
 
     def __init__(
         self,
@@ -821,12 +853,12 @@ class WatchStatsResponse(_message.Message):
     RESTARTED_FIELD_NUMBER: _builtins.int
     TOTALS_FIELD_NUMBER: _builtins.int
     more: _builtins.bool
-    """More records are waiting already."""
+    """More records are ready to be read after this page."""
     lost: _builtins.int
-    """Records of this instance that fell off the log between the given cursor and this page."""
+    """How many of this worker instance's records were dropped from the log, unread, just before this page."""
     restarted: _builtins.bool
-    """The given cursor was another instance's: whatever that one logged after it is gone, and the
-    totals have started again from zero.
+    """The request's cursor came from another worker instance, as after a restart. Whatever that instance logged
+    after the cursor is gone, and `totals` has started again from zero.
     """
     @_builtins.property
     def stats(self) -> _containers.RepeatedCompositeFieldContainer[Global___IterationStats]:
@@ -834,11 +866,11 @@ class WatchStatsResponse(_message.Message):
 
     @_builtins.property
     def cursor(self) -> Global___Cursor:
-        """Where the next page begins. It names the worker's instance."""
+        """Where the next page begins: pass it in the next request. It also gives the worker's instance id."""
 
     @_builtins.property
     def totals(self) -> Global___Totals:
-        """Totals as of now, whatever was lost."""
+        """The worker's running totals as of now. They are exact even if records were lost."""
 
     def __init__(
         self,
@@ -867,10 +899,14 @@ class WatchKvCacheEventsRequest(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     INTERVAL_SECONDS_FIELD_NUMBER: _builtins.int
     interval_seconds: _builtins.float
-    """The least time between batches, from 0.01 to 3600 seconds. Default: 0.5."""
+    """The least time between batches of pages, from 0.01 to 3600 seconds. Within a batch, pages follow at once
+    for as long as `more` is true. Default: 0.5.
+    """
     @_builtins.property
     def cursor(self) -> Global___Cursor:
-        """Where to go on from. Unset: the first event. If that place is gone, a snapshot comes instead."""
+        """The cursor of the last page read. Unset: start at the worker's first event. If the log no longer has that
+        position, or it was another worker instance's, a snapshot of the cache comes first instead.
+        """
 
     def __init__(
         self,
@@ -898,14 +934,16 @@ class WatchKvCacheEventsResponse(_message.Message):
     CURSOR_FIELD_NUMBER: _builtins.int
     MORE_FIELD_NUMBER: _builtins.int
     more: _builtins.bool
-    """More events are waiting already."""
+    """More events are ready to be read after this page."""
     @_builtins.property
     def events(self) -> _containers.RepeatedCompositeFieldContainer[Global___KvCacheEvent]:
-        """The events. Applied in order, they keep an exact copy of the set of cached blocks."""
+        """The events, oldest first. A reader that applies them in order has an exact copy of the set of cached
+        blocks.
+        """
 
     @_builtins.property
     def cursor(self) -> Global___Cursor:
-        """Where the next page begins. It names the worker's instance."""
+        """Where the next page begins: pass it in the next request. It also gives the worker's instance id."""
 
     def __init__(
         self,

@@ -26,8 +26,9 @@ if _version_not_supported:
 
 
 class TelemetryStub:
-    """Two bounded logs: one record for each engine step, and one event for each change to the set of
-    cached blocks. Reading removes nothing, and no loss goes unreported.
+    """Reads a worker's two bounded logs. The stats log has one record for each engine step, and the KV event log
+    has one event for each change to the set of cached blocks. Reading removes nothing, and a reader that has
+    missed entries is always told.
     """
 
     def __init__(self, channel):
@@ -59,8 +60,9 @@ class TelemetryStub:
 
 
 class TelemetryServicer:
-    """Two bounded logs: one record for each engine step, and one event for each change to the set of
-    cached blocks. Reading removes nothing, and no loss goes unreported.
+    """Reads a worker's two bounded logs. The stats log has one record for each engine step, and the KV event log
+    has one event for each change to the set of cached blocks. Reading removes nothing, and a reader that has
+    missed entries is always told.
     """
 
     def FetchStats(self, request, context):
@@ -79,14 +81,17 @@ class TelemetryServicer:
 
     def WatchStats(self, request, context):
         """Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
-        stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+        stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+        Scope: stats.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def WatchKvCacheEvents(self, request, context):
-        """Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events.
+        """Streams the pages that FetchKvCacheEvents would return. The first comes at once, even if it is empty. An
+        idle stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+        Scope: events.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -124,8 +129,9 @@ def add_TelemetryServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Telemetry:
-    """Two bounded logs: one record for each engine step, and one event for each change to the set of
-    cached blocks. Reading removes nothing, and no loss goes unreported.
+    """Reads a worker's two bounded logs. The stats log has one record for each engine step, and the KV event log
+    has one event for each change to the set of cached blocks. Reading removes nothing, and a reader that has
+    missed entries is always told.
     """
 
     @staticmethod

@@ -27,8 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TelemetryStub:
-    """Two bounded logs: one record for each engine step, and one event for each change to the set of
-    cached blocks. Reading removes nothing, and no loss goes unreported.
+    """Reads a worker's two bounded logs. The stats log has one record for each engine step, and the KV event log
+    has one event for each change to the set of cached blocks. Reading removes nothing, and a reader that has
+    missed entries is always told.
     """
 
     @_typing.overload
@@ -41,15 +42,20 @@ class TelemetryStub:
     """Returns one page of KV events. Scope: events."""
     WatchStats: _grpc.UnaryStreamMultiCallable[_telemetry_pb2.WatchStatsRequest, _telemetry_pb2.WatchStatsResponse]
     """Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
-    stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+    stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+    Scope: stats.
     """
     WatchKvCacheEvents: _grpc.UnaryStreamMultiCallable[_telemetry_pb2.WatchKvCacheEventsRequest, _telemetry_pb2.WatchKvCacheEventsResponse]
-    """Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events."""
+    """Streams the pages that FetchKvCacheEvents would return. The first comes at once, even if it is empty. An
+    idle stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+    Scope: events.
+    """
 
 @_typing.type_check_only
 class TelemetryAsyncStub(TelemetryStub):
-    """Two bounded logs: one record for each engine step, and one event for each change to the set of
-    cached blocks. Reading removes nothing, and no loss goes unreported.
+    """Reads a worker's two bounded logs. The stats log has one record for each engine step, and the KV event log
+    has one event for each change to the set of cached blocks. Reading removes nothing, and a reader that has
+    missed entries is always told.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
@@ -59,14 +65,19 @@ class TelemetryAsyncStub(TelemetryStub):
     """Returns one page of KV events. Scope: events."""
     WatchStats: _aio.UnaryStreamMultiCallable[_telemetry_pb2.WatchStatsRequest, _telemetry_pb2.WatchStatsResponse]  # type: ignore[assignment]
     """Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
-    stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+    stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+    Scope: stats.
     """
     WatchKvCacheEvents: _aio.UnaryStreamMultiCallable[_telemetry_pb2.WatchKvCacheEventsRequest, _telemetry_pb2.WatchKvCacheEventsResponse]  # type: ignore[assignment]
-    """Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events."""
+    """Streams the pages that FetchKvCacheEvents would return. The first comes at once, even if it is empty. An
+    idle stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+    Scope: events.
+    """
 
 class TelemetryServicer(metaclass=_abc_1.ABCMeta):
-    """Two bounded logs: one record for each engine step, and one event for each change to the set of
-    cached blocks. Reading removes nothing, and no loss goes unreported.
+    """Reads a worker's two bounded logs. The stats log has one record for each engine step, and the KV event log
+    has one event for each change to the set of cached blocks. Reading removes nothing, and a reader that has
+    missed entries is always told.
     """
 
     @_abc_1.abstractmethod
@@ -92,7 +103,8 @@ class TelemetryServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_telemetry_pb2.WatchStatsResponse], _abc.AsyncIterator[_telemetry_pb2.WatchStatsResponse]]:
         """Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
-        stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+        stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+        Scope: stats.
         """
 
     @_abc_1.abstractmethod
@@ -101,6 +113,9 @@ class TelemetryServicer(metaclass=_abc_1.ABCMeta):
         request: _telemetry_pb2.WatchKvCacheEventsRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_telemetry_pb2.WatchKvCacheEventsResponse], _abc.AsyncIterator[_telemetry_pb2.WatchKvCacheEventsResponse]]:
-        """Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events."""
+        """Streams the pages that FetchKvCacheEvents would return. The first comes at once, even if it is empty. An
+        idle stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+        Scope: events.
+        """
 
 def add_TelemetryServicer_to_server(servicer: TelemetryServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

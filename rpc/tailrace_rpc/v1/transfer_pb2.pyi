@@ -20,7 +20,7 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class MeetRequest(_message.Message):
-    """The dialer's half of a link."""
+    """The caller's end of a new link."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -47,10 +47,10 @@ class MeetRequest(_message.Message):
     BACKEND_FIELD_NUMBER: _builtins.int
     GREETING_FIELD_NUMBER: _builtins.int
     backend: _builtins.str
-    """"torch" or "ucx". It must be the other side's too."""
+    """The caller's transfer back end, "torch" or "ucx". The server must use the same one."""
     @_builtins.property
     def greeting(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
-        """What the back end needs to connect: its addresses, in its own format."""
+        """What the server's back end needs to connect to the caller's: addresses, in the back end's own format."""
 
     def __init__(
         self,
@@ -68,7 +68,7 @@ Global___MeetRequest: _TypeAlias = MeetRequest  # noqa: Y015
 
 @_typing.final
 class MeetResponse(_message.Message):
-    """The other half."""
+    """The server's end of a new link."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -95,10 +95,10 @@ class MeetResponse(_message.Message):
     LINK_ID_FIELD_NUMBER: _builtins.int
     GREETING_FIELD_NUMBER: _builtins.int
     link_id: _builtins.str
-    """Names the link in Move."""
+    """Identifies the link in Move."""
     @_builtins.property
     def greeting(self) -> _containers.ScalarMap[_builtins.str, _builtins.bytes]:
-        """As in the request."""
+        """What the caller's back end needs to connect to the server's: addresses, in the back end's own format."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ Global___MeetResponse: _TypeAlias = MeetResponse  # noqa: Y015
 
 @_typing.final
 class MoveRequest(_message.Message):
-    """Names a tensor, and says which way it goes."""
+    """Names a tensor or a lease's KV blocks, and says which way the bytes go."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -128,20 +128,24 @@ class MoveRequest(_message.Message):
     PUT_FIELD_NUMBER: _builtins.int
     START_FIELD_NUMBER: _builtins.int
     link_id: _builtins.str
-    """The link that carries it."""
+    """The link that carries the bytes, from MeetResponse.link_id."""
     id: _builtins.str
-    """The tensor's id, or a lease's."""
+    """The id of the tensor, or of the lease on the KV blocks."""
     dtype: _builtins.str
-    """The elements' type, by torch's name."""
+    """The tensor's data type, by torch's name, such as "float32". Unused for a lease."""
     size: _builtins.int
-    """The tensor's size in bytes."""
+    """How many bytes are to move."""
     put: _builtins.bool
-    """The dialer sends it. Otherwise the dialer receives it."""
+    """True: the caller sends the tensor to the server. False: the caller receives it. A worker refuses true,
+    since it only hands out KV blocks.
+    """
     start: _builtins.int
-    """For a lease: the first position of the prompt that the dialer lacks."""
+    """For a lease: the first position of the prompt whose keys and values the caller lacks. Those from there to
+    the prompt's end are sent.
+    """
     @_builtins.property
     def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The size of each dimension; empty for a scalar."""
+        """The size of each of the tensor's dimensions; empty for a scalar. Unused for a lease."""
 
     def __init__(
         self,
@@ -164,13 +168,13 @@ Global___MoveRequest: _TypeAlias = MoveRequest  # noqa: Y015
 
 @_typing.final
 class MoveResponse(_message.Message):
-    """The bytes can move."""
+    """The server is ready for the bytes to move on the link."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ADDRESS_FIELD_NUMBER: _builtins.int
     address: _builtins.int
-    """Where they are, or go, in this side's registered memory."""
+    """The address in the server's registered memory that the bytes are read from or, with `put`, written to."""
     def __init__(
         self,
         *,
@@ -186,13 +190,13 @@ Global___MoveResponse: _TypeAlias = MoveResponse  # noqa: Y015
 
 @_typing.final
 class ReleaseRequest(_message.Message):
-    """Names what to let go of."""
+    """Names the tensor to drop, or the lease to end."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
     ID_FIELD_NUMBER: _builtins.int
     id: _builtins.str
-    """A tensor's id, or a lease's."""
+    """The id of the tensor or of the lease."""
     def __init__(
         self,
         *,
@@ -208,7 +212,7 @@ Global___ReleaseRequest: _TypeAlias = ReleaseRequest  # noqa: Y015
 
 @_typing.final
 class ReleaseResponse(_message.Message):
-    """It is gone."""
+    """The server has taken the release. A worker ends the lease between engine steps."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -26,8 +26,9 @@ if _version_not_supported:
 
 
 class TransferStub:
-    """How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
-    on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+    """Moves KV blocks between two workers, or tensors between two of Python's DataPlane objects. These calls only
+    set a transfer up: its bytes travel outside gRPC, unencrypted, on a link, which is a connection that the
+    transfer back end makes between the two peers. The caller opens the link, whichever way the bytes go.
     """
 
     def __init__(self, channel):
@@ -54,26 +55,30 @@ class TransferStub:
 
 
 class TransferServicer:
-    """How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
-    on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+    """Moves KV blocks between two workers, or tensors between two of Python's DataPlane objects. These calls only
+    set a transfer up: its bytes travel outside gRPC, unencrypted, on a link, which is a connection that the
+    transfer back end makes between the two peers. The caller opens the link, whichever way the bytes go.
     """
 
     def Meet(self, request, context):
-        """Opens a link. One that fails, or is unused for a minute, is closed. Scope: admin.
+        """Opens a link between the caller and this server. A link that fails, or is unused for a minute, is closed.
+        Scope: admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Move(self, request, context):
-        """Answers once this side is ready to move one tensor on a link. ABORTED: the link is closed. Scope: admin.
+        """Starts to move one tensor, or one lease's KV blocks, on a link. It answers once the server is ready for the
+        bytes to move, and fails with ABORTED if the link is closed. Scope: admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Release(self, request, context):
-        """Drops a tensor, or ends a lease. One that is gone already is passed over. Scope: admin.
+        """Drops a tensor that the server holds, or ends a lease. It succeeds even if that is gone already. Scope:
+        admin.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -106,8 +111,9 @@ def add_TransferServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Transfer:
-    """How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
-    on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+    """Moves KV blocks between two workers, or tensors between two of Python's DataPlane objects. These calls only
+    set a transfer up: its bytes travel outside gRPC, unencrypted, on a link, which is a connection that the
+    transfer back end makes between the two peers. The caller opens the link, whichever way the bytes go.
     """
 
     @staticmethod

@@ -27,8 +27,9 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class TransferStub:
-    """How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
-    on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+    """Moves KV blocks between two workers, or tensors between two of Python's DataPlane objects. These calls only
+    set a transfer up: its bytes travel outside gRPC, unencrypted, on a link, which is a connection that the
+    transfer back end makes between the two peers. The caller opens the link, whichever way the bytes go.
     """
 
     @_typing.overload
@@ -36,29 +37,43 @@ class TransferStub:
     @_typing.overload
     def __new__(cls, channel: _aio.Channel) -> TransferAsyncStub: ...
     Meet: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.MeetRequest, _transfer_pb2.MeetResponse]
-    """Opens a link. One that fails, or is unused for a minute, is closed. Scope: admin."""
+    """Opens a link between the caller and this server. A link that fails, or is unused for a minute, is closed.
+    Scope: admin.
+    """
     Move: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.MoveRequest, _transfer_pb2.MoveResponse]
-    """Answers once this side is ready to move one tensor on a link. ABORTED: the link is closed. Scope: admin."""
+    """Starts to move one tensor, or one lease's KV blocks, on a link. It answers once the server is ready for the
+    bytes to move, and fails with ABORTED if the link is closed. Scope: admin.
+    """
     Release: _grpc.UnaryUnaryMultiCallable[_transfer_pb2.ReleaseRequest, _transfer_pb2.ReleaseResponse]
-    """Drops a tensor, or ends a lease. One that is gone already is passed over. Scope: admin."""
+    """Drops a tensor that the server holds, or ends a lease. It succeeds even if that is gone already. Scope:
+    admin.
+    """
 
 @_typing.type_check_only
 class TransferAsyncStub(TransferStub):
-    """How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
-    on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+    """Moves KV blocks between two workers, or tensors between two of Python's DataPlane objects. These calls only
+    set a transfer up: its bytes travel outside gRPC, unencrypted, on a link, which is a connection that the
+    transfer back end makes between the two peers. The caller opens the link, whichever way the bytes go.
     """
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     Meet: _aio.UnaryUnaryMultiCallable[_transfer_pb2.MeetRequest, _transfer_pb2.MeetResponse]  # type: ignore[assignment]
-    """Opens a link. One that fails, or is unused for a minute, is closed. Scope: admin."""
+    """Opens a link between the caller and this server. A link that fails, or is unused for a minute, is closed.
+    Scope: admin.
+    """
     Move: _aio.UnaryUnaryMultiCallable[_transfer_pb2.MoveRequest, _transfer_pb2.MoveResponse]  # type: ignore[assignment]
-    """Answers once this side is ready to move one tensor on a link. ABORTED: the link is closed. Scope: admin."""
+    """Starts to move one tensor, or one lease's KV blocks, on a link. It answers once the server is ready for the
+    bytes to move, and fails with ABORTED if the link is closed. Scope: admin.
+    """
     Release: _aio.UnaryUnaryMultiCallable[_transfer_pb2.ReleaseRequest, _transfer_pb2.ReleaseResponse]  # type: ignore[assignment]
-    """Drops a tensor, or ends a lease. One that is gone already is passed over. Scope: admin."""
+    """Drops a tensor that the server holds, or ends a lease. It succeeds even if that is gone already. Scope:
+    admin.
+    """
 
 class TransferServicer(metaclass=_abc_1.ABCMeta):
-    """How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
-    on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+    """Moves KV blocks between two workers, or tensors between two of Python's DataPlane objects. These calls only
+    set a transfer up: its bytes travel outside gRPC, unencrypted, on a link, which is a connection that the
+    transfer back end makes between the two peers. The caller opens the link, whichever way the bytes go.
     """
 
     @_abc_1.abstractmethod
@@ -67,7 +82,9 @@ class TransferServicer(metaclass=_abc_1.ABCMeta):
         request: _transfer_pb2.MeetRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.MeetResponse, _abc.Awaitable[_transfer_pb2.MeetResponse]]:
-        """Opens a link. One that fails, or is unused for a minute, is closed. Scope: admin."""
+        """Opens a link between the caller and this server. A link that fails, or is unused for a minute, is closed.
+        Scope: admin.
+        """
 
     @_abc_1.abstractmethod
     def Move(
@@ -75,7 +92,9 @@ class TransferServicer(metaclass=_abc_1.ABCMeta):
         request: _transfer_pb2.MoveRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.MoveResponse, _abc.Awaitable[_transfer_pb2.MoveResponse]]:
-        """Answers once this side is ready to move one tensor on a link. ABORTED: the link is closed. Scope: admin."""
+        """Starts to move one tensor, or one lease's KV blocks, on a link. It answers once the server is ready for the
+        bytes to move, and fails with ABORTED if the link is closed. Scope: admin.
+        """
 
     @_abc_1.abstractmethod
     def Release(
@@ -83,6 +102,8 @@ class TransferServicer(metaclass=_abc_1.ABCMeta):
         request: _transfer_pb2.ReleaseRequest,
         context: _ServicerContext,
     ) -> _typing.Union[_transfer_pb2.ReleaseResponse, _abc.Awaitable[_transfer_pb2.ReleaseResponse]]:
-        """Drops a tensor, or ends a lease. One that is gone already is passed over. Scope: admin."""
+        """Drops a tensor that the server holds, or ends a lease. It succeeds even if that is gone already. Scope:
+        admin.
+        """
 
 def add_TransferServicer_to_server(servicer: TransferServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -5,7 +5,7 @@ pub struct WorkerConfig {
     /// A Hugging Face model name, or a folder on the worker's host. Required.
     #[prost(string, tag = "1")]
     pub model: ::prost::alloc::string::String,
-    /// Where to find the tokenizer. Default: with the model.
+    /// The tokenizer's Hugging Face name or folder. Default: the same as `model`.
     #[prost(string, optional, tag = "2")]
     pub tokenizer: ::core::option::Option<::prost::alloc::string::String>,
     /// Load no tokenizer: prompts must be token ids, and outputs have no text.
@@ -14,53 +14,55 @@ pub struct WorkerConfig {
     /// Let the model's repository run its own Python code.
     #[prost(bool, tag = "4")]
     pub trust_remote_code: bool,
-    /// "auto" (default), "float32", "bfloat16" or "float16".
+    /// The data type of the arithmetic and the KV cache: "auto" (default), "float32", "bfloat16" or "float16".
     #[prost(string, optional, tag = "5")]
     pub dtype: ::core::option::Option<::prost::alloc::string::String>,
     /// A branch, tag or commit of the model. Default: main.
     #[prost(string, optional, tag = "6")]
     pub revision: ::core::option::Option<::prost::alloc::string::String>,
-    /// "auto" (default), "cpu", "cuda" or "cuda:N".
+    /// Where the model runs: "auto" (default), "cpu", "cuda" or "cuda:N".
     #[prost(string, optional, tag = "7")]
     pub device: ::core::option::Option<::prost::alloc::string::String>,
-    /// The engine, as "module:Class". Default: the torch engine.
+    /// The Python class of the engine, as "module:Class". Default: the built-in torch engine.
     #[prost(string, optional, tag = "8")]
     pub engine: ::core::option::Option<::prost::alloc::string::String>,
-    /// Most sequences in one step. Default: 256.
+    /// The most sequences in one engine step. Default: 256.
     #[prost(int32, optional, tag = "9")]
     pub max_batch_size: ::core::option::Option<i32>,
-    /// Most tokens in one step. Default: 512 on a CPU, 8192 on CUDA.
+    /// The most tokens in one engine step, over all its sequences. Default: 512 on a CPU, 8192 on CUDA.
     #[prost(int32, optional, tag = "10")]
     pub max_num_tokens: ::core::option::Option<i32>,
-    /// Most tokens in a prompt and its output together. Default: the model's context length.
+    /// The most tokens in a prompt and its output together. Default: the model's context length.
     #[prost(int32, optional, tag = "11")]
     pub max_seq_len: ::core::option::Option<i32>,
-    /// Most tokens in a prompt. Default: max_seq_len.
+    /// The most tokens in a prompt. Default: max_seq_len.
     #[prost(int32, optional, tag = "12")]
     pub max_input_len: ::core::option::Option<i32>,
-    /// The KV cache.
+    /// The size and behaviour of the KV cache.
     #[prost(message, optional, tag = "13")]
     pub kv_cache_config: ::core::option::Option<KvCacheConfig>,
     /// Spread a long prompt over several steps. Default: true.
     #[prost(bool, optional, tag = "14")]
     pub enable_chunked_prefill: ::core::option::Option<bool>,
-    /// Keep the log of iteration stats. Default: true.
+    /// Keep the log of iteration stats that FetchStats and WatchStats read. Default: true.
     #[prost(bool, optional, tag = "15")]
     pub enable_iter_perf_stats: ::core::option::Option<bool>,
-    /// Add each request's state to every stats record.
+    /// Add each sequence's state to every stats record, as `request_stats`. Needs enable_iter_perf_stats.
     #[prost(bool, tag = "16")]
     pub enable_iter_req_stats: bool,
-    /// How many stats records are retained. Default: 4096.
+    /// How many records the stats log retains. Default: 4096.
     #[prost(int32, optional, tag = "17")]
     pub iter_stats_max_iterations: ::core::option::Option<i32>,
-    /// Most unfinished requests of one client. Default: 65536.
+    /// The most unfinished requests that one client may have. All Generate calls together count as one client.
+    /// Default: 65536.
     #[prost(int32, optional, tag = "18")]
     pub max_queued_requests: ::core::option::Option<i32>,
-    /// Most bytes of logits reserved for one client's unfinished requests. Default: a quarter of the
-    /// memory that is free once the model has loaded.
+    /// The most bytes of logits reserved for one client's unfinished requests. Further requests for logits wait
+    /// for room. Default: a quarter of the memory that is free once the model has loaded.
     #[prost(int64, optional, tag = "19")]
     pub max_logits_bytes: ::core::option::Option<i64>,
-    /// Most bytes of results that a client may leave unread. Default: 256 MiB.
+    /// The most bytes of results that a client, or one Generate call, may leave unread before its requests fail.
+    /// At least 1 MiB. Default: 256 MiB.
     #[prost(int64, optional, tag = "20")]
     pub max_unread_bytes: ::core::option::Option<i64>,
     /// Seconds without progress after which the worker counts as stuck. Default: 60.
@@ -70,23 +72,25 @@ pub struct WorkerConfig {
     /// "tcp://127.0.0.1:5557". That format has no authentication and shows prompt tokens. Default: off.
     #[prost(string, optional, tag = "22")]
     pub kv_events_endpoint: ::core::option::Option<::prost::alloc::string::String>,
-    /// Where to bind that publisher's replay socket. Default: none.
+    /// Where to bind the zmq ROUTER socket that replays past vLLM-format KV events. Default: no replay.
     #[prost(string, optional, tag = "23")]
     pub kv_events_replay_endpoint: ::core::option::Option<
         ::prost::alloc::string::String,
     >,
-    /// That publisher's topic. Default: "kv@HOSTNAME@MODEL".
+    /// The zmq topic of the vLLM-format KV events. Default: "kv@HOSTNAME@MODEL".
     #[prost(string, optional, tag = "24")]
     pub kv_events_topic: ::core::option::Option<::prost::alloc::string::String>,
-    /// Processes that turn tokens into text and send results. Default: 0, and the engine loop does it.
+    /// How many postprocess workers to start: processes that detokenize outputs and send them to clients. Default:
+    /// 0, which leaves that work to the engine loop.
     #[prost(int32, optional, tag = "25")]
     pub num_postprocess_workers: ::core::option::Option<i32>,
-    /// Where to find the tokenizer that makes text. Default: the one that reads prompts.
+    /// The name or folder of the tokenizer that detokenizes outputs. Default: the one that tokenizes prompts.
     #[prost(string, optional, tag = "26")]
     pub postprocess_tokenizer_dir: ::core::option::Option<
         ::prost::alloc::string::String,
     >,
-    /// Functions that requests can pick by name to make their own output, each as "module:function".
+    /// Custom post-processors: Python functions that compute extra output for a request. Maps the name that a
+    /// request gives in `postproc_params` to "module:function".
     #[prost(btree_map = "string, string", tag = "27")]
     pub post_processors: ::prost::alloc::collections::BTreeMap<
         ::prost::alloc::string::String,
@@ -95,86 +99,92 @@ pub struct WorkerConfig {
     /// Write a Perfetto timeline to this file on the worker's host. Default: none.
     #[prost(string, optional, tag = "28")]
     pub trace: ::core::option::Option<::prost::alloc::string::String>,
-    /// "auto" (default) for the fastest that can run, "torch" for plain torch, "portable", "avx2" or
-    /// "avx512" for float32 on a CPU, or "triton" on CUDA.
+    /// Which kernels run the model: "auto" (default) for the fastest that can run, "torch" for plain torch,
+    /// "portable", "avx2" or "avx512" for float32 on a CPU, or "triton" on CUDA.
     #[prost(string, optional, tag = "29")]
     pub kernels: ::core::option::Option<::prost::alloc::string::String>,
-    /// Ranks that share the model's layers. Default: as many as a launcher started, or else 1.
+    /// How many tensor-parallel ranks the model is sharded over. Default: as many as torchrun, mpirun or srun
+    /// started, or else 1.
     #[prost(int32, optional, tag = "30")]
     pub tensor_parallel_size: ::core::option::Option<i32>,
-    /// What carries KV blocks between workers: "torch" (default) or "ucx".
+    /// The library that moves KV blocks from a context worker to a generation worker: "torch" (default) or "ucx".
     #[prost(string, optional, tag = "31")]
     pub transfer_backend: ::core::option::Option<::prost::alloc::string::String>,
-    /// The address of this host at which other workers reach it. Default: "127.0.0.1".
+    /// The address of this host at which other workers reach it for KV transfers. Default: "127.0.0.1".
     #[prost(string, optional, tag = "32")]
     pub transfer_host: ::core::option::Option<::prost::alloc::string::String>,
-    /// Seconds that a transfer waits for its peer, or for its next 16 MiB. Default: 30.
+    /// Seconds that a KV transfer waits for its peer to answer, or for its next 16 MiB. Default: 30.
     #[prost(double, optional, tag = "33")]
     pub transfer_timeout: ::core::option::Option<f64>,
-    /// A file of certificates to trust in context workers that serve TLS. Default: the system's.
+    /// A file of certificates to trust when pulling KV blocks from a context worker that serves TLS. Default: the
+    /// system's certificate authorities.
     #[prost(string, optional, tag = "34")]
     pub transfer_tls_ca: ::core::option::Option<::prost::alloc::string::String>,
-    /// Seconds for which the blocks of a context-only request wait to be pulled. Default: 120.
+    /// Seconds for which a context worker keeps a context-only request's KV blocks pinned, waiting for a
+    /// generation worker to pull them. Default: 120.
     #[prost(double, optional, tag = "35")]
     pub lease_timeout: ::core::option::Option<f64>,
-    /// False refuses every request that names an adapter. Default: true.
+    /// Allow LoRA adapters. When false, every request with a `lora_request` is refused. Default: true.
     #[prost(bool, optional, tag = "36")]
     pub enable_lora: ::core::option::Option<bool>,
-    /// Adapters.
+    /// The LoRA adapters on offer, and the limits on adapters.
     #[prost(message, optional, tag = "37")]
     pub lora_config: ::core::option::Option<LoraConfig>,
 }
-/// The adapters that any client may pick, and the limits on all.
+/// The LoRA adapters that any client may pick by name, and the limits that apply to every adapter.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct LoraConfig {
-    /// By name, a PEFT folder on the worker's host or a Hugging Face name. Each loads on first use.
+    /// Maps an adapter's name to a PEFT folder on the worker's host or a Hugging Face name. Each adapter loads on
+    /// first use.
     #[prost(btree_map = "string, string", tag = "1")]
     pub lora_dir: ::prost::alloc::collections::BTreeMap<
         ::prost::alloc::string::String,
         ::prost::alloc::string::String,
     >,
-    /// The highest rank. Default: 64.
+    /// The highest LoRA rank that an adapter may have. Default: 64.
     #[prost(int32, optional, tag = "2")]
     pub max_lora_rank: ::core::option::Option<i32>,
-    /// Most adapters in use at once; requests for others wait. Default: 8, or max_cpu_loras if that is less.
+    /// The most adapters in use at once; requests for other adapters wait. Default: 8, or max_cpu_loras if that is
+    /// less.
     #[prost(int32, optional, tag = "3")]
     pub max_loras: ::core::option::Option<i32>,
-    /// Most adapters kept loaded, those in use included. Default: twice max_loras.
+    /// The most adapters kept loaded, including those in use. Default: twice max_loras.
     #[prost(int32, optional, tag = "4")]
     pub max_cpu_loras: ::core::option::Option<i32>,
 }
 /// The size and behaviour of the paged KV cache.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
 pub struct KvCacheConfig {
-    /// Reuse the blocks of prompts that begin alike. Default: true.
+    /// Prefix caching: reuse KV blocks between prompts that share a prefix. Default: true.
     #[prost(bool, optional, tag = "1")]
     pub enable_block_reuse: ::core::option::Option<bool>,
-    /// Capacity in tokens, rounded up to whole blocks. Default: follows the model and free memory.
+    /// The cache's capacity in tokens, rounded up to whole blocks. Default: worked out from the model and the free
+    /// memory.
     #[prost(int64, optional, tag = "2")]
     pub max_tokens: ::core::option::Option<i64>,
-    /// On CUDA, the largest share of free device memory to take. Default: 0.9.
+    /// On CUDA, the largest fraction of free device memory that the cache may take. Default: 0.9.
     #[prost(double, optional, tag = "3")]
     pub free_gpu_memory_fraction: ::core::option::Option<f64>,
-    /// Tokens in a block. Default: 32.
+    /// The block size, in tokens. Default: 32.
     #[prost(int32, optional, tag = "4")]
     pub tokens_per_block: ::core::option::Option<i32>,
-    /// How many KV events are retained; 0 turns the log off. Default: 16384.
+    /// How many events the KV event log retains; 0 turns the log off. Default: 16384.
     #[prost(int32, optional, tag = "5")]
     pub event_buffer_max_size: ::core::option::Option<i32>,
 }
 /// A worker's identity and, once a model has loaded, what it runs.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct WorkerInfo {
-    /// Random, and new each time the worker starts.
+    /// Identifies this run of the worker: random, and new each time it starts. Signed calls and cursors name it.
     #[prost(string, tag = "1")]
     pub instance_id: ::prost::alloc::string::String,
-    /// Where the worker is in its life.
+    /// The stage of the worker's lifecycle.
     #[prost(enumeration = "WorkerState", tag = "2")]
     pub state: i32,
-    /// The address that it listens on, as HOST:PORT.
+    /// The address that the worker's gRPC server listens on, as HOST:PORT.
     #[prost(string, tag = "3")]
     pub address: ::prost::alloc::string::String,
-    /// Its processes, rank 0 first.
+    /// The ids of the worker's processes, rank 0 first.
     #[prost(uint32, repeated, tag = "4")]
     pub pids: ::prost::alloc::vec::Vec<u32>,
     /// Versions by name: "tailrace", "python", and the libraries that the engine uses.
@@ -195,92 +205,93 @@ pub struct WorkerInfo {
     /// Whether the tokenizer has a chat template.
     #[prost(bool, tag = "9")]
     pub has_chat_template: bool,
-    /// The engine, as "module:Class".
+    /// The Python class of the engine, as "module:Class".
     #[prost(string, tag = "10")]
     pub engine: ::prost::alloc::string::String,
-    /// The type of the arithmetic and the KV cache, such as "float32".
+    /// The data type of the arithmetic and the KV cache, such as "float32".
     #[prost(string, tag = "11")]
     pub dtype: ::prost::alloc::string::String,
     /// Where the model runs, such as "cpu" or "cuda:0".
     #[prost(string, tag = "12")]
     pub device: ::prost::alloc::string::String,
-    /// The width of a row of logits. Token ids are below it.
+    /// The size of the vocabulary, which is the width of a row of logits. Every token id is below it.
     #[prost(uint32, tag = "13")]
     pub vocab_size: u32,
-    /// Tokens in a block of the KV cache.
+    /// The KV cache's block size, in tokens; 0 for an engine with no paged cache.
     #[prost(uint32, tag = "14")]
     pub tokens_per_block: u32,
-    /// Blocks in the KV cache.
+    /// The KV cache's capacity, in blocks; 0 for an engine with no paged cache.
     #[prost(uint32, tag = "15")]
     pub num_blocks: u32,
-    /// The limits in force.
+    /// The limits that the worker enforces; unset until the model has loaded.
     #[prost(message, optional, tag = "16")]
     pub limits: ::core::option::Option<Limits>,
-    /// Where the vLLM-format publisher is bound; empty when it is off.
+    /// Where the publisher of vLLM-format KV events is bound; empty when it is off.
     #[prost(string, tag = "17")]
     pub kv_events_endpoint: ::prost::alloc::string::String,
-    /// Where its replay socket is bound; empty when there is none.
+    /// Where the replay socket for vLLM-format KV events is bound; empty when there is none.
     #[prost(string, tag = "18")]
     pub kv_events_replay_endpoint: ::prost::alloc::string::String,
-    /// The names that `postproc_params` can pick.
+    /// The names of the custom post-processors that a request's `postproc_params` can pick.
     #[prost(string, repeated, tag = "19")]
     pub post_processors: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// Whether it writes a timeline.
+    /// Whether the worker writes a Perfetto timeline; see WorkerConfig.trace.
     #[prost(bool, tag = "20")]
     pub tracing: bool,
-    /// The kernels in use, named as in WorkerConfig; empty for an engine that has no such choice.
+    /// The kernels in use, named as in WorkerConfig.kernels; empty for an engine that has no such choice.
     #[prost(string, tag = "21")]
     pub kernels: ::prost::alloc::string::String,
-    /// Whether whole layers run in the kernels, rather than in transformers' modules.
+    /// Whether the model runs on the fused route, with whole layers in Tailrace's kernels. Otherwise it runs in
+    /// transformers' modules.
     #[prost(bool, tag = "22")]
     pub fused: bool,
-    /// How many ranks share the model's layers.
+    /// How many tensor-parallel ranks the model is sharded over.
     #[prost(uint32, tag = "23")]
     pub tensor_parallel_size: u32,
-    /// The names that `lora_request` can pick without a path.
+    /// The names of the LoRA adapters that a request's `lora_request` can pick without a path.
     #[prost(string, repeated, tag = "24")]
     pub adapters: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// The limits that a worker enforces. A request past one fails with an error that names it.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
 pub struct Limits {
-    /// Sequences in one step.
+    /// The most sequences in one engine step.
     #[prost(uint32, tag = "1")]
     pub max_batch_size: u32,
-    /// Tokens in one step.
+    /// The most tokens in one engine step, over all its sequences.
     #[prost(uint32, tag = "2")]
     pub max_num_tokens: u32,
-    /// Tokens in a prompt and its output together.
+    /// The most tokens in a prompt and its output together.
     #[prost(uint32, tag = "3")]
     pub max_seq_len: u32,
-    /// Tokens in a prompt.
+    /// The most tokens in a prompt.
     #[prost(uint32, tag = "4")]
     pub max_input_len: u32,
-    /// Unfinished requests of one client.
+    /// The most unfinished requests that one client may have. All Generate calls together count as one client.
     #[prost(uint32, tag = "5")]
     pub max_queued_requests: u32,
-    /// Bytes in one encoded request, prompt included.
+    /// The most bytes in one encoded request, prompt included.
     #[prost(uint32, tag = "6")]
     pub max_request_bytes: u32,
-    /// Stop strings in a request.
+    /// The most stop strings in a request.
     #[prost(uint32, tag = "7")]
     pub max_stop_strings: u32,
-    /// Bytes in one stop string.
+    /// The most bytes in one stop string.
     #[prost(uint32, tag = "8")]
     pub max_stop_bytes: u32,
-    /// Outputs of one request.
+    /// The most outputs of one request: the largest `n`.
     #[prost(uint32, tag = "9")]
     pub max_n: u32,
-    /// The largest `logprobs` and `prompt_logprobs`.
+    /// The largest `logprobs` and `prompt_logprobs` that a request may ask for.
     #[prost(uint32, tag = "10")]
     pub max_logprobs: u32,
-    /// Bytes in one frame of the same-host data path.
+    /// The most bytes in one frame, which is one message of the same-host data path.
     #[prost(uint32, tag = "11")]
     pub max_frame_bytes: u32,
-    /// Bytes of logits reserved for one client's unfinished requests.
+    /// The most bytes of logits reserved for one client's unfinished requests.
     #[prost(uint64, tag = "12")]
     pub max_logits_bytes: u64,
-    /// Bytes of results that a client may leave unread.
+    /// The most bytes of results that a client, or one Generate call, may leave unread.
     #[prost(uint64, tag = "13")]
     pub max_unread_bytes: u64,
     /// Seconds without progress after which the worker counts as stuck.
@@ -290,34 +301,34 @@ pub struct Limits {
 /// Asks an empty worker to load a model.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct InitWorkerRequest {
-    /// What to load.
+    /// The model to load, and how to run it.
     #[prost(message, optional, tag = "1")]
     pub config: ::core::option::Option<WorkerConfig>,
 }
-/// One message of a load.
+/// One message of the InitWorker stream.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct InitWorkerResponse {
-    /// Only `progress` is followed by more messages.
+    /// Any number of `progress` messages come first. `ready` or `failure` ends the stream.
     #[prost(oneof = "init_worker_response::Event", tags = "1, 2, 3")]
     pub event: ::core::option::Option<init_worker_response::Event>,
 }
 /// Nested message and enum types in `InitWorkerResponse`.
 pub mod init_worker_response {
-    /// Only `progress` is followed by more messages.
+    /// Any number of `progress` messages come first. `ready` or `failure` ends the stream.
     #[derive(Clone, PartialEq, ::prost::Oneof)]
     pub enum Event {
-        /// The load goes on.
+        /// The model is still loading.
         #[prost(message, tag = "1")]
         Progress(super::LoadProgress),
-        /// The worker takes requests.
+        /// The model has loaded, and the worker takes requests.
         #[prost(message, tag = "2")]
         Ready(super::WorkerInfo),
-        /// The load failed.
+        /// The model failed to load.
         #[prost(message, tag = "3")]
         Failure(super::LoadFailure),
     }
 }
-/// How far a load has come.
+/// How far the loading of a model has come.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct LoadProgress {
     /// What the worker is doing, for people to read.
@@ -327,7 +338,7 @@ pub struct LoadProgress {
     #[prost(double, tag = "2")]
     pub elapsed_seconds: f64,
 }
-/// Why a load failed.
+/// Why a model failed to load.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct LoadFailure {
     /// The cause, in a line or two.
@@ -337,36 +348,39 @@ pub struct LoadFailure {
     #[prost(string, tag = "2")]
     pub traceback: ::prost::alloc::string::String,
 }
-/// Opens an attachment.
+/// Opens an attachment: one client's session with the worker.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct AttachRequest {
-    /// The client's end of the same-host data path. Unset: heartbeats only.
+    /// The client's end of the same-host data path. Unset: the stream carries only heartbeats, and no data path is
+    /// set up.
     #[prost(message, optional, tag = "1")]
     pub data_path: ::core::option::Option<DataPathOffer>,
 }
-/// The client's half of a same-host data path. Its frames are private to the Python SDK.
+/// The client's end of the same-host data path, which carries requests and results as zmq frames, and logits in
+/// shared memory. The frame format is private to the Python SDK.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct DataPathOffer {
-    /// The version of the frame format. It must equal the worker's.
+    /// The version of the client's frame format. It must equal the worker's.
     #[prost(uint32, tag = "1")]
     pub frame_version: u32,
-    /// The abstract zmq address on which the client has bound its PULL socket.
+    /// Where the worker sends result frames: the zmq address, an abstract Unix socket, on which the client has
+    /// bound its PULL socket.
     #[prost(string, tag = "2")]
     pub result_address: ::prost::alloc::string::String,
-    /// 16 random bytes that go into the attachment's key.
+    /// 16 random bytes that both ends use in deriving the attachment's keys.
     #[prost(bytes = "vec", tag = "3")]
     pub nonce: ::prost::alloc::vec::Vec<u8>,
 }
-/// One message of an attachment.
+/// One message of the Attach stream.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct AttachResponse {
-    /// `attached` comes first, and `closed` last.
+    /// `attached` comes first, then heartbeats, and `closed` last.
     #[prost(oneof = "attach_response::Event", tags = "1, 2, 3")]
     pub event: ::core::option::Option<attach_response::Event>,
 }
 /// Nested message and enum types in `AttachResponse`.
 pub mod attach_response {
-    /// `attached` comes first, and `closed` last.
+    /// `attached` comes first, then heartbeats, and `closed` last.
     #[derive(Clone, PartialEq, ::prost::Oneof)]
     pub enum Event {
         /// The attachment is open.
@@ -375,63 +389,68 @@ pub mod attach_response {
         /// The worker is alive. Sent about once a second.
         #[prost(message, tag = "2")]
         Heartbeat(super::Heartbeat),
-        /// The worker has ended the attachment, for this reason.
+        /// The worker has ended the attachment. The text says why.
         #[prost(string, tag = "3")]
         Closed(::prost::alloc::string::String),
     }
 }
-/// The worker's half of an attachment.
+/// The worker's end of an attachment that has just opened.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Attached {
-    /// The worker.
+    /// The worker's description.
     #[prost(message, optional, tag = "1")]
     pub info: ::core::option::Option<WorkerInfo>,
-    /// Names the attachment in Abort. Empty, like the fields below, without a data path.
+    /// Identifies the attachment in Abort. Empty if the request had no `data_path`.
     #[prost(string, tag = "2")]
     pub attachment_id: ::prost::alloc::string::String,
-    /// The abstract zmq address on which the worker has bound this client's PULL socket.
+    /// Where the client sends request frames: the zmq address, an abstract Unix socket, on which the worker has
+    /// bound a PULL socket for this client. Empty if the request had no `data_path`.
     #[prost(string, tag = "3")]
     pub request_address: ::prost::alloc::string::String,
-    /// The name of the abstract Unix socket that hands out the arena's descriptor.
+    /// The name of the abstract Unix socket that hands out the file descriptor of the arena, the shared memory
+    /// that holds this client's logits. Empty if the request had no `data_path`.
     #[prost(string, tag = "4")]
     pub arena_address: ::prost::alloc::string::String,
 }
-/// A sign of life.
+/// Tells an attached client that the worker is alive, and whether its engine is making progress.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Heartbeat {
-    /// Engine steps so far.
+    /// How many steps the engine has run.
     #[prost(uint64, tag = "1")]
     pub steps: u64,
-    /// Seconds for which the engine loop has had work and made no progress; 0 when it is well.
+    /// Seconds for which the engine loop has had work and made no progress; 0 when it is idle or making progress.
     #[prost(double, tag = "2")]
     pub stalled_seconds: f64,
-    /// The worker's processes now, rank 0 first.
+    /// The ids of the worker's current processes, rank 0 first.
     #[prost(uint32, repeated, tag = "3")]
     pub pids: ::prost::alloc::vec::Vec<u32>,
 }
-/// Names requests to cancel. Those that have ended already are passed over.
+/// Names the requests to cancel and the leases to end. Any that have ended already are ignored.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct AbortRequest {
-    /// The attachment that submitted them.
+    /// The attachment that submitted the requests, from Attached.attachment_id.
     #[prost(string, tag = "1")]
     pub attachment_id: ::prost::alloc::string::String,
-    /// Their ids.
+    /// The ids of the requests to cancel, as that attachment's client numbered them.
     #[prost(uint64, repeated, tag = "2")]
     pub request_ids: ::prost::alloc::vec::Vec<u64>,
-    /// Tickets of this worker whose leases are to end. These need no attachment.
+    /// Tickets that this worker issued as a context worker, and that will not be used. Their leases end, which
+    /// unpins their KV blocks. Tickets need no attachment_id.
     #[prost(bytes = "vec", repeated, tag = "3")]
     pub tickets: ::prost::alloc::vec::Vec<::prost::alloc::vec::Vec<u8>>,
 }
-/// The abort is on its way to the engine. Each request's final message confirms it.
+/// The abort is queued for the engine, and may not have taken effect yet. Each request's final message confirms
+/// it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct AbortResponse {}
-/// Says how to stop.
+/// Says how the worker is to shut down.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
 pub struct ShutdownRequest {
     /// Let running requests finish first. Otherwise they fail with UNAVAILABLE.
     #[prost(bool, tag = "1")]
     pub drain: bool,
-    /// The longest drain, in seconds. Default: the worker's own setting.
+    /// With `drain`, the most seconds to wait for running requests. Default: the --drain-timeout of `tailrace
+    /// serve`, or 0 for a worker that the Python SDK started.
     #[prost(double, optional, tag = "2")]
     pub drain_timeout: ::core::option::Option<f64>,
 }
@@ -441,7 +460,7 @@ pub struct ShutdownResponse {}
 /// Asks for an empty prefix cache.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ResetPrefixCacheRequest {}
-/// The prefix cache is empty, and the event is in the log.
+/// The prefix cache is empty, and the `created` event is in the KV event log.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ResetPrefixCacheResponse {}
 /// Asks for the worker's description.
@@ -450,23 +469,23 @@ pub struct GetWorkerInfoRequest {}
 /// The worker's description.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct GetWorkerInfoResponse {
-    /// The worker.
+    /// The worker's identity, state and model.
     #[prost(message, optional, tag = "1")]
     pub info: ::core::option::Option<WorkerInfo>,
 }
-/// Where a worker is in its life.
+/// The stage of a worker's lifecycle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
 pub enum WorkerState {
     /// Never sent.
     Unspecified = 0,
-    /// Waiting for InitWorker.
+    /// The worker has no model, and waits for InitWorker.
     Empty = 1,
-    /// Loading a model.
+    /// The worker is loading a model.
     Loading = 2,
-    /// Taking requests.
+    /// The worker takes requests.
     Ready = 3,
-    /// Finishing its requests, and taking no more.
+    /// The worker is shutting down: it finishes its running requests, and takes no more.
     Draining = 4,
 }
 impl WorkerState {
@@ -577,8 +596,9 @@ pub mod control_client {
             self.inner = self.inner.max_encoding_message_size(limit);
             self
         }
-        /// Loads a model into an empty worker. The stream reports progress at least once a second and ends
-        /// with `ready` or `failure`. After a failure the worker is empty again. Scope: admin.
+        /// Loads a model into a worker that has none. The stream reports progress at least once a second and ends with
+        /// `ready` or `failure`. After a failure the worker is empty again, and can take another InitWorker. Scope:
+        /// admin.
         pub async fn init_worker(
             &mut self,
             request: impl tonic::IntoRequest<super::InitWorkerRequest>,
@@ -603,8 +623,9 @@ pub mod control_client {
                 .insert(GrpcMethod::new("tailrace.v1.Control", "InitWorker"));
             self.inner.server_streaming(req, path, codec).await
         }
-        /// Sets up a client's data path, then carries heartbeats. When the stream ends, the client's
-        /// requests are aborted and its memory is freed. Scope: generate.
+        /// Opens an attachment: one client's session with the worker, which lasts as long as this stream. It sets up
+        /// the client's same-host data path, then carries heartbeats. When the stream ends, the client's requests are
+        /// aborted and its memory is freed. Scope: generate.
         pub async fn attach(
             &mut self,
             request: impl tonic::IntoRequest<super::AttachRequest>,
@@ -629,7 +650,8 @@ pub mod control_client {
                 .insert(GrpcMethod::new("tailrace.v1.Control", "Attach"));
             self.inner.server_streaming(req, path, codec).await
         }
-        /// Cancels requests of one attachment, even those that have yet to arrive. Scope: generate.
+        /// Cancels requests of one attachment, even those that have yet to reach the worker, and ends the leases of
+        /// tickets that will not be used. To abort a Generate call, cancel the call instead. Scope: generate.
         pub async fn abort(
             &mut self,
             request: impl tonic::IntoRequest<super::AbortRequest>,
@@ -650,7 +672,7 @@ pub mod control_client {
             req.extensions_mut().insert(GrpcMethod::new("tailrace.v1.Control", "Abort"));
             self.inner.unary(req, path, codec).await
         }
-        /// Makes the worker exit. It answers first. Scope: admin.
+        /// Makes the worker exit. The reply is sent before it does. Scope: admin.
         pub async fn shutdown(
             &mut self,
             request: impl tonic::IntoRequest<super::ShutdownRequest>,
@@ -675,7 +697,7 @@ pub mod control_client {
                 .insert(GrpcMethod::new("tailrace.v1.Control", "Shutdown"));
             self.inner.unary(req, path, codec).await
         }
-        /// Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin.
+        /// Empties the prefix cache, and logs a `created` KV event. Running requests continue. Scope: admin.
         pub async fn reset_prefix_cache(
             &mut self,
             request: impl tonic::IntoRequest<super::ResetPrefixCacheRequest>,
@@ -700,7 +722,7 @@ pub mod control_client {
                 .insert(GrpcMethod::new("tailrace.v1.Control", "ResetPrefixCache"));
             self.inner.unary(req, path, codec).await
         }
-        /// Describes the worker, in any state. Scope: any.
+        /// Describes the worker, whether or not it has a model. Scope: any.
         pub async fn get_worker_info(
             &mut self,
             request: impl tonic::IntoRequest<super::GetWorkerInfoRequest>,
@@ -747,8 +769,9 @@ pub mod control_server {
             >
             + std::marker::Send
             + 'static;
-        /// Loads a model into an empty worker. The stream reports progress at least once a second and ends
-        /// with `ready` or `failure`. After a failure the worker is empty again. Scope: admin.
+        /// Loads a model into a worker that has none. The stream reports progress at least once a second and ends with
+        /// `ready` or `failure`. After a failure the worker is empty again, and can take another InitWorker. Scope:
+        /// admin.
         async fn init_worker(
             &self,
             request: tonic::Request<super::InitWorkerRequest>,
@@ -759,18 +782,20 @@ pub mod control_server {
             >
             + std::marker::Send
             + 'static;
-        /// Sets up a client's data path, then carries heartbeats. When the stream ends, the client's
-        /// requests are aborted and its memory is freed. Scope: generate.
+        /// Opens an attachment: one client's session with the worker, which lasts as long as this stream. It sets up
+        /// the client's same-host data path, then carries heartbeats. When the stream ends, the client's requests are
+        /// aborted and its memory is freed. Scope: generate.
         async fn attach(
             &self,
             request: tonic::Request<super::AttachRequest>,
         ) -> std::result::Result<tonic::Response<Self::AttachStream>, tonic::Status>;
-        /// Cancels requests of one attachment, even those that have yet to arrive. Scope: generate.
+        /// Cancels requests of one attachment, even those that have yet to reach the worker, and ends the leases of
+        /// tickets that will not be used. To abort a Generate call, cancel the call instead. Scope: generate.
         async fn abort(
             &self,
             request: tonic::Request<super::AbortRequest>,
         ) -> std::result::Result<tonic::Response<super::AbortResponse>, tonic::Status>;
-        /// Makes the worker exit. It answers first. Scope: admin.
+        /// Makes the worker exit. The reply is sent before it does. Scope: admin.
         async fn shutdown(
             &self,
             request: tonic::Request<super::ShutdownRequest>,
@@ -778,7 +803,7 @@ pub mod control_server {
             tonic::Response<super::ShutdownResponse>,
             tonic::Status,
         >;
-        /// Forgets every cached block, and logs a `created` event. Running requests go on. Scope: admin.
+        /// Empties the prefix cache, and logs a `created` KV event. Running requests continue. Scope: admin.
         async fn reset_prefix_cache(
             &self,
             request: tonic::Request<super::ResetPrefixCacheRequest>,
@@ -786,7 +811,7 @@ pub mod control_server {
             tonic::Response<super::ResetPrefixCacheResponse>,
             tonic::Status,
         >;
-        /// Describes the worker, in any state. Scope: any.
+        /// Describes the worker, whether or not it has a model. Scope: any.
         async fn get_worker_info(
             &self,
             request: tonic::Request<super::GetWorkerInfoRequest>,
@@ -1186,13 +1211,13 @@ pub struct GenerateRequest {
     /// How to sample and what to return. Unset: greedy, 32 tokens.
     #[prost(message, optional, tag = "4")]
     pub sampling_params: ::core::option::Option<SamplingParams>,
-    /// Only requests with the same salt share cached blocks. Empty: no salt.
+    /// Partitions the prefix cache: only requests with the same salt share cached blocks. Empty: no salt.
     #[prost(string, tag = "5")]
     pub cache_salt: ::prost::alloc::string::String,
-    /// Also make output with one of the worker's post-processors. Unset: none.
+    /// Also run one of the worker's custom post-processors on each output. Unset: none.
     #[prost(message, optional, tag = "6")]
     pub postproc_params: ::core::option::Option<PostprocParams>,
-    /// Run only one half of the request here. Unset: both.
+    /// Disaggregated serving: run only the prefill, or only the decode, on this worker. Unset: run both.
     #[prost(message, optional, tag = "7")]
     pub disaggregated_params: ::core::option::Option<DisaggregatedParams>,
     /// Run with a LoRA adapter. Unset: the base model.
@@ -1207,13 +1232,13 @@ pub mod generate_request {
     /// The prompt. Required.
     #[derive(Clone, PartialEq, ::prost::Oneof)]
     pub enum Input {
-        /// Text, which the worker tokenizes.
+        /// The prompt as text, which the worker tokenizes.
         #[prost(string, tag = "1")]
         Prompt(::prost::alloc::string::String),
-        /// Token ids, used as they are.
+        /// The prompt as token ids. The worker adds no special tokens to them.
         #[prost(message, tag = "2")]
         PromptTokenIds(super::TokenIds),
-        /// A conversation, which the worker renders with the model's chat template.
+        /// The prompt as a conversation, which the worker renders with the model's chat template.
         #[prost(message, tag = "3")]
         Chat(super::Chat),
     }
@@ -1221,69 +1246,74 @@ pub mod generate_request {
 /// Picks a LoRA adapter.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct LoraRequest {
-    /// Its name. Without a path, one of WorkerInfo's `adapters`.
+    /// The adapter's name. Without a lora_path, it must be one of WorkerInfo.adapters.
     #[prost(string, tag = "1")]
     pub lora_name: ::prost::alloc::string::String,
-    /// The caller's own number for it. The worker tells adapters apart by their files.
+    /// The caller's own number for the adapter. The worker ignores it, and tells adapters apart by their files.
     #[prost(int64, tag = "2")]
     pub lora_int_id: i64,
-    /// A PEFT folder on the worker's host, or a Hugging Face name. It takes a signed call with the admin
-    /// scope, unless the worker was given this path for this name.
+    /// Where the adapter is: a PEFT folder on the worker's host, or a Hugging Face name. Setting it needs a signed
+    /// call with the admin scope, unless the worker's `lora_dir` has this very path for this name. Empty: look
+    /// lora_name up in `lora_dir`.
     #[prost(string, tag = "3")]
     pub lora_path: ::prost::alloc::string::String,
 }
-/// One half of a request that is split over two workers with the same key.
+/// Picks one half of a request that is split over two workers: a context worker runs the prefill, and a
+/// generation worker runs the decode. Both must have the same key.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct DisaggregatedParams {
-    /// Required.
+    /// Which half this worker runs. Required.
     #[prost(oneof = "disaggregated_params::Half", tags = "1, 2")]
     pub half: ::core::option::Option<disaggregated_params::Half>,
 }
 /// Nested message and enum types in `DisaggregatedParams`.
 pub mod disaggregated_params {
-    /// Required.
+    /// Which half this worker runs. Required.
     #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
     pub enum Half {
-        /// True: compute the prompt and one token, and finish with a ticket.
+        /// When true, act as the context worker: compute the prompt and one token, and return a ticket in
+        /// Finish.ticket.
         #[prost(bool, tag = "1")]
         ContextOnly(bool),
-        /// That ticket: pull the prompt's blocks, and generate from that token on. The prompt must be the same.
+        /// Act as the generation worker, given the Finish.ticket of a context-only request: pull the prompt's KV
+        /// blocks from the context worker, and generate on from the token that it sampled. The prompt must be the
+        /// same in both requests.
         #[prost(bytes, tag = "2")]
         GenerationTicket(::prost::alloc::vec::Vec<u8>),
     }
 }
-/// Picks a post-processor that the worker was given when it loaded.
+/// Picks a custom post-processor: one of the functions in the worker's WorkerConfig.post_processors.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct PostprocParams {
-    /// Its name.
+    /// The custom post-processor's name, one of WorkerInfo.post_processors.
     #[prost(string, tag = "1")]
     pub name: ::prost::alloc::string::String,
-    /// Its arguments, as JSON. Empty: null.
+    /// The arguments to pass to the function, as JSON. Empty: null.
     #[prost(string, tag = "2")]
     pub args_json: ::prost::alloc::string::String,
-    /// Call it for every token. Otherwise it is called once for each output, at the end.
+    /// Call the function for every token. Otherwise it is called once for each output, when that ends.
     #[prost(bool, tag = "3")]
     pub streaming: bool,
 }
-/// What one call of a post-processor returned.
+/// What one call of a custom post-processor returned.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct PostprocResult {
-    /// Always set.
+    /// The return value. Always set: a call that returns None has no result.
     #[prost(oneof = "postproc_result::Value", tags = "1, 2, 3")]
     pub value: ::core::option::Option<postproc_result::Value>,
 }
 /// Nested message and enum types in `PostprocResult`.
 pub mod postproc_result {
-    /// Always set.
+    /// The return value. Always set: a call that returns None has no result.
     #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
     pub enum Value {
-        /// Bytes.
+        /// The return value, if it was bytes.
         #[prost(bytes, tag = "1")]
         Data(::prost::alloc::vec::Vec<u8>),
-        /// Text.
+        /// The return value, if it was a string.
         #[prost(string, tag = "2")]
         Text(::prost::alloc::string::String),
-        /// Anything else, as JSON.
+        /// The return value as JSON, if it was neither bytes nor a string.
         #[prost(string, tag = "3")]
         Json(::prost::alloc::string::String),
     }
@@ -1301,20 +1331,20 @@ pub struct Chat {
     /// The turns, oldest first.
     #[prost(message, repeated, tag = "1")]
     pub messages: ::prost::alloc::vec::Vec<ChatMessage>,
-    /// End with the opening of the assistant's turn. Default: true.
+    /// End the prompt with the opening of the assistant's turn. Default: true.
     #[prost(bool, optional, tag = "2")]
     pub add_generation_prompt: ::core::option::Option<bool>,
-    /// More variables for the template, such as "tools", as a JSON object. Empty: none.
+    /// More variables for the chat template, such as "tools", as a JSON object. Empty: none.
     #[prost(string, tag = "3")]
     pub template_kwargs_json: ::prost::alloc::string::String,
 }
 /// One turn of a conversation.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ChatMessage {
-    /// "system", "user", "assistant", or another role that the template knows.
+    /// Who speaks: "system", "user", "assistant", or another role that the chat template knows.
     #[prost(string, tag = "1")]
     pub role: ::prost::alloc::string::String,
-    /// What was said.
+    /// The text of the turn.
     #[prost(string, tag = "2")]
     pub content: ::prost::alloc::string::String,
     /// More keys of the turn, such as "tool_calls", as a JSON object. Empty: none.
@@ -1325,25 +1355,27 @@ pub struct ChatMessage {
 /// top_k and top_p are all unset, or when temperature is 0.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct SamplingParams {
-    /// Most tokens to generate, at least 1. The end of the context cuts it short. Default: 32.
+    /// The most tokens to generate for each output, at least 1. An output also ends where it reaches max_seq_len.
+    /// Default: 32.
     #[prost(int32, optional, tag = "1")]
     pub max_tokens: ::core::option::Option<i32>,
     /// How many outputs to generate. Default: 1.
     #[prost(int32, optional, tag = "2")]
     pub n: ::core::option::Option<i32>,
-    /// Divides the logits; 0 or more. Default: 1.
+    /// Divides the logits before sampling; 0 or more, and 0 is greedy. Unset: 1 if top_k or top_p is set, and
+    /// otherwise greedy.
     #[prost(double, optional, tag = "3")]
     pub temperature: ::core::option::Option<f64>,
     /// Sample among this many likeliest tokens. 0 or unset: all.
     #[prost(int32, optional, tag = "4")]
     pub top_k: ::core::option::Option<i32>,
-    /// Sample among the likeliest tokens that make up this share of the probability. Default: 1.
+    /// Sample among the likeliest tokens whose probabilities add up to this. Default: 1.
     #[prost(double, optional, tag = "5")]
     pub top_p: ::core::option::Option<f64>,
-    /// Leave out tokens less likely than this share of the likeliest. Default: 0.
+    /// Leave out tokens whose probability is below this fraction of the likeliest token's. Default: 0.
     #[prost(double, optional, tag = "6")]
     pub min_p: ::core::option::Option<f64>,
-    /// Fixes the request's random choices. Unset: fresh ones.
+    /// Seeds the request's sampling, which makes it repeatable. Unset: a random seed.
     #[prost(uint64, optional, tag = "7")]
     pub seed: ::core::option::Option<u64>,
     /// No end token or stop string ends the output before it has this many tokens. Default: 0.
@@ -1361,37 +1393,39 @@ pub struct SamplingParams {
     /// Strings that end the output.
     #[prost(string, repeated, tag = "12")]
     pub stop: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
-    /// Tokens that end the output, beside the model's own end tokens.
+    /// Tokens that end the output, in addition to the model's own end-of-sequence tokens.
     #[prost(int32, repeated, tag = "13")]
     pub stop_token_ids: ::prost::alloc::vec::Vec<i32>,
     /// Tokens that are never chosen.
     #[prost(int32, repeated, tag = "14")]
     pub bad_token_ids: ::prost::alloc::vec::Vec<i32>,
-    /// Takes the place of the model's own end tokens.
+    /// An end-of-sequence token to use in place of the model's own. Unset: the model's own.
     #[prost(int32, optional, tag = "15")]
     pub end_id: ::core::option::Option<i32>,
-    /// Checked against the vocabulary. Batches are packed, so nothing is ever padded with it.
+    /// The padding token. It must be in the vocabulary, but has no effect: batches are packed, never padded.
     #[prost(int32, optional, tag = "16")]
     pub pad_id: ::core::option::Option<i32>,
-    /// Return the logprob of each generated token and of this many likeliest ones. Unset: none.
+    /// Return the logprob of each generated token, and of this many likeliest tokens at its position. 0: only the
+    /// generated token's. Unset: no logprobs.
     #[prost(int32, optional, tag = "17")]
     pub logprobs: ::core::option::Option<i32>,
-    /// The same for each position of the prompt. Unset: none.
+    /// Return the logprob of each prompt token after the first, and of this many likeliest tokens at its position.
+    /// 0: only the prompt token's. Unset: no prompt logprobs.
     #[prost(int32, optional, tag = "18")]
     pub prompt_logprobs: ::core::option::Option<i32>,
     /// Keep only this many tokens from the end of the prompt. Unset: all.
     #[prost(int32, optional, tag = "19")]
     pub truncate_prompt_tokens: ::core::option::Option<i32>,
-    /// Go on past the model's end tokens.
+    /// Keep generating past the model's end-of-sequence tokens, and past end_id.
     #[prost(bool, tag = "20")]
     pub ignore_eos: bool,
     /// Keep the text of the stop string or token that ended the output.
     #[prost(bool, tag = "21")]
     pub include_stop_str_in_output: bool,
-    /// Return the logits of every position of the prompt.
+    /// Return the context logits: one row for each position of the prompt, from prompt_logits_start on.
     #[prost(bool, tag = "22")]
     pub return_context_logits: bool,
-    /// Return the logits from which each token was chosen.
+    /// Return the generation logits: for each generated token, the row that it was chosen from.
     #[prost(bool, tag = "23")]
     pub return_generation_logits: bool,
     /// Return text as well as token ids. Default: true.
@@ -1403,55 +1437,59 @@ pub struct SamplingParams {
     /// Leave special tokens out of the text. Default: true.
     #[prost(bool, optional, tag = "26")]
     pub skip_special_tokens: ::core::option::Option<bool>,
-    /// The first position with context logits and prompt logprobs; below 0, counted from the prompt's end.
-    /// Earlier ones may come from the cache. Default: 0.
+    /// The first position of the prompt for which context logits and prompt logprobs are returned. A negative
+    /// value counts from the prompt's end. Only earlier positions can come from the prefix cache. Default: 0.
     #[prost(int32, optional, tag = "27")]
     pub prompt_logits_start: ::core::option::Option<i32>,
-    /// The type of returned logits: "float32" (default), "float16" or "bfloat16".
+    /// The data type of returned logits: "float32" (default), "float16" or "bfloat16".
     #[prost(string, optional, tag = "28")]
     pub logits_dtype: ::core::option::Option<::prost::alloc::string::String>,
 }
 /// How an output ended.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Finish {
-    /// Why.
+    /// Why the output ended.
     #[prost(enumeration = "FinishReason", tag = "1")]
     pub reason: i32,
-    /// With NOT_FINISHED: good for one generation-only request, until its lease ends.
+    /// With FINISH_REASON_NOT_FINISHED, the opaque ticket to pass to a generation worker as `generation_ticket`.
+    /// It is good for one request, until the lease on the prompt's KV blocks ends. Otherwise empty.
     #[prost(bytes = "vec", tag = "4")]
     pub ticket: ::prost::alloc::vec::Vec<u8>,
-    /// Which of the request's own stops it was. Unset for the model's end token.
+    /// Which of the request's stop strings or stop tokens ended the output. Unset if none did, as when it ended at
+    /// the model's end-of-sequence token.
     #[prost(oneof = "finish::Stop", tags = "2, 3")]
     pub stop: ::core::option::Option<finish::Stop>,
 }
 /// Nested message and enum types in `Finish`.
 pub mod finish {
-    /// Which of the request's own stops it was. Unset for the model's end token.
+    /// Which of the request's stop strings or stop tokens ended the output. Unset if none did, as when it ended at
+    /// the model's end-of-sequence token.
     #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
     pub enum Stop {
-        /// One of `stop`.
+        /// The string in SamplingParams.stop that ended the output.
         #[prost(string, tag = "2")]
         StopString(::prost::alloc::string::String),
-        /// One of `stop_token_ids`.
+        /// The token in SamplingParams.stop_token_ids that ended the output.
         #[prost(int32, tag = "3")]
         StopTokenId(i32),
     }
 }
-/// Rows of logprobs, one row for each position: the model's own, before temperature and penalties.
-/// With k asked for, a row has k + 1 entries: the actual token, then the k likeliest in falling order.
+/// Rows of logprobs, one row for each position. They are the model's raw values, before temperature and
+/// penalties. If the request asked for k logprobs, a row has k + 1 entries: the actual token, then the k
+/// likeliest tokens, likeliest first.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Logprobs {
-    /// The entries' tokens, row after row.
+    /// The token of each entry, row after row.
     #[prost(int32, repeated, tag = "1")]
     pub token_ids: ::prost::alloc::vec::Vec<i32>,
-    /// The entries' natural logarithms of probability, row after row.
+    /// The logprob of each entry, as a natural logarithm, row after row.
     #[prost(float, repeated, tag = "2")]
     pub values: ::prost::alloc::vec::Vec<f32>,
     /// For each row, the actual token's rank; 1 is the likeliest.
     #[prost(int32, repeated, tag = "3")]
     pub ranks: ::prost::alloc::vec::Vec<i32>,
 }
-/// One message of a request. Each is well under 4 MiB.
+/// One message of the Generate stream. Each is well under gRPC's default limit of 4 MiB.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct GenerateResponse {
     /// `accepted` comes first. An output's logits and prompt logprobs come before the tokens that they go with.
@@ -1466,13 +1504,13 @@ pub mod generate_response {
         /// The engine has taken the request.
         #[prost(message, tag = "1")]
         Accepted(super::PromptAccepted),
-        /// The prompt has been computed, and its logits have all been sent.
+        /// The prefill is done, and any context logits have all been sent.
         #[prost(message, tag = "2")]
         Computed(super::PromptComputed),
         /// An output has grown, or ended.
         #[prost(message, tag = "3")]
         Delta(super::OutputDelta),
-        /// More bytes of logits.
+        /// The next bytes of the context logits, or of one output's generation logits.
         #[prost(message, tag = "4")]
         Logits(super::LogitsChunk),
         /// More rows of an output's prompt logprobs.
@@ -1483,106 +1521,109 @@ pub mod generate_response {
 /// The engine has taken a request.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct PromptAccepted {
-    /// The prompt as the engine sees it; empty where it is just the prompt_token_ids that were sent.
+    /// The prompt's token ids, after tokenizing and truncation. Empty if they are exactly the prompt_token_ids
+    /// that the request gave.
     #[prost(int32, repeated, tag = "1")]
     pub prompt_token_ids: ::prost::alloc::vec::Vec<i32>,
-    /// The shape of the prompt's logits. Unset unless asked for.
+    /// The shape of the context logits. Unset without return_context_logits.
     #[prost(message, optional, tag = "2")]
     pub context_logits: ::core::option::Option<LogitsShape>,
-    /// The shape that each output's logits can reach. Unset unless asked for.
+    /// The largest shape that each output's generation logits can reach. Unset without return_generation_logits.
     #[prost(message, optional, tag = "3")]
     pub generation_logits: ::core::option::Option<LogitsShape>,
 }
-/// A matrix of logits.
+/// The shape and data type of a matrix of logits.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct LogitsShape {
-    /// The most rows that it can have.
+    /// The most rows that the matrix can have. An output that ends early has fewer.
     #[prost(uint32, tag = "1")]
     pub max_rows: u32,
     /// Elements in a row: the size of the vocabulary.
     #[prost(uint32, tag = "2")]
     pub columns: u32,
-    /// The elements' type, as in `logits_dtype`.
+    /// The elements' data type, as in SamplingParams.logits_dtype.
     #[prost(string, tag = "3")]
     pub dtype: ::prost::alloc::string::String,
 }
-/// A request's prompt has been computed.
+/// A request's prefill is done.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct PromptComputed {
-    /// Prompt tokens that came from the cache.
+    /// How many of the prompt's tokens came from the prefix cache.
     #[prost(uint32, tag = "1")]
     pub cached_tokens: u32,
 }
 /// What is new in one output. A slow reader gets fewer, larger deltas.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct OutputDelta {
-    /// Which output, from 0.
+    /// Which of the request's `n` outputs this is, from 0.
     #[prost(uint32, tag = "1")]
     pub index: u32,
-    /// New tokens.
+    /// The tokens generated since the output's previous delta.
     #[prost(int32, repeated, tag = "2")]
     pub token_ids: ::prost::alloc::vec::Vec<i32>,
-    /// New text. It may lag behind the tokens while a character or a stop string is incomplete.
+    /// The text added since the output's previous delta. It may lag behind the tokens while a character or a
+    /// possible stop string is incomplete.
     #[prost(string, tag = "3")]
     pub text: ::prost::alloc::string::String,
-    /// One row for each new token. Unset unless asked for.
+    /// One row for each of token_ids. Unset unless the request set `logprobs`.
     #[prost(message, optional, tag = "4")]
     pub logprobs: ::core::option::Option<Logprobs>,
-    /// Set in the output's last delta.
+    /// How the output ended. Set only in its last delta.
     #[prost(message, optional, tag = "5")]
     pub finish: ::core::option::Option<Finish>,
-    /// What the post-processor has returned since the last delta, in order.
+    /// What the request's custom post-processor has returned since the output's previous delta, in order.
     #[prost(message, repeated, tag = "6")]
     pub postprocess_results: ::prost::alloc::vec::Vec<PostprocResult>,
 }
-/// A piece of a matrix of logits. Joined in order, the pieces are its rows, little-endian.
+/// A piece of a matrix of logits. Joined in order, a matrix's pieces give its rows, with little-endian elements.
+/// PromptAccepted has its shape.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct LogitsChunk {
     /// The output whose generation logits these are. Unset for the context logits.
     #[prost(uint32, optional, tag = "1")]
     pub index: ::core::option::Option<u32>,
-    /// The next bytes. They need not end at the end of a row.
+    /// The matrix's next bytes. They need not end at the end of a row.
     #[prost(bytes = "vec", tag = "2")]
     pub data: ::prost::alloc::vec::Vec<u8>,
 }
-/// Rows of prompt logprobs. Row i scores prompt token prompt_logits_start + i + 1, and the last row the
-/// first generated token.
+/// Some rows of one output's prompt logprobs. Counted over all such messages of the output, row i scores prompt
+/// token prompt_logits_start + i + 1, and the last row scores the first generated token.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct PromptLogprobs {
-    /// Which output, from 0.
+    /// Which of the request's `n` outputs the rows belong to, from 0.
     #[prost(uint32, tag = "1")]
     pub index: u32,
-    /// The next rows.
+    /// The rows that follow those already sent for this output.
     #[prost(message, optional, tag = "2")]
     pub rows: ::core::option::Option<Logprobs>,
 }
-/// Something to tokenize.
+/// A text or a conversation to tokenize.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct TokenizeRequest {
-    /// Let the tokenizer add its special tokens to a text. Default: true.
+    /// Let the tokenizer add its special tokens to a text prompt. Default: true.
     #[prost(bool, optional, tag = "3")]
     pub add_special_tokens: ::core::option::Option<bool>,
-    /// Required.
+    /// What to tokenize. Required.
     #[prost(oneof = "tokenize_request::Input", tags = "1, 2")]
     pub input: ::core::option::Option<tokenize_request::Input>,
 }
 /// Nested message and enum types in `TokenizeRequest`.
 pub mod tokenize_request {
-    /// Required.
+    /// What to tokenize. Required.
     #[derive(Clone, PartialEq, ::prost::Oneof)]
     pub enum Input {
-        /// Text.
+        /// A text prompt.
         #[prost(string, tag = "1")]
         Prompt(::prost::alloc::string::String),
-        /// A conversation.
+        /// A conversation, which the worker renders with the model's chat template.
         #[prost(message, tag = "2")]
         Chat(super::Chat),
     }
 }
-/// Token ids.
+/// The result of Tokenize.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct TokenizeResponse {
-    /// The ids, in order.
+    /// The prompt's token ids, in order.
     #[prost(int32, repeated, tag = "1")]
     pub token_ids: ::prost::alloc::vec::Vec<i32>,
 }
@@ -1590,15 +1631,15 @@ pub struct TokenizeResponse {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
 pub enum FinishReason {
-    /// It has not.
+    /// The output has not ended.
     Unspecified = 0,
-    /// An end token, a stop token or a stop string.
+    /// The output reached an end-of-sequence token, a stop token or a stop string.
     Stop = 1,
-    /// max_tokens, or the end of the context.
+    /// The output reached max_tokens, or the worker's max_seq_len.
     Length = 2,
     /// The request was aborted.
     Cancelled = 3,
-    /// A context-only request has its token, and another worker is to go on.
+    /// A context-only request has its first token. A generation worker is to continue it, with Finish.ticket.
     NotFinished = 4,
 }
 impl FinishReason {
@@ -1639,7 +1680,7 @@ pub mod inference_client {
     )]
     use tonic::codegen::*;
     use tonic::codegen::http::Uri;
-    /// Generation for other hosts and other languages.
+    /// Generation over plain gRPC, for callers on other hosts or in other languages.
     #[derive(Debug, Clone)]
     pub struct InferenceClient<T> {
         inner: tonic::client::Grpc<T>,
@@ -1735,7 +1776,7 @@ pub mod inference_client {
                 .insert(GrpcMethod::new("tailrace.v1.Inference", "Generate"));
             self.inner.server_streaming(req, path, codec).await
         }
-        /// Returns the token ids that Generate would make of a text or a conversation. Scope: generate.
+        /// Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate.
         pub async fn tokenize(
             &mut self,
             request: impl tonic::IntoRequest<super::TokenizeRequest>,
@@ -1788,7 +1829,7 @@ pub mod inference_server {
             &self,
             request: tonic::Request<super::GenerateRequest>,
         ) -> std::result::Result<tonic::Response<Self::GenerateStream>, tonic::Status>;
-        /// Returns the token ids that Generate would make of a text or a conversation. Scope: generate.
+        /// Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate.
         async fn tokenize(
             &self,
             request: tonic::Request<super::TokenizeRequest>,
@@ -1797,7 +1838,7 @@ pub mod inference_server {
             tonic::Status,
         >;
     }
-    /// Generation for other hosts and other languages.
+    /// Generation over plain gRPC, for callers on other hosts or in other languages.
     #[derive(Debug)]
     pub struct InferenceServer<T> {
         inner: Arc<T>,
@@ -2005,29 +2046,29 @@ pub mod inference_server {
         const NAME: &'static str = SERVICE_NAME;
     }
 }
-/// A reader's place in a log. Pass back the last one received, unchanged.
+/// A reader's position in a log. To continue reading, pass back the last cursor received, unchanged.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct Cursor {
-    /// The worker instance that the place belongs to.
+    /// The WorkerInfo.instance_id of the worker whose log this is. It changes when the worker restarts.
     #[prost(string, tag = "1")]
     pub instance_id: ::prost::alloc::string::String,
-    /// The number of the next record or event.
+    /// The number of the next record or event to read.
     #[prost(uint64, tag = "2")]
     pub next: u64,
-    /// Inside a KV snapshot, how many of its events have been read; otherwise 0.
+    /// In the middle of a snapshot of the KV cache, how many of the snapshot's events have been read; otherwise 0.
     #[prost(uint64, tag = "3")]
     pub snapshot_offset: u64,
 }
 /// Asks for a page of stats.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct FetchStatsRequest {
-    /// Where to go on from. Unset: the oldest record retained.
+    /// The cursor of the last page read. Unset: start at the oldest record retained.
     #[prost(message, optional, tag = "1")]
     pub cursor: ::core::option::Option<Cursor>,
-    /// With nothing new, wait this many seconds for news (at most 3600). 0: answer at once.
+    /// If there is no new record, wait up to this many seconds for one (at most 3600). 0: answer at once.
     #[prost(double, tag = "2")]
     pub wait_seconds: f64,
-    /// Return only the newest record, passing over earlier ones on purpose.
+    /// Return only the newest record. The records that this skips do not count as `lost`.
     #[prost(bool, tag = "3")]
     pub latest: bool,
 }
@@ -2037,24 +2078,25 @@ pub struct FetchStatsResponse {
     /// The records, oldest first.
     #[prost(message, repeated, tag = "1")]
     pub stats: ::prost::alloc::vec::Vec<IterationStats>,
-    /// Where the next page begins. It names the worker's instance.
+    /// Where the next page begins: pass it in the next request. It also gives the worker's instance id.
     #[prost(message, optional, tag = "2")]
     pub cursor: ::core::option::Option<Cursor>,
-    /// More records are waiting already.
+    /// More records are ready to be read after this page.
     #[prost(bool, tag = "3")]
     pub more: bool,
-    /// Records of this instance that fell off the log between the given cursor and this page.
+    /// How many of this worker instance's records were dropped from the log, unread, just before this page.
     #[prost(uint64, tag = "4")]
     pub lost: u64,
-    /// The given cursor was another instance's: whatever that one logged after it is gone, and the
-    /// totals have started again from zero.
+    /// The request's cursor came from another worker instance, as after a restart. Whatever that instance logged
+    /// after the cursor is gone, and `totals` has started again from zero.
     #[prost(bool, tag = "5")]
     pub restarted: bool,
-    /// Totals as of now, whatever was lost.
+    /// The worker's running totals as of now. They are exact even if records were lost.
     #[prost(message, optional, tag = "6")]
     pub totals: ::core::option::Option<Totals>,
 }
-/// One engine step.
+/// The stats record of one engine step. Its fields named "requests" count sequences: a request has one sequence
+/// for each of its `n` outputs.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct IterationStats {
     /// When the step ended.
@@ -2063,25 +2105,26 @@ pub struct IterationStats {
     /// The step's number, from 0.
     #[prost(uint64, tag = "2")]
     pub iter: u64,
-    /// How long it took, in milliseconds.
+    /// How long the step took, in milliseconds.
     #[prost(double, tag = "3")]
     pub iter_latency_ms: f64,
-    /// The time that the sequences started in this step had spent queued, summed, in milliseconds.
+    /// The total queueing time of the sequences that first ran in this step, in milliseconds.
     #[prost(double, tag = "4")]
     pub new_active_requests_queue_latency_ms: f64,
-    /// Sequences that ran for the first time. A request has one sequence for each of its n outputs.
+    /// Sequences that ran for the first time in this step. A request has one sequence for each of its `n` outputs.
     #[prost(uint32, tag = "5")]
     pub num_new_active_requests: u32,
-    /// Sequences that hold blocks after the step.
+    /// Sequences that hold KV blocks after the step: those that are running, or receiving blocks from a context
+    /// worker.
     #[prost(uint32, tag = "6")]
     pub num_active_requests: u32,
-    /// Sequences that wait after the step.
+    /// Sequences that are waiting to run after the step.
     #[prost(uint32, tag = "7")]
     pub num_queued_requests: u32,
     /// Sequences that ended since the previous record, for any reason.
     #[prost(uint32, tag = "8")]
     pub num_completed_requests: u32,
-    /// The most sequences that can be active.
+    /// The most sequences that can be active at once: the worker's max_batch_size.
     #[prost(uint32, tag = "9")]
     pub max_num_active_requests: u32,
     /// Bytes of device memory that the worker holds; 0 on a CPU.
@@ -2090,44 +2133,45 @@ pub struct IterationStats {
     /// Resident bytes of the worker's main process.
     #[prost(uint64, tag = "11")]
     pub cpu_mem_usage: u64,
-    /// The cache after the step.
+    /// The state of the KV cache after the step.
     #[prost(message, optional, tag = "12")]
     pub kv_cache_stats: ::core::option::Option<KvCacheStats>,
-    /// What the step ran.
+    /// The batch that the step ran.
     #[prost(message, optional, tag = "13")]
     pub inflight_batching_stats: ::core::option::Option<InflightBatchingStats>,
-    /// With enable_iter_req_stats, each active sequence and the first 1024 that wait; otherwise empty.
+    /// With enable_iter_req_stats, the state of each active sequence and of the first 1024 queued ones; otherwise
+    /// empty.
     #[prost(message, repeated, tag = "14")]
     pub request_stats: ::prost::alloc::vec::Vec<RequestStats>,
 }
 /// The state of the KV cache. Counts of allocations, hits and misses run from the worker's start.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
 pub struct KvCacheStats {
-    /// Blocks in the cache.
+    /// The cache's capacity, in blocks.
     #[prost(uint32, tag = "1")]
     pub max_num_blocks: u32,
-    /// Blocks that no request holds, cached ones included.
+    /// Blocks that no request holds, including those kept in the prefix cache.
     #[prost(uint32, tag = "2")]
     pub free_num_blocks: u32,
     /// Blocks that requests hold.
     #[prost(uint32, tag = "3")]
     pub used_num_blocks: u32,
-    /// Tokens in a block.
+    /// The block size, in tokens.
     #[prost(uint32, tag = "4")]
     pub tokens_per_block: u32,
-    /// Blocks given to sequences, new or reused.
+    /// Blocks allocated to sequences since the worker started: alloc_new_blocks + reused_blocks.
     #[prost(uint64, tag = "5")]
     pub alloc_total_blocks: u64,
-    /// Blocks given to sequences to be computed.
+    /// Blocks allocated to be computed, rather than reused, since the worker started.
     #[prost(uint64, tag = "6")]
     pub alloc_new_blocks: u64,
-    /// Blocks of prompts that were found in the cache.
+    /// Prompt blocks that were found in the prefix cache, since the worker started.
     #[prost(uint64, tag = "7")]
     pub reused_blocks: u64,
-    /// Blocks of prompts that were not.
+    /// Prompt blocks that were not found in the prefix cache, since the worker started.
     #[prost(uint64, tag = "8")]
     pub missed_blocks: u64,
-    /// reused / (reused + missed); 0 before the first request.
+    /// reused_blocks / (reused_blocks + missed_blocks); 0 before the first request.
     #[prost(double, tag = "9")]
     pub cache_hit_rate: f64,
 }
@@ -2137,74 +2181,76 @@ pub struct InflightBatchingStats {
     /// Sequences in the batch.
     #[prost(uint32, tag = "1")]
     pub num_scheduled_requests: u32,
-    /// Those in prefill.
+    /// Sequences in the batch that are in prefill.
     #[prost(uint32, tag = "2")]
     pub num_context_requests: u32,
-    /// Those in decode.
+    /// Sequences in the batch that are in decode.
     #[prost(uint32, tag = "3")]
     pub num_gen_requests: u32,
     /// Sequences preempted in this step.
     #[prost(uint32, tag = "4")]
     pub num_paused_requests: u32,
-    /// Tokens of prefill.
+    /// Prefill tokens in the batch.
     #[prost(uint32, tag = "5")]
     pub num_ctx_tokens: u32,
 }
-/// One sequence after a step.
+/// The state of one sequence after a step.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct RequestStats {
-    /// The request's id, as its client knows it.
+    /// The id of the sequence's request. It is unique only within one `client`.
     #[prost(uint64, tag = "1")]
     pub id: u64,
-    /// QUEUED, CONTEXT_IN_PROGRESS, GENERATION_IN_PROGRESS or GENERATION_COMPLETE.
+    /// The sequence's stage: QUEUED, CONTEXT_IN_PROGRESS (prefill), GENERATION_IN_PROGRESS (decode) or
+    /// GENERATION_COMPLETE.
     #[prost(string, tag = "2")]
     pub stage: ::prost::alloc::string::String,
-    /// Prompt tokens that are in the cache.
+    /// How far the prefill has come: the number of prompt tokens that are in the KV cache.
     #[prost(uint32, tag = "3")]
     pub context_prefill_position: u32,
     /// Tokens generated so far.
     #[prost(uint32, tag = "4")]
     pub num_generated_tokens: u32,
-    /// It ran in this step.
+    /// The sequence ran in this step.
     #[prost(bool, tag = "5")]
     pub scheduled: bool,
-    /// It was preempted, and waits to run again.
+    /// The sequence was preempted, and waits to run again.
     #[prost(bool, tag = "6")]
     pub paused: bool,
-    /// Which of the request's outputs it is.
+    /// Which of the request's `n` outputs the sequence is, from 0.
     #[prost(uint32, tag = "7")]
     pub output_index: u32,
-    /// Tells clients apart: ids are unique only within one.
+    /// The worker's number for the client that sent the request. All Generate calls count as one client.
     #[prost(uint32, tag = "8")]
     pub client: u32,
-    /// Its prompt's transfer from a context worker. Unset unless that is complete.
+    /// On a generation worker, the transfer of the prompt's KV blocks from the context worker. Unset if there is
+    /// no such transfer, or it is not complete.
     #[prost(message, optional, tag = "9")]
     pub dis_serving_stats: ::core::option::Option<DisServingStats>,
 }
-/// One transfer of a prompt's KV blocks.
+/// One transfer of a prompt's KV blocks from a context worker to a generation worker.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
 pub struct DisServingStats {
-    /// From asking for the blocks until they were in the cache, in milliseconds.
+    /// The time from asking for the blocks until they were in the KV cache, in milliseconds.
     #[prost(double, tag = "1")]
     pub kv_cache_transfer_ms: f64,
-    /// Bytes received.
+    /// The size of the transfer, in bytes.
     #[prost(uint64, tag = "2")]
     pub kv_cache_size: u64,
 }
-/// Counts since the worker started.
+/// Counters and histograms that run from the worker's start, and two gauges: logits_bytes and leases.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Totals {
     /// Prompt tokens of the requests that reached their first token.
     #[prost(uint64, tag = "1")]
     pub prompt_tokens: u64,
-    /// Those among them that came from the cache.
+    /// How many of prompt_tokens came from the prefix cache.
     #[prost(uint64, tag = "2")]
     pub cached_tokens: u64,
     /// Tokens generated.
     #[prost(uint64, tag = "3")]
     pub generated_tokens: u64,
-    /// Outputs ended, by reason: "stop", "length", "cancelled", "not_finished", "error". A rejected
-    /// request is one error.
+    /// Outputs ended, by reason: "stop", "length", "cancelled", "not_finished" or "error". A rejected request
+    /// counts as one "error".
     #[prost(btree_map = "string, uint64", tag = "4")]
     pub finished: ::prost::alloc::collections::BTreeMap<
         ::prost::alloc::string::String,
@@ -2213,38 +2259,40 @@ pub struct Totals {
     /// Times that a sequence was preempted.
     #[prost(uint64, tag = "5")]
     pub preemptions: u64,
-    /// Forged, replayed or malformed request frames that were dropped.
+    /// Request frames of the same-host data path that were dropped as forged, replayed or malformed.
     #[prost(uint64, tag = "6")]
     pub dropped_frames: u64,
-    /// From a request's arrival to its first token.
+    /// The time from a request's arrival to its first token.
     #[prost(message, optional, tag = "7")]
     pub time_to_first_token: ::core::option::Option<Histogram>,
-    /// From a request's arrival to its end.
+    /// The time from a request's arrival to its end.
     #[prost(message, optional, tag = "8")]
     pub request_latency: ::core::option::Option<Histogram>,
-    /// The length of an engine step.
+    /// The duration of an engine step.
     #[prost(message, optional, tag = "9")]
     pub step_latency: ::core::option::Option<Histogram>,
-    /// Not a count but a level: bytes of shared memory that requests and clients' tensors hold now.
+    /// A gauge: the bytes of shared memory in use now, by unfinished requests and by the tensors that clients
+    /// still hold.
     #[prost(uint64, tag = "10")]
     pub logits_bytes: u64,
     /// Bytes of KV blocks received from context workers.
     #[prost(uint64, tag = "11")]
     pub kv_transfer_bytes: u64,
-    /// The length of each of those transfers.
+    /// The duration of a transfer of KV blocks from a context worker.
     #[prost(message, optional, tag = "12")]
     pub kv_transfer_latency: ::core::option::Option<Histogram>,
-    /// A level: prompts whose blocks wait here for a generation worker.
+    /// A gauge: the prompts whose KV blocks are pinned here now, waiting for a generation worker to pull them.
     #[prost(uint32, tag = "13")]
     pub leases: u32,
 }
-/// Durations, in seconds.
+/// A histogram of durations, in seconds.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct Histogram {
     /// The buckets' inclusive upper bounds, rising.
     #[prost(double, repeated, tag = "1")]
     pub bounds: ::prost::alloc::vec::Vec<f64>,
-    /// Observations in each bucket, not cumulative. One more than bounds: the last has no upper bound.
+    /// The observations in each bucket, not cumulative. There is one more count than there are bounds: the last
+    /// bucket has no upper bound.
     #[prost(uint64, repeated, tag = "2")]
     pub counts: ::prost::alloc::vec::Vec<u64>,
     /// The sum of all observations.
@@ -2254,33 +2302,36 @@ pub struct Histogram {
 /// Asks for a page of KV events.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct FetchKvCacheEventsRequest {
-    /// Where to go on from. Unset: the first event. If that place is gone, a snapshot comes instead.
+    /// The cursor of the last page read. Unset: start at the worker's first event. If the log no longer has that
+    /// position, or it was another worker instance's, a snapshot of the cache comes first instead.
     #[prost(message, optional, tag = "1")]
     pub cursor: ::core::option::Option<Cursor>,
-    /// With nothing new, wait this many seconds for news (at most 3600). 0: answer at once.
+    /// If there is no new event, wait up to this many seconds for one (at most 3600). 0: answer at once.
     #[prost(double, tag = "2")]
     pub wait_seconds: f64,
 }
 /// A page of KV events.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct FetchKvCacheEventsResponse {
-    /// The events. Applied in order, they keep an exact copy of the set of cached blocks.
+    /// The events, oldest first. A reader that applies them in order has an exact copy of the set of cached
+    /// blocks.
     #[prost(message, repeated, tag = "1")]
     pub events: ::prost::alloc::vec::Vec<KvCacheEvent>,
-    /// Where the next page begins. It names the worker's instance.
+    /// Where the next page begins: pass it in the next request. It also gives the worker's instance id.
     #[prost(message, optional, tag = "2")]
     pub cursor: ::core::option::Option<Cursor>,
-    /// More events are waiting already.
+    /// More events are ready to be read after this page.
     #[prost(bool, tag = "3")]
     pub more: bool,
 }
 /// A change to the set of cached blocks.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct KvCacheEvent {
-    /// Rises by one from 0. Every event of a snapshot bears the id of the last event that it covers.
+    /// The event's number in the log, rising by one from 0. All events of a snapshot have the same id: that of the
+    /// last live event that the snapshot covers.
     #[prost(uint64, tag = "1")]
     pub event_id: u64,
-    /// Its part in a snapshot.
+    /// Whether the event is part of a snapshot, and whether it ends one. Unspecified for a live event.
     #[prost(enumeration = "SnapshotPart", tag = "5")]
     pub snapshot: i32,
     /// The change.
@@ -2292,70 +2343,75 @@ pub mod kv_cache_event {
     /// The change.
     #[derive(Clone, PartialEq, ::prost::Oneof)]
     pub enum Data {
-        /// Forget every block. Opens the log and each snapshot, and follows a reset of the cache.
+        /// The reader must forget every block. This event opens the log and each snapshot, and follows a reset of
+        /// the prefix cache.
         #[prost(message, tag = "2")]
         Created(super::CacheCreated),
-        /// Blocks were cached.
+        /// Blocks were added to the prefix cache.
         #[prost(message, tag = "3")]
         Stored(super::BlocksStored),
-        /// Blocks were evicted.
+        /// Blocks were evicted from the prefix cache.
         #[prost(message, tag = "4")]
         Removed(super::BlocksRemoved),
     }
 }
-/// The cache is empty.
+/// Tells a reader to start again from an empty copy of the cache.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct CacheCreated {
-    /// Its capacity in blocks. There is one level.
+    /// The capacity in blocks of each cache level. There is only one level, so this has one entry.
     #[prost(uint32, repeated, tag = "1")]
     pub num_blocks_per_cache_level: ::prost::alloc::vec::Vec<u32>,
 }
-/// A run of full blocks, each the parent of the next.
+/// Full blocks that were added to the prefix cache. They are consecutive: each is the parent of the next.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct BlocksStored {
-    /// The first block's parent, which is cached. Unset at the start of a prompt.
+    /// The hash of the block that precedes the first of `blocks`, which is already cached. Unset if they start a
+    /// prompt.
     #[prost(fixed64, optional, tag = "1")]
     pub parent_hash: ::core::option::Option<u64>,
-    /// The blocks.
+    /// The blocks, in the order of their tokens.
     #[prost(message, repeated, tag = "2")]
     pub blocks: ::prost::alloc::vec::Vec<StoredBlock>,
     /// The SHA-256 of the request's cache_salt, in lowercase hex. Empty: no salt.
     #[prost(string, tag = "3")]
     pub salt_digest: ::prost::alloc::string::String,
-    /// The adapter that computed the blocks, as NAME@DIGEST; the digest is of its files. Empty: the base model.
+    /// The LoRA adapter that the blocks were computed with, as NAME@DIGEST, where the digest is of the adapter's
+    /// files. Empty: the base model.
     #[prost(string, tag = "4")]
     pub adapter: ::prost::alloc::string::String,
 }
 /// One cached block.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct StoredBlock {
-    /// Never 0. Covers the block's tokens, all tokens before them, the salt and the adapter.
+    /// The block's opaque hash, never 0. It covers the block's tokens, all tokens before them, the salt and the
+    /// adapter.
     #[prost(fixed64, tag = "1")]
     pub block_hash: u64,
     /// The block's tokens.
     #[prost(int32, repeated, tag = "2")]
     pub token_ids: ::prost::alloc::vec::Vec<i32>,
-    /// 0: the memory of the device that runs the model.
+    /// The cache level that holds the block. Always 0: the memory of the device that runs the model.
     #[prost(uint32, tag = "3")]
     pub cache_level: u32,
 }
-/// Blocks that left the cache. A block never leaves before its children.
+/// Blocks that were evicted from the prefix cache. A block is never evicted before its children.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct BlocksRemoved {
-    /// Their hashes.
+    /// The block_hash of each evicted block.
     #[prost(fixed64, repeated, tag = "1")]
     pub block_hashes: ::prost::alloc::vec::Vec<u64>,
 }
 /// Asks for a stream of stats.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct WatchStatsRequest {
-    /// Where to go on from. Unset: the oldest record retained.
+    /// The cursor of the last page read. Unset: start at the oldest record retained.
     #[prost(message, optional, tag = "1")]
     pub cursor: ::core::option::Option<Cursor>,
-    /// The least time between batches, from 0.01 to 3600 seconds. Default: 0.5.
+    /// The least time between batches of pages, from 0.01 to 3600 seconds. Within a batch, pages follow at once
+    /// for as long as `more` is true. Default: 0.5.
     #[prost(double, optional, tag = "2")]
     pub interval_seconds: ::core::option::Option<f64>,
-    /// Send only the newest record of each batch, passing over earlier ones on purpose.
+    /// Send only the newest record in each batch. The records that this skips do not count as `lost`.
     #[prost(bool, tag = "3")]
     pub latest: bool,
 }
@@ -2365,55 +2421,59 @@ pub struct WatchStatsResponse {
     /// The records, oldest first.
     #[prost(message, repeated, tag = "1")]
     pub stats: ::prost::alloc::vec::Vec<IterationStats>,
-    /// Where the next page begins. It names the worker's instance.
+    /// Where the next page begins: pass it in the next request. It also gives the worker's instance id.
     #[prost(message, optional, tag = "2")]
     pub cursor: ::core::option::Option<Cursor>,
-    /// More records are waiting already.
+    /// More records are ready to be read after this page.
     #[prost(bool, tag = "3")]
     pub more: bool,
-    /// Records of this instance that fell off the log between the given cursor and this page.
+    /// How many of this worker instance's records were dropped from the log, unread, just before this page.
     #[prost(uint64, tag = "4")]
     pub lost: u64,
-    /// The given cursor was another instance's: whatever that one logged after it is gone, and the
-    /// totals have started again from zero.
+    /// The request's cursor came from another worker instance, as after a restart. Whatever that instance logged
+    /// after the cursor is gone, and `totals` has started again from zero.
     #[prost(bool, tag = "5")]
     pub restarted: bool,
-    /// Totals as of now, whatever was lost.
+    /// The worker's running totals as of now. They are exact even if records were lost.
     #[prost(message, optional, tag = "6")]
     pub totals: ::core::option::Option<Totals>,
 }
 /// Asks for a stream of KV events.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct WatchKvCacheEventsRequest {
-    /// Where to go on from. Unset: the first event. If that place is gone, a snapshot comes instead.
+    /// The cursor of the last page read. Unset: start at the worker's first event. If the log no longer has that
+    /// position, or it was another worker instance's, a snapshot of the cache comes first instead.
     #[prost(message, optional, tag = "1")]
     pub cursor: ::core::option::Option<Cursor>,
-    /// The least time between batches, from 0.01 to 3600 seconds. Default: 0.5.
+    /// The least time between batches of pages, from 0.01 to 3600 seconds. Within a batch, pages follow at once
+    /// for as long as `more` is true. Default: 0.5.
     #[prost(double, optional, tag = "2")]
     pub interval_seconds: ::core::option::Option<f64>,
 }
 /// A page of KV events. An empty one is a heartbeat.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct WatchKvCacheEventsResponse {
-    /// The events. Applied in order, they keep an exact copy of the set of cached blocks.
+    /// The events, oldest first. A reader that applies them in order has an exact copy of the set of cached
+    /// blocks.
     #[prost(message, repeated, tag = "1")]
     pub events: ::prost::alloc::vec::Vec<KvCacheEvent>,
-    /// Where the next page begins. It names the worker's instance.
+    /// Where the next page begins: pass it in the next request. It also gives the worker's instance id.
     #[prost(message, optional, tag = "2")]
     pub cursor: ::core::option::Option<Cursor>,
-    /// More events are waiting already.
+    /// More events are ready to be read after this page.
     #[prost(bool, tag = "3")]
     pub more: bool,
 }
-/// An event's part in a snapshot.
+/// Whether a KV event belongs to a snapshot. A reader that has missed events gets a snapshot in their place: a
+/// `created` event, then a `stored` event for each cached block, parents first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
 pub enum SnapshotPart {
-    /// None: it is a live event.
+    /// The event is a live one, and part of no snapshot.
     Unspecified = 0,
-    /// More of the snapshot follows.
+    /// The event is part of a snapshot, and more of the snapshot follows.
     Body = 1,
-    /// It is the snapshot's last event: the reader's copy is whole again.
+    /// The event is a snapshot's last. After it, the reader's copy of the cache is complete again.
     End = 2,
 }
 impl SnapshotPart {
@@ -2450,8 +2510,9 @@ pub mod telemetry_client {
     )]
     use tonic::codegen::*;
     use tonic::codegen::http::Uri;
-    /// Two bounded logs: one record for each engine step, and one event for each change to the set of
-    /// cached blocks. Reading removes nothing, and no loss goes unreported.
+    /// Reads a worker's two bounded logs. The stats log has one record for each engine step, and the KV event log
+    /// has one event for each change to the set of cached blocks. Reading removes nothing, and a reader that has
+    /// missed entries is always told.
     #[derive(Debug, Clone)]
     pub struct TelemetryClient<T> {
         inner: tonic::client::Grpc<T>,
@@ -2572,7 +2633,8 @@ pub mod telemetry_client {
             self.inner.unary(req, path, codec).await
         }
         /// Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
-        /// stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+        /// stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+        /// Scope: stats.
         pub async fn watch_stats(
             &mut self,
             request: impl tonic::IntoRequest<super::WatchStatsRequest>,
@@ -2597,7 +2659,9 @@ pub mod telemetry_client {
                 .insert(GrpcMethod::new("tailrace.v1.Telemetry", "WatchStats"));
             self.inner.server_streaming(req, path, codec).await
         }
-        /// Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events.
+        /// Streams the pages that FetchKvCacheEvents would return. The first comes at once, even if it is empty. An
+        /// idle stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+        /// Scope: events.
         pub async fn watch_kv_cache_events(
             &mut self,
             request: impl tonic::IntoRequest<super::WatchKvCacheEventsRequest>,
@@ -2661,7 +2725,8 @@ pub mod telemetry_server {
             + std::marker::Send
             + 'static;
         /// Streams the pages that FetchStats would return. The first comes at once, even if it is empty. An idle
-        /// stream carries an empty page every 10 seconds. It ends with UNAVAILABLE when the worker stops. Scope: stats.
+        /// stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+        /// Scope: stats.
         async fn watch_stats(
             &self,
             request: tonic::Request<super::WatchStatsRequest>,
@@ -2675,7 +2740,9 @@ pub mod telemetry_server {
             >
             + std::marker::Send
             + 'static;
-        /// Streams the pages that FetchKvCacheEvents would return, in the same way. Scope: events.
+        /// Streams the pages that FetchKvCacheEvents would return. The first comes at once, even if it is empty. An
+        /// idle stream carries an empty page every 10 seconds. The stream ends with UNAVAILABLE when the worker stops.
+        /// Scope: events.
         async fn watch_kv_cache_events(
             &self,
             request: tonic::Request<super::WatchKvCacheEventsRequest>,
@@ -2684,8 +2751,9 @@ pub mod telemetry_server {
             tonic::Status,
         >;
     }
-    /// Two bounded logs: one record for each engine step, and one event for each change to the set of
-    /// cached blocks. Reading removes nothing, and no loss goes unreported.
+    /// Reads a worker's two bounded logs. The stats log has one record for each engine step, and the KV event log
+    /// has one event for each change to the set of cached blocks. Reading removes nothing, and a reader that has
+    /// missed entries is always told.
     #[derive(Debug)]
     pub struct TelemetryServer<T> {
         inner: Arc<T>,
@@ -2987,72 +3055,74 @@ pub mod telemetry_server {
         const NAME: &'static str = SERVICE_NAME;
     }
 }
-/// The dialer's half of a link.
+/// The caller's end of a new link.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct MeetRequest {
-    /// "torch" or "ucx". It must be the other side's too.
+    /// The caller's transfer back end, "torch" or "ucx". The server must use the same one.
     #[prost(string, tag = "1")]
     pub backend: ::prost::alloc::string::String,
-    /// What the back end needs to connect: its addresses, in its own format.
+    /// What the server's back end needs to connect to the caller's: addresses, in the back end's own format.
     #[prost(btree_map = "string, bytes", tag = "2")]
     pub greeting: ::prost::alloc::collections::BTreeMap<
         ::prost::alloc::string::String,
         ::prost::alloc::vec::Vec<u8>,
     >,
 }
-/// The other half.
+/// The server's end of a new link.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct MeetResponse {
-    /// Names the link in Move.
+    /// Identifies the link in Move.
     #[prost(string, tag = "1")]
     pub link_id: ::prost::alloc::string::String,
-    /// As in the request.
+    /// What the caller's back end needs to connect to the server's: addresses, in the back end's own format.
     #[prost(btree_map = "string, bytes", tag = "2")]
     pub greeting: ::prost::alloc::collections::BTreeMap<
         ::prost::alloc::string::String,
         ::prost::alloc::vec::Vec<u8>,
     >,
 }
-/// Names a tensor, and says which way it goes.
+/// Names a tensor or a lease's KV blocks, and says which way the bytes go.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct MoveRequest {
-    /// The link that carries it.
+    /// The link that carries the bytes, from MeetResponse.link_id.
     #[prost(string, tag = "1")]
     pub link_id: ::prost::alloc::string::String,
-    /// The tensor's id, or a lease's.
+    /// The id of the tensor, or of the lease on the KV blocks.
     #[prost(string, tag = "2")]
     pub id: ::prost::alloc::string::String,
-    /// The elements' type, by torch's name.
+    /// The tensor's data type, by torch's name, such as "float32". Unused for a lease.
     #[prost(string, tag = "3")]
     pub dtype: ::prost::alloc::string::String,
-    /// The size of each dimension; empty for a scalar.
+    /// The size of each of the tensor's dimensions; empty for a scalar. Unused for a lease.
     #[prost(uint64, repeated, tag = "4")]
     pub shape: ::prost::alloc::vec::Vec<u64>,
-    /// The tensor's size in bytes.
+    /// How many bytes are to move.
     #[prost(uint64, tag = "5")]
     pub size: u64,
-    /// The dialer sends it. Otherwise the dialer receives it.
+    /// True: the caller sends the tensor to the server. False: the caller receives it. A worker refuses true,
+    /// since it only hands out KV blocks.
     #[prost(bool, tag = "6")]
     pub put: bool,
-    /// For a lease: the first position of the prompt that the dialer lacks.
+    /// For a lease: the first position of the prompt whose keys and values the caller lacks. Those from there to
+    /// the prompt's end are sent.
     #[prost(uint32, tag = "7")]
     pub start: u32,
 }
-/// The bytes can move.
+/// The server is ready for the bytes to move on the link.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct MoveResponse {
-    /// Where they are, or go, in this side's registered memory.
+    /// The address in the server's registered memory that the bytes are read from or, with `put`, written to.
     #[prost(uint64, tag = "1")]
     pub address: u64,
 }
-/// Names what to let go of.
+/// Names the tensor to drop, or the lease to end.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ReleaseRequest {
-    /// A tensor's id, or a lease's.
+    /// The id of the tensor or of the lease.
     #[prost(string, tag = "1")]
     pub id: ::prost::alloc::string::String,
 }
-/// It is gone.
+/// The server has taken the release. A worker ends the lease between engine steps.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct ReleaseResponse {}
 /// Generated client implementations.
@@ -3067,8 +3137,9 @@ pub mod transfer_client {
     )]
     use tonic::codegen::*;
     use tonic::codegen::http::Uri;
-    /// How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
-    /// on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+    /// Moves KV blocks between two workers, or tensors between two of Python's DataPlane objects. These calls only
+    /// set a transfer up: its bytes travel outside gRPC, unencrypted, on a link, which is a connection that the
+    /// transfer back end makes between the two peers. The caller opens the link, whichever way the bytes go.
     #[derive(Debug, Clone)]
     pub struct TransferClient<T> {
         inner: tonic::client::Grpc<T>,
@@ -3138,7 +3209,8 @@ pub mod transfer_client {
             self.inner = self.inner.max_encoding_message_size(limit);
             self
         }
-        /// Opens a link. One that fails, or is unused for a minute, is closed. Scope: admin.
+        /// Opens a link between the caller and this server. A link that fails, or is unused for a minute, is closed.
+        /// Scope: admin.
         pub async fn meet(
             &mut self,
             request: impl tonic::IntoRequest<super::MeetRequest>,
@@ -3159,7 +3231,8 @@ pub mod transfer_client {
             req.extensions_mut().insert(GrpcMethod::new("tailrace.v1.Transfer", "Meet"));
             self.inner.unary(req, path, codec).await
         }
-        /// Answers once this side is ready to move one tensor on a link. ABORTED: the link is closed. Scope: admin.
+        /// Starts to move one tensor, or one lease's KV blocks, on a link. It answers once the server is ready for the
+        /// bytes to move, and fails with ABORTED if the link is closed. Scope: admin.
         pub async fn r#move(
             &mut self,
             request: impl tonic::IntoRequest<super::MoveRequest>,
@@ -3180,7 +3253,8 @@ pub mod transfer_client {
             req.extensions_mut().insert(GrpcMethod::new("tailrace.v1.Transfer", "Move"));
             self.inner.unary(req, path, codec).await
         }
-        /// Drops a tensor, or ends a lease. One that is gone already is passed over. Scope: admin.
+        /// Drops a tensor that the server holds, or ends a lease. It succeeds even if that is gone already. Scope:
+        /// admin.
         pub async fn release(
             &mut self,
             request: impl tonic::IntoRequest<super::ReleaseRequest>,
@@ -3221,24 +3295,28 @@ pub mod transfer_server {
     /// Generated trait containing gRPC methods that should be implemented for use with TransferServer.
     #[async_trait]
     pub trait Transfer: std::marker::Send + std::marker::Sync + 'static {
-        /// Opens a link. One that fails, or is unused for a minute, is closed. Scope: admin.
+        /// Opens a link between the caller and this server. A link that fails, or is unused for a minute, is closed.
+        /// Scope: admin.
         async fn meet(
             &self,
             request: tonic::Request<super::MeetRequest>,
         ) -> std::result::Result<tonic::Response<super::MeetResponse>, tonic::Status>;
-        /// Answers once this side is ready to move one tensor on a link. ABORTED: the link is closed. Scope: admin.
+        /// Starts to move one tensor, or one lease's KV blocks, on a link. It answers once the server is ready for the
+        /// bytes to move, and fails with ABORTED if the link is closed. Scope: admin.
         async fn r#move(
             &self,
             request: tonic::Request<super::MoveRequest>,
         ) -> std::result::Result<tonic::Response<super::MoveResponse>, tonic::Status>;
-        /// Drops a tensor, or ends a lease. One that is gone already is passed over. Scope: admin.
+        /// Drops a tensor that the server holds, or ends a lease. It succeeds even if that is gone already. Scope:
+        /// admin.
         async fn release(
             &self,
             request: tonic::Request<super::ReleaseRequest>,
         ) -> std::result::Result<tonic::Response<super::ReleaseResponse>, tonic::Status>;
     }
-    /// How two workers, or two data planes, meet and move a tensor. Its bytes travel outside gRPC, unencrypted,
-    /// on a link of the back end's. The caller is the one who dials, whichever way the bytes go.
+    /// Moves KV blocks between two workers, or tensors between two of Python's DataPlane objects. These calls only
+    /// set a transfer up: its bytes travel outside gRPC, unencrypted, on a link, which is a connection that the
+    /// transfer back end makes between the two peers. The caller opens the link, whichever way the bytes go.
     #[derive(Debug)]
     pub struct TransferServer<T> {
         inner: Arc<T>,

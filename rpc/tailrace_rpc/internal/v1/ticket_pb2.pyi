@@ -20,7 +20,9 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Ticket(_message.Message):
-    """On the wire, an HMAC-SHA256 of these bytes follows them."""
+    """A signed claim on the KV blocks that a context worker has pinned for one prompt. On the wire, a ticket is
+    this message followed by its HMAC-SHA256.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -55,20 +57,22 @@ class Ticket(_message.Message):
     address: _builtins.str
     """The context worker's gRPC address."""
     tls: _builtins.bool
-    """It serves TLS."""
+    """Whether the context worker serves TLS."""
     lease_id: _builtins.str
-    """The lease on the prompt's blocks."""
+    """The id of the lease that pins the prompt's KV blocks on the context worker."""
     expiry: _builtins.float
     """When the lease ends, in Unix seconds."""
     prompt_digest: _builtins.bytes
     """The SHA-256 of the prompt's token ids."""
     first_token: _builtins.int
-    """The token that the context worker chose."""
+    """The output's first token, which the context worker sampled."""
     model: _builtins.str
-    """The context worker's name for its model, for errors."""
+    """The context worker's name for its model. It is used only in error messages."""
     @_builtins.property
     def terms(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
-        """What both workers must have in common, by name."""
+        """The context worker's settings that the generation worker must share, by name: the transfer back end,
+        engine, dtype, block size and model fingerprint.
+        """
 
     def __init__(
         self,
