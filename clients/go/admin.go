@@ -12,31 +12,33 @@ import (
 	pb "example.com/tailrace/tailracev1"
 )
 
-// adminMethods take a signed call and nothing else.
+// adminMethods are the methods that Dial's connection signs, because a token cannot call them.
 var adminMethods = map[string]bool{
 	pb.Control_InitWorker_FullMethodName:       true,
 	pb.Control_ResetPrefixCache_FullMethodName: true,
 	pb.Control_Shutdown_FullMethodName:         true,
 }
 
+// signUnary is the interceptor that sends unary admin methods as signed calls.
 func signUnary(ctx context.Context, method string, request, reply any, conn *grpc.ClientConn,
 	invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
 	if adminMethods[method] {
 		var err error
-		if ctx, options, err = prepareCall(ctx, conn, method, request, options); err != nil {
+		if ctx, options, err = prepareSignedCall(ctx, conn, method, request, options); err != nil {
 			return err
 		}
 	}
 	return invoke(ctx, method, request, reply, conn, options...)
 }
 
+// signStream is the interceptor that sends streaming admin methods as signed calls.
 func signStream(ctx context.Context, description *grpc.StreamDesc, conn *grpc.ClientConn, method string,
 	open grpc.Streamer, options ...grpc.CallOption) (grpc.ClientStream, error) {
 	if !adminMethods[method] {
 		return open(ctx, description, conn, method, options...)
 	}
 	return &signedStream{open: func(request any) (grpc.ClientStream, error) {
-		ctx, options, err := prepareCall(ctx, conn, method, request, options)
+		ctx, options, err := prepareSignedCall(ctx, conn, method, request, options)
 		if err != nil {
 			return nil, err
 		}
@@ -44,9 +46,12 @@ func signStream(ctx context.Context, description *grpc.StreamDesc, conn *grpc.Cl
 	}}, nil
 }
 
-// prepareCall fixes the request's bytes, and marks the context for keyCredentials. It asks for the
-// instance id every time: admin calls are rare, and a remembered id would go stale at a restart.
-func prepareCall(ctx context.Context, conn *grpc.ClientConn, method string, request any,
+// prepareSignedCall encodes the request. It returns a context that makes keyCredentials sign those bytes,
+// and call options that make gRPC send the same bytes.
+//
+// It asks the worker for its instance id every time: admin calls are rare, and a remembered id would go
+// stale when the worker restarts.
+func prepareSignedCall(ctx context.Context, conn *grpc.ClientConn, method string, request any,
 	options []grpc.CallOption) (context.Context, []grpc.CallOption, error) {
 	message, ok := request.(proto.Message)
 	if !ok {
@@ -56,34 +61,35 @@ func prepareCall(ctx context.Context, conn *grpc.ClientConn, method string, requ
 	if err != nil {
 		return nil, nil, status.Errorf(codes.Internal, "cannot encode the request: %v", err)
 	}
-	// Of the caller's options only the wish to wait concerns this call too.
-	var wait []grpc.CallOption
+	// Of the caller's options, only grpc.WaitForReady should also apply to GetWorkerInfo.
+	var waitOptions []grpc.CallOption
 	for _, option := range options {
 		if _, ok := option.(grpc.FailFastCallOption); ok {
-			wait = append(wait, option)
+			waitOptions = append(waitOptions, option)
 		}
 	}
-	worker, err := pb.NewControlClient(conn).GetWorkerInfo(ctx, &pb.GetWorkerInfoRequest{}, wait...)
+	worker, err := pb.NewControlClient(conn).GetWorkerInfo(ctx, &pb.GetWorkerInfoRequest{}, waitOptions...)
 	if err != nil {
 		return nil, nil, err
 	}
 	call := Call{InstanceID: worker.GetInfo().GetInstanceId(), Method: method, Body: body}
-	options = append(slices.Clip(options), grpc.ForceCodec(fixedBody(body)))
-	return context.WithValue(ctx, callToSign{}, call), options, nil
+	options = append(slices.Clip(options), grpc.ForceCodec(signedBodyCodec(body)))
+	return context.WithValue(ctx, callContextKey{}, call), options, nil
 }
 
-// fixedBody is a codec that sends the bytes that were signed. Protobuf does not promise that encoding
-// a message twice gives the same ones.
-type fixedBody []byte
+// signedBodyCodec sends the bytes that were signed, instead of encoding the request again. Protobuf does
+// not promise that encoding a message twice gives the same bytes.
+type signedBodyCodec []byte
 
-func (body fixedBody) Marshal(any) ([]byte, error) { return body, nil }
-func (fixedBody) Name() string                     { return "proto" }
-func (fixedBody) Unmarshal(data []byte, reply any) error {
+func (body signedBodyCodec) Marshal(any) ([]byte, error) { return body, nil }
+func (signedBodyCodec) Name() string                     { return "proto" }
+func (signedBodyCodec) Unmarshal(data []byte, reply any) error {
 	return proto.Unmarshal(data, reply.(proto.Message))
 }
 
-// signedStream is a server stream that opens only when its one request is sent, because the header
-// covers the request and goes ahead of it. Generated clients send before they return the stream.
+// signedStream is a server-streaming call that opens only when its one request is sent, because the
+// authorization header signs the request and has to be sent ahead of it. Until then ClientStream is nil,
+// which is safe because generated clients send the request before they return the stream.
 type signedStream struct {
 	grpc.ClientStream
 	open func(request any) (grpc.ClientStream, error)

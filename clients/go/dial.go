@@ -18,10 +18,11 @@ import (
 	"google.golang.org/grpc/keepalive"
 )
 
-// Dial returns a connection to the worker at HOST:PORT. Admin methods go as signed calls, and the rest
-// with tokens. It connects on first use, and again whenever it must; the caller closes it.
+// Dial returns a connection to the worker at address, which is HOST:PORT. The connection sends admin
+// methods as signed calls, and all others with a token. It connects on first use, and reconnects by itself.
+// The caller must close it.
 //
-// It speaks plaintext unless given WithTLS. Options override the defaults.
+// The connection is plaintext unless options include WithTLS. Options override Dial's defaults.
 func Dial(address string, key *Key, options ...grpc.DialOption) (*grpc.ClientConn, error) {
 	if _, port, err := net.SplitHostPort(address); err != nil || port == "" {
 		return nil, fmt.Errorf("the worker's address must be HOST:PORT, not %q", address)
@@ -36,7 +37,7 @@ func Dial(address string, key *Key, options ...grpc.DialOption) (*grpc.ClientCon
 		grpc.WithChainStreamInterceptor(signStream),
 		// Without pings, a worker that is stopped or cut off goes unnoticed.
 		grpc.WithKeepaliveParams(keepalive.ClientParameters{Time: 10 * time.Second, Timeout: 20 * time.Second}),
-		// gRPC's own backoff grows to two minutes, which a restarted worker would spend unwatched.
+		// gRPC's default backoff grows to two minutes, so it could take that long to find a restarted worker.
 		grpc.WithConnectParams(grpc.ConnectParams{
 			Backoff: backoff.Config{
 				BaseDelay: 100 * time.Millisecond, Multiplier: 1.6, Jitter: 0.2, MaxDelay: time.Second,
@@ -45,12 +46,13 @@ func Dial(address string, key *Key, options ...grpc.DialOption) (*grpc.ClientCon
 		}),
 		grpc.WithNoProxy(), // As in the Python SDK: $HTTPS_PROXY is meant for the web, not for tokens.
 	}
-	// With passthrough every attempt looks the name up anew, so a worker that has moved is found at once.
+	// With the passthrough resolver, every attempt to connect looks the host name up again, so a worker that
+	// has moved is found at once.
 	return grpc.NewClient("passthrough:///"+address, append(defaults, options...)...)
 }
 
-// WithTLS is an option of Dial that trusts the PEM certificates in caFile, or the system's authorities
-// if caFile is empty.
+// WithTLS returns an option that makes Dial use TLS. It trusts the PEM certificates in caFile, or the
+// system's certificate authorities if caFile is empty.
 func WithTLS(caFile string) (grpc.DialOption, error) {
 	config := &tls.Config{}
 	if caFile != "" {

@@ -16,7 +16,7 @@ import (
 type Scope string
 
 const (
-	Admin    Scope = "admin"    // Loads models, and so code; resets the cache; stops the worker.
+	Admin    Scope = "admin"    // Loads models, which can run code; resets the cache; stops the worker.
 	Events   Scope = "events"   // Reads KV events, which show prompt tokens.
 	Generate Scope = "generate" // Runs and tokenizes prompts.
 	Stats    Scope = "stats"    // Reads iteration stats.
@@ -34,10 +34,10 @@ var (
 type Key struct {
 	id      string
 	scopes  []Scope  // Sorted, and never empty.
-	secrets [][]byte // In the scopes' order.
+	secrets [][]byte // secrets[i] is the secret of scopes[i].
 }
 
-// ParseKey reads the line of a key file. Errors never quote it: it may be a secret.
+// ParseKey parses the one line of a key file. Its errors never quote the line, which may hold a secret.
 func ParseKey(line string) (*Key, error) {
 	line = strings.TrimSpace(line)
 	match := keyLine.FindStringSubmatch(line)
@@ -74,7 +74,7 @@ func ParseKey(line string) (*Key, error) {
 	return key, nil
 }
 
-// ID is the same for all keys of one root. It is no secret.
+// ID returns the key's id, which is not secret. All keys derived from one root key have the same id.
 func (k *Key) ID() string { return k.id }
 
 // Scopes lists the key's scopes, sorted.
@@ -87,16 +87,17 @@ func (k *Key) Narrow(scopes ...Scope) (*Key, error) {
 	}
 	narrow := &Key{id: k.id, scopes: slices.Compact(slices.Sorted(slices.Values(scopes)))}
 	for _, scope := range narrow.scopes {
-		place := slices.Index(k.scopes, scope)
-		if place < 0 {
+		index := slices.Index(k.scopes, scope)
+		if index < 0 {
 			return nil, fmt.Errorf("the key lacks the %s scope; it has %s", scope, join(k.scopes, ", "))
 		}
-		narrow.secrets = append(narrow.secrets, k.secrets[place])
+		narrow.secrets = append(narrow.secrets, k.secrets[index])
 	}
 	return narrow, nil
 }
 
-// Format prints the id and the scopes under every verb, so that a logged key shows no secret.
+// Format implements fmt.Formatter. It prints only the id and the scopes, whatever the verb, so that a
+// logged key shows no secret.
 func (k Key) Format(out fmt.State, _ rune) {
 	fmt.Fprintf(out, "key %s (%s)", k.id, join(k.scopes, ", "))
 }
@@ -109,7 +110,7 @@ func (k *Key) signingKey() []byte {
 func derive(secret []byte, info string, length int) []byte {
 	derived, err := hkdf.Key(sha256.New, secret, nil, info, length)
 	if err != nil {
-		panic(err) // Only for a length or a secret far from those that we pass.
+		panic(err) // HKDF fails only on a far longer output or shorter secret than this package uses.
 	}
 	return derived
 }

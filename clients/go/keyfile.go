@@ -17,7 +17,7 @@ import (
 func LoadKey(path string) (*Key, error) {
 	config := cmp.Or(os.Getenv("XDG_CONFIG_HOME"), "~/.config")
 	path = cmp.Or(path, os.Getenv("TAILRACE_KEY_FILE"), filepath.Join(config, "tailrace", "key"))
-	data, err := readStart(path)
+	data, err := readKeyFile(path)
 	if err != nil {
 		return nil, fmt.Errorf("cannot read key file: %w", err)
 	}
@@ -28,8 +28,9 @@ func LoadKey(path string) (*Key, error) {
 	return key, nil
 }
 
-// readStart stops well past the longest key, since a wrong path may name something endless.
-func readStart(path string) ([]byte, error) {
+// readKeyFile expands a leading ~/ and reads at most 4096 bytes. That is far more than any key needs, and
+// the limit matters because a wrong path may name an endless file such as /dev/zero.
+func readKeyFile(path string) ([]byte, error) {
 	if rest, ok := strings.CutPrefix(path, "~/"); ok {
 		home, err := os.UserHomeDir()
 		if err != nil {
@@ -45,7 +46,8 @@ func readStart(path string) ([]byte, error) {
 	return io.ReadAll(io.LimitReader(file, 4096))
 }
 
-// decodeText follows a byte-order mark: PowerShell's `>` writes UTF-16, and Notepad marks UTF-8.
+// decodeText decodes UTF-8, or UTF-16 after a byte-order mark, and drops the mark. PowerShell's `>` writes
+// UTF-16, and Notepad puts a mark before UTF-8.
 func decodeText(data []byte) string {
 	var order binary.ByteOrder
 	switch {

@@ -89,7 +89,7 @@ func TestCredentialsRenewTheirToken(t *testing.T) {
 	v, root := readVectors(t)
 	vector := v.Tokens[0]
 	credentials := must(root.Narrow(vector.Scopes...)).Credentials()
-	synctest.Test(t, func(t *testing.T) { // Its clock starts years before the vector's time.
+	synctest.Test(t, func(t *testing.T) { // synctest's fake clock starts years before the vector's time.
 		must(credentials.GetRequestMetadata(t.Context()))
 		time.Sleep(time.Until(time.Unix(vector.Expiry, 0).Add(-10 * time.Minute)))
 		equal(t, must(credentials.GetRequestMetadata(t.Context()))["authorization"], vector.Header)

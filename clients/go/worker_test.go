@@ -1,6 +1,6 @@
 //go:build worker
 
-// These need a real worker with no model. tests/clients/test_go.py starts one, and runs them.
+// These tests need a real worker with no model. tests/clients/test_go.py starts one, and runs them.
 
 package tailrace
 
@@ -62,7 +62,7 @@ func TestAWorkersLife(t *testing.T) {
 	}
 	equal(t, fmt.Sprint(tokens), "[7 8 7 8 7]")
 
-	for range 2 { // Within one second, so only a new nonce gets the second call through.
+	for range 2 { // Both calls are signed in the same second, so the second passes only with a new nonce.
 		must(admin.ResetPrefixCache(ctx, &pb.ResetPrefixCacheRequest{}))
 	}
 

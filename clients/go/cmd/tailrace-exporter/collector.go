@@ -11,17 +11,18 @@ import (
 
 // A collector turns pages of stats into metrics.
 //
-// Every count is what earlier instances of the worker last reported, plus the current one's total. So
-// lost records change nothing, and a restart never lowers a count. Leaving resets to Prometheus would
-// miss those where the new instance passes the old one's count between two scrapes.
+// Every counter and histogram is the sum of the last totals seen from earlier instances of the worker and
+// the current instance's total. So lost stats records change nothing, and a worker's restart never lowers a
+// count. Prometheus's own detection of counter resets is not enough: it misses a restart if the new
+// instance passes the old one's count between two scrapes.
 type collector struct {
 	mutex    sync.Mutex
-	up       bool
-	instance string // Empty until the first page.
+	up       bool   // Whether the stats stream is open.
+	instance string // The worker's instance id; empty until the first page.
 	restarts int
-	newest   record // Of the current instance; nil before its first step.
-	earlier  counts
-	current  counts // Includes earlier.
+	newest   record // The current instance's newest stats record; nil before its first step.
+	earlier  counts // The sum over all earlier instances.
+	current  counts // What is exported: earlier, plus the current instance's totals.
 }
 
 func (c *collector) update(page *pb.WatchStatsResponse) {
@@ -46,11 +47,12 @@ func (c *collector) disconnect() {
 	c.up = false
 }
 
-// Describe sends nothing, which makes this an unchecked collector: its metrics come and go.
+// Describe sends nothing, which makes this what Prometheus calls an unchecked collector. The set of metrics
+// varies from one scrape to the next.
 func (c *collector) Describe(chan<- *prometheus.Desc) {}
 
-// Collect leaves out what it does not know. A zero in place of a count would make the first real value
-// look like a burst, and a dead worker's gauges would look like load.
+// Collect leaves out the metrics whose values are unknown. A zero in place of an unknown count would make
+// the first real value look like a burst, and a dead worker's last gauges would look like load.
 func (c *collector) Collect(out chan<- prometheus.Metric) {
 	c.mutex.Lock()
 	defer c.mutex.Unlock()
@@ -76,8 +78,13 @@ type counts struct {
 	histograms map[*prometheus.Desc]*pb.Histogram
 }
 
+// plus returns c with one worker instance's totals added. Some counters come from its newest record.
 func (c counts) plus(t totals, newest record) counts {
-	sum := counts{map[*prometheus.Desc]uint64{}, map[string]uint64{}, map[*prometheus.Desc]*pb.Histogram{}}
+	sum := counts{
+		counters:   map[*prometheus.Desc]uint64{},
+		finished:   map[string]uint64{},
+		histograms: map[*prometheus.Desc]*pb.Histogram{},
+	}
 	for desc, read := range counters {
 		sum.counters[desc] = c.counters[desc] + read(t, newest)
 	}
@@ -87,6 +94,7 @@ func (c counts) plus(t totals, newest record) counts {
 		}
 	}
 	for desc, read := range histograms {
+		// Skip a histogram that is missing or malformed.
 		if later := read(t); len(later.GetCounts()) == len(later.GetBounds())+1 {
 			sum.histograms[desc] = addHistograms(c.histograms[desc], later)
 		}
@@ -102,18 +110,20 @@ func (c counts) collect(out chan<- prometheus.Metric) {
 		out <- prometheus.MustNewConstMetric(finishedDesc, prometheus.CounterValue, float64(count), reason)
 	}
 	for desc, histogram := range c.histograms {
-		buckets, seen := map[float64]uint64{}, uint64(0)
+		// The worker counts each bucket separately, and Prometheus wants cumulative buckets.
+		buckets, cumulative := map[float64]uint64{}, uint64(0)
 		for i, count := range histogram.Counts {
-			seen += count
+			cumulative += count
 			if i < len(histogram.Bounds) {
-				buckets[histogram.Bounds[i]] = seen
+				buckets[histogram.Bounds[i]] = cumulative
 			}
 		}
-		out <- prometheus.MustNewConstHistogram(desc, seen, histogram.Sum, buckets)
+		out <- prometheus.MustNewConstHistogram(desc, cumulative, histogram.Sum, buckets)
 	}
 }
 
-// addHistograms starts again where an upgrade has changed the buckets, which cannot be converted.
+// addHistograms returns the sum of two histograms. If an upgrade of the worker has changed the bucket
+// bounds, the earlier counts cannot be converted, so it returns only the later histogram.
 func addHistograms(earlier, later *pb.Histogram) *pb.Histogram {
 	if earlier == nil || !slices.Equal(earlier.Bounds, later.Bounds) {
 		return later

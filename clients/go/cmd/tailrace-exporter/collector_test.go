@@ -17,7 +17,7 @@ func page(instance string, t totals, records ...record) *pb.WatchStatsResponse {
 	return &pb.WatchStatsResponse{Cursor: &pb.Cursor{InstanceId: instance}, Totals: t, Stats: records}
 }
 
-// scrape returns the values by series, without the prefix that all share.
+// scrape returns each series' value, by its name without the tailrace_ prefix.
 func scrape(t *testing.T, metrics *collector) map[string]string {
 	t.Helper()
 	registry := prometheus.NewRegistry()
@@ -37,7 +37,7 @@ func scrape(t *testing.T, metrics *collector) map[string]string {
 	return values
 }
 
-// expect takes "" for a series that must be absent.
+// expect checks the values of some series. A wanted value of "" means that the series must be absent.
 func expect(t *testing.T, metrics *collector, want map[string]string) {
 	t.Helper()
 	got := scrape(t, metrics)
@@ -116,7 +116,7 @@ func TestOnlyANewInstanceAddsToTheCounts(t *testing.T) {
 	}{
 		{"a", 10, "10", "0"},
 		{"a", 15, "15", "0"},
-		{"b", 20, "35", "1"}, // Already past the old total: only the id tells.
+		{"b", 20, "35", "1"}, // The total has not fallen, so only the instance id shows the restart.
 		{"b", 21, "36", "1"},
 		{"c", 1, "37", "2"},
 	} {

@@ -18,17 +18,19 @@ const (
 	keyAdvice  = "run `tailrace key derive --scopes stats FILE` with the worker's key, and pass --key-file FILE"
 )
 
-// follow feeds metrics until ctx ends. It gives up only when a worker refuses it before any has served
-// it, which is a mistake in the set-up. Later the counters are worth keeping, so it outwaits anything.
+// follow feeds the worker's stats to metrics until ctx ends, and reconnects whenever the stream breaks.
+//
+// It returns an error only if a worker refuses the call before any stats have arrived, which means a
+// mistake in the set-up. After that it retries on every error, because exiting would lose the counts.
 func follow(ctx context.Context, client pb.TelemetryClient, address string, interval time.Duration,
 	metrics *collector) error {
-	served, lastComplaint := false, ""
+	everConnected, lastLogged := false, ""
 	for {
 		connected := false
 		err := watch(ctx, client, interval, func(page *pb.WatchStatsResponse) {
 			if !connected {
 				log.Printf("following instance %s at %s", page.GetCursor().GetInstanceId(), address)
-				connected, served, lastComplaint = true, true, ""
+				connected, everConnected, lastLogged = true, true, ""
 			}
 			metrics.update(page)
 		})
@@ -36,13 +38,13 @@ func follow(ctx context.Context, client pb.TelemetryClient, address string, inte
 		if ctx.Err() != nil {
 			return nil
 		}
-		refused, complaint := explain(err, address)
-		if refused && !served {
-			return complaint
+		refused, problem := describeFailure(err, address)
+		if refused && !everConnected {
+			return problem
 		}
-		if complaint.Error() != lastComplaint {
-			lastComplaint = complaint.Error()
-			log.Printf("%s; trying again", lastComplaint)
+		if problem.Error() != lastLogged {
+			lastLogged = problem.Error()
+			log.Printf("%s; trying again", lastLogged)
 		}
 		select {
 		case <-ctx.Done():
@@ -52,8 +54,9 @@ func follow(ctx context.Context, client pb.TelemetryClient, address string, inte
 	}
 }
 
-// watch reads one stream to its end. It passes no cursor: totals cover every gap, and without one the
-// first page has the newest record even if the worker has been idle since the last stream.
+// watch reads one WatchStats stream until it fails. It passes no cursor, because the totals make up for any
+// missed records. Without a cursor, the first page also has the newest record even if the worker has been
+// idle since the previous stream.
 func watch(ctx context.Context, client pb.TelemetryClient, interval time.Duration,
 	onPage func(*pb.WatchStatsResponse)) error {
 	request := &pb.WatchStatsRequest{Latest: true, IntervalSeconds: proto.Float64(interval.Seconds())}
@@ -70,8 +73,9 @@ func watch(ctx context.Context, client pb.TelemetryClient, interval time.Duratio
 	}
 }
 
-// explain words why a stream ended, and says whether waiting is unlikely to help.
-func explain(err error, address string) (refused bool, complaint error) {
+// describeFailure turns the error that ended a stream into one for the user. refused is true if the worker
+// rejected the key or the request, so that retrying is unlikely to help.
+func describeFailure(err error, address string) (refused bool, problem error) {
 	cause := status.Convert(err)
 	switch cause.Code() {
 	case codes.Unauthenticated, codes.PermissionDenied:

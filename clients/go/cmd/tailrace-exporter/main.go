@@ -73,7 +73,8 @@ func run(ctx context.Context) error {
 	return <-ended
 }
 
-// dial narrows the key first, so that even with a root key no token of ours grants more than stats.
+// dial connects to the worker. It narrows the key to the stats scope first, so that the exporter's tokens
+// grant nothing more even if it was given a root key.
 func dial() (*grpc.ClientConn, error) {
 	key, err := tailrace.LoadKey(*keyFile)
 	if errors.Is(err, os.ErrNotExist) {

@@ -23,7 +23,8 @@ var (
 	finishedDesc = describe("finished_outputs_total", "Outputs ended, by reason.", "reason")
 )
 
-// counters run from a worker's start, whether they come in the totals or in each record.
+// counters maps each counter to a function that reads it, from the totals or from the newest record. Both
+// sources count from the worker's start.
 var counters = map[*prometheus.Desc]func(totals, record) uint64{
 	describe("prompt_tokens_total", "Prompt tokens of requests that reached their first token."): func(t totals, _ record) uint64 {
 		return t.GetPromptTokens()
@@ -48,12 +49,14 @@ var counters = map[*prometheus.Desc]func(totals, record) uint64{
 	},
 }
 
+// histograms maps each histogram to a function that reads it from the totals.
 var histograms = map[*prometheus.Desc]func(totals) *pb.Histogram{
 	describe("time_to_first_token_seconds", "From a request's arrival to its first token."): totals.GetTimeToFirstToken,
 	describe("request_latency_seconds", "From a request's arrival to its end."):             totals.GetRequestLatency,
 	describe("step_latency_seconds", "The length of an engine step."):                       totals.GetStepLatency,
 }
 
+// gauges maps each gauge to a function that reads it from the newest record.
 var gauges = map[*prometheus.Desc]func(record) float64{
 	describe("active_sequences", "Sequences that hold blocks."): func(r record) float64 {
 		return float64(r.GetNumActiveRequests())
