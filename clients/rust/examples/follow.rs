@@ -1,4 +1,5 @@
-//! `follow HOST:PORT` keeps a copy of a worker's cache. Each line on standard input prints it, as one line of JSON.
+//! `follow HOST:PORT` keeps a copy of a worker's prefix cache. For each line on standard input, it prints the copy as
+//! one line of JSON.
 
 use std::error::Error;
 use std::time::Duration;
@@ -11,7 +12,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let address = env::args().nth(1).ok_or("usage: follow HOST:PORT")?;
     let key = Key::load(None)?.narrow(Scope::Events.into())?;
     let runtime = tokio::runtime::Runtime::new()?;
-    let _inside = runtime.enter();
+    let _runtime_guard = runtime.enter();
     let channel = tailrace::channel(&address, &Tls::Off)?;
     let follower = Follower::start(channel, Tokens::new(key), Duration::from_millis(10));
     for line in io::stdin().lines() {

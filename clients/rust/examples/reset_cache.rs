@@ -1,4 +1,4 @@
-//! `reset_cache HOST:PORT` empties a worker's prefix cache, which takes a signed call.
+//! `reset_cache HOST:PORT` empties a worker's prefix cache. That is an admin method, so it needs a signed call.
 
 use std::error::Error;
 

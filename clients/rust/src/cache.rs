@@ -1,6 +1,6 @@
-//! A copy of one worker's cached blocks, built from its KV events. No I/O.
+//! A copy of the set of blocks in one worker's prefix cache, built from its KV events. It does no I/O.
 //!
-//! Every block is in both maps, and its parent was present when it was stored.
+//! Every block is in both of `CacheCopy`'s maps, and its parent was present when it was stored.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -11,29 +11,33 @@ use crate::Error;
 use crate::v1::kv_cache_event::Data;
 use crate::v1::{BlocksStored, KvCacheEvent, SnapshotPart};
 
-/// A cached block. These fields identify it as surely as its hash, which only the worker can compute.
+/// A cached block. These fields identify it uniquely, so a block can be looked up without its hash, which only the
+/// worker can compute.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Block {
-    /// `None` at the start of a prompt.
+    /// The hash of the block before this one; `None` at the start of a prompt.
     pub parent: Option<u64>,
+    /// The block's token ids.
     pub tokens: Box<[i32]>,
-    /// The hex SHA-256 of the request's `cache_salt`; empty for none.
+    /// The hex SHA-256 of the request's `cache_salt`; empty if it had no salt.
     pub salt_digest: Arc<str>,
-    /// Empty for the base model.
+    /// The LoRA adapter that the block was computed with, as `NAME@DIGEST`; empty for the base model.
     pub adapter: Arc<str>,
 }
 
+/// The blocks in one worker's prefix cache: their tokens and hashes, without their keys and values.
 #[derive(Debug, Default)]
 pub struct CacheCopy {
     blocks: HashMap<u64, Arc<Block>>,
     hashes: HashMap<Arc<Block>, u64>,
-    /// Learnt from the blocks: all are full, so all are this long.
+    /// The worker's block size, taken from the first block stored. Only full blocks are cached.
     tokens_per_block: usize,
     partial: bool,
 }
 
 impl CacheCopy {
-    /// After an error the copy is not exact until the next `created` event.
+    /// Applies the next KV event. It fails if the event does not follow from those before it, and the copy is then
+    /// not exact until the next `created` event.
     pub fn apply(&mut self, event: KvCacheEvent) -> Result<(), Error> {
         let (id, partial) = (event.event_id, event.snapshot() == SnapshotPart::Body);
         let outcome = match event.data {
@@ -49,9 +53,10 @@ impl CacheCopy {
         outcome.map_err(|fault| Error::Event(format!("KV event {id} {fault}")))
     }
 
-    /// How many tokens at the start of `tokens` are in the base model's cached blocks. An empty salt is none.
+    /// How many tokens at the start of `tokens` are in cached blocks of the base model, under this `cache_salt`. An
+    /// empty string means no salt.
     ///
-    /// A worker always computes a prompt's last token: leave it off to learn what a request would reuse.
+    /// A worker always computes a prompt's last token, so leave that off to learn what a request would reuse.
     pub fn cached_tokens(&self, tokens: &[i32], cache_salt: &str) -> usize {
         if self.blocks.is_empty() {
             return 0;
@@ -60,17 +65,24 @@ impl CacheCopy {
             "" => String::new(),
             salt => hex::encode(digest::digest(&digest::SHA256, salt.as_bytes())),
         };
-        let room = vec![0; self.tokens_per_block].into();
-        let mut wanted = Block { parent: None, tokens: room, salt_digest: salt_digest.into(), adapter: "".into() };
-        let found = tokens.chunks_exact(self.tokens_per_block).take_while(|tokens| {
-            wanted.tokens.copy_from_slice(tokens);
-            wanted.parent = self.hashes.get(&wanted).copied();
-            wanted.parent.is_some()
-        });
-        found.count() * self.tokens_per_block
+        // One lookup key is reused for every block, so that the loop does not allocate.
+        let mut wanted = Block {
+            parent: None,
+            tokens: vec![0; self.tokens_per_block].into(),
+            salt_digest: salt_digest.into(),
+            adapter: "".into(),
+        };
+        let mut cached = 0;
+        for block_tokens in tokens.chunks_exact(self.tokens_per_block) {
+            wanted.tokens.copy_from_slice(block_tokens);
+            let Some(&hash) = self.hashes.get(&wanted) else { break };
+            wanted.parent = Some(hash);
+            cached += self.tokens_per_block;
+        }
+        cached
     }
 
-    /// Each block with its hash, in no order.
+    /// Every cached block with its hash, in no particular order.
     pub fn blocks(&self) -> impl ExactSizeIterator<Item = (u64, &Block)> {
         self.blocks.iter().map(|(&hash, block)| (hash, &**block))
     }

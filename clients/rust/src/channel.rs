@@ -1,4 +1,4 @@
-//! Connections to workers. Every wait on one ends, even if the worker is stopped or cut off.
+//! Connections to workers. Timeouts and keepalive pings end a wait even if the worker is frozen or unreachable.
 
 use std::time::Duration;
 
@@ -10,23 +10,26 @@ use crate::Error;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
-/// Three heartbeats of an idle Watch stream.
-const LONGEST_SILENCE: Duration = Duration::from_secs(30);
-/// Streams share the connection's window. It is far larger than theirs, so that unread ones do not stall the rest.
+/// How long a Watch stream may stay silent beyond its interval: three of the worker's 10 s heartbeats.
+const MAX_SILENCE: Duration = Duration::from_secs(30);
+/// HTTP/2 flow-control windows. All streams share the connection's window, so it is far larger than one stream's:
+/// otherwise a few unread streams would use it up and stall the rest.
 const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = i32::MAX as u32;
 
-/// Whether to use TLS, and whom to trust. The certificate must name the address's host.
+/// Whether to use TLS, and which certificates to trust. The worker's certificate must name the host that is dialled.
 #[derive(Debug, Clone)]
 pub enum Tls {
+    /// Plaintext.
     Off,
-    /// Trusts the system's authorities.
+    /// TLS, trusting the system's certificate authorities.
     System,
-    /// Trusts these PEM certificates alone.
+    /// TLS, trusting only these PEM certificates.
     Authorities(Vec<u8>),
 }
 
-/// A channel to `HOST:PORT`. It connects at the first call, and again after a break. Needs a tokio runtime.
+/// Returns a channel to the worker at `HOST:PORT`. It connects on the first call, and reconnects if the connection
+/// breaks. This function must be called inside a tokio runtime.
 pub fn channel(address: &str, tls: &Tls) -> Result<Channel, Error> {
     let malformed = || Error::Channel(format!("{address:?} is not HOST:PORT"));
     let scheme = if matches!(tls, Tls::Off) { "http" } else { "https" };
@@ -51,9 +54,11 @@ pub fn channel(address: &str, tls: &Tls) -> Result<Channel, Error> {
         .connect_lazy())
 }
 
-/// The next page of a Watch stream with this interval. Its end, or silence where heartbeats are due, is UNAVAILABLE.
+/// Reads the next page of a `WatchStats` or `WatchKvCacheEvents` stream that was opened with this `interval`.
+///
+/// It fails with `UNAVAILABLE` if the stream ends, or if not even a heartbeat comes for `interval` plus 30 s.
 pub async fn next_page<T>(stream: &mut Streaming<T>, interval: Duration) -> Result<T, Status> {
-    match tokio::time::timeout(interval + LONGEST_SILENCE, stream.message()).await {
+    match tokio::time::timeout(interval + MAX_SILENCE, stream.message()).await {
         Ok(page) => page?.ok_or_else(|| Status::unavailable("the worker ended the stream")),
         Err(_) => Err(Status::unavailable("the worker has gone silent")),
     }

@@ -1,6 +1,6 @@
 use std::fmt;
 
-/// A failure on this side of the wire. Failed calls are `tonic::Status`. No message quotes a secret.
+/// An error found by this library. A failed gRPC call gives a `tonic::Status` instead. No message quotes a secret.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Error {

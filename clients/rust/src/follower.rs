@@ -1,7 +1,8 @@
 //! Keeps a `CacheCopy` up to date from `WatchKvCacheEvents`.
 //!
-//! The copy and its cursor change together, a page at a time. So a stream may break anywhere: the worker goes on
-//! from the cursor, or sends a snapshot where that place is gone or was another instance's.
+//! The copy and its cursor change together, a page at a time, so it is safe for a stream to break at any point. The
+//! worker resumes from the cursor. If its log no longer has that position, or the cursor is from before a restart, it
+//! sends a snapshot instead.
 
 use std::convert::Infallible;
 use std::time::Duration;
@@ -16,58 +17,67 @@ use crate::v1::telemetry_client::TelemetryClient;
 use crate::v1::{Cursor, WatchKvCacheEventsRequest, WatchKvCacheEventsResponse};
 use crate::{CacheCopy, Tokens, next_page};
 
-const FIRST_PAUSE: Duration = Duration::from_millis(50);
-const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+const MIN_BACKOFF: Duration = Duration::from_millis(50);
+const MAX_BACKOFF: Duration = Duration::from_secs(1);
 
 type Client = TelemetryClient<InterceptedService<Channel, Tokens>>;
 
-/// How a follower stands with its worker.
+/// The state of a [`Follower`]'s event stream, which says how far its copy of the cache can be trusted.
 #[derive(Debug, Clone, Default)]
 pub enum Feed {
-    /// Nothing has been heard yet.
+    /// The worker has not answered yet.
     #[default]
     Connecting,
-    /// More pages are waiting.
+    /// The follower is catching up: the worker has more pages ready.
     Behind,
-    /// The copy is the worker's cache as of its last batch.
+    /// The copy matches the worker's cache as of the last batch of events.
     Current,
-    /// The last stream failed, and the follower keeps trying. The copy may be of a worker that is gone.
+    /// The last stream failed with this status, and the follower keeps retrying. The copy may describe a worker that
+    /// is gone.
     Broken(Status),
 }
 
 /// What a follower knows at one moment.
 #[derive(Debug, Default)]
 pub struct View {
+    /// The copy of the worker's prefix cache.
     pub cache: CacheCopy,
-    /// The place in the worker's log that `cache` stands for.
+    /// The position in the worker's event log up to which `cache` has been updated. `None` before the first page, and
+    /// after an error that discards the copy.
     pub cursor: Option<Cursor>,
+    /// The state of the event stream.
     pub feed: Feed,
 }
 
-/// Follows one worker until it is dropped. It outlives the worker, and follows the next one at that address.
+/// Keeps a copy of one worker's prefix cache up to date in a background task, until it is dropped. If the worker
+/// restarts, it follows the new one at the same address.
 pub struct Follower {
     view: watch::Receiver<View>,
     task: JoinHandle<()>,
 }
 
 impl Follower {
-    /// `tokens` needs the events scope. `interval` is the least time between batches, from 10 ms to an hour.
+    /// Starts following the worker on `channel`. This function must be called inside a tokio runtime.
+    ///
+    /// `tokens` needs the events scope. `interval` is the least time between batches of events, from 10 ms to an
+    /// hour.
     pub fn start(channel: Channel, tokens: Tokens, interval: Duration) -> Self {
         let (sender, view) = watch::channel(View::default());
         Self { view, task: tokio::spawn(follow(TelemetryClient::with_interceptor(channel, tokens), interval, sender)) }
     }
 
-    /// Updates wait while `look` runs, so keep it short.
-    pub fn read<T>(&self, look: impl FnOnce(&View) -> T) -> T {
-        look(&self.view.borrow())
+    /// Calls `reader` with the current view, and returns its result. Updates wait while it runs, so keep it short.
+    pub fn read<T>(&self, reader: impl FnOnce(&View) -> T) -> T {
+        reader(&self.view.borrow())
     }
 
-    /// Returns once `condition` holds. It is tried now, and after each change.
+    /// Returns once `condition` holds. It is checked at once, and after each change to the view.
     pub async fn wait_until(&self, condition: impl FnMut(&View) -> bool) {
         self.view.clone().wait_for(condition).await.map(drop).expect("the task runs as long as its follower");
     }
 
-    /// Returns once the copy is current. That may be never: give it a timeout, and see `View::feed` for the cause.
+    /// Returns once the feed is [`Feed::Current`]. That may never happen, so use a timeout, and look at
+    /// [`View::feed`] for the cause.
     pub async fn caught_up(&self) {
         self.wait_until(|view| matches!(view.feed, Feed::Current)).await;
     }
@@ -80,16 +90,17 @@ impl Drop for Follower {
 }
 
 async fn follow(mut client: Client, interval: Duration, view: watch::Sender<View>) {
-    let mut pause = FIRST_PAUSE;
+    let mut backoff = MIN_BACKOFF;
     loop {
         let Err(status) = read_stream(&mut client, interval, &view).await;
         let was_current = matches!(view.borrow().feed, Feed::Current);
-        pause = if was_current { FIRST_PAUSE } else { LONGEST_PAUSE.min(pause * 2) };
+        backoff = if was_current { MIN_BACKOFF } else { MAX_BACKOFF.min(backoff * 2) };
         view.send_modify(|view| view.fail(status));
-        tokio::time::sleep(pause).await;
+        tokio::time::sleep(backoff).await;
     }
 }
 
+/// Applies one stream's pages to `view`. It returns only when the stream fails or an event cannot be applied.
 async fn read_stream(
     client: &mut Client,
     interval: Duration,
@@ -100,7 +111,7 @@ async fn read_stream(
     let mut stream = client.watch_kv_cache_events(request).await?.into_inner();
     loop {
         let page = next_page(&mut stream, interval).await?;
-        view.send_modify(|view| view.take(page));
+        view.send_modify(|view| view.apply_page(page));
         if let Feed::Broken(status) = &view.borrow().feed {
             return Err(status.clone());
         }
@@ -108,7 +119,7 @@ async fn read_stream(
 }
 
 impl View {
-    fn take(&mut self, page: WatchKvCacheEventsResponse) {
+    fn apply_page(&mut self, page: WatchKvCacheEventsResponse) {
         self.cursor = page.cursor;
         self.feed = if page.more { Feed::Behind } else { Feed::Current };
         if let Err(error) = page.events.into_iter().try_for_each(|event| self.cache.apply(event)) {
@@ -117,7 +128,7 @@ impl View {
     }
 
     fn fail(&mut self, status: Status) {
-        // Going on from this cursor could never mend the copy.
+        // After these errors, resuming from the cursor could never make the copy exact, so both are discarded.
         if matches!(status.code(), Code::DataLoss | Code::OutOfRange | Code::FailedPrecondition) {
             *self = Self::default();
         }
@@ -141,10 +152,10 @@ mod tests {
     #[test]
     fn a_broken_stream_keeps_the_place_and_an_impossible_event_starts_afresh() {
         let mut view = View::default();
-        view.take(page(None, 1));
+        view.apply_page(page(None, 1));
         view.fail(Status::unavailable(""));
         assert!(view.cursor.is_some() && view.cache.blocks().len() == 1);
-        view.take(page(Some(9), 2));
+        view.apply_page(page(Some(9), 2));
         assert!(view.cursor.is_none() && view.cache.blocks().len() == 0);
         assert!(matches!(view.feed, Feed::Broken(status) if status.code() == Code::DataLoss));
     }

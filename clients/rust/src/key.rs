@@ -1,4 +1,4 @@
-//! Keys and key files. Each scope has a secret of its own, so a key narrows without the root.
+//! Keys and key files. Each scope has a secret of its own, so a key can be narrowed without the root secret.
 
 use std::fs::File;
 use std::io::Read;
@@ -11,25 +11,27 @@ use ring::hkdf;
 use crate::{Error, Scope, Scopes};
 
 const FORMAT: &str = "tailrace-key-v1";
-const MOST_FILE_BYTES: u64 = 4096;
+/// Far more than any key needs. A wrong path may name an endless file, such as `/dev/zero`.
+const MAX_FILE_BYTES: u64 = 4096;
 
-/// The secrets of some scopes. All keys of one root have the same id.
+/// A key: one secret for each of its scopes.
 #[derive(Clone)]
 pub struct Key {
     id: String,
     scopes: Scopes,
-    /// One for each of `scopes`, in their order.
+    /// One secret for each of `scopes`, in the order of `Scopes::iter`.
     secrets: Vec<[u8; 32]>,
 }
 
 impl Key {
-    /// Reads `path`, else `$TAILRACE_KEY_FILE`, else `tailrace/key` in the user's config folder.
+    /// Reads the key file at `path`. With `None` it reads `$TAILRACE_KEY_FILE`, or else `tailrace/key` under
+    /// `$XDG_CONFIG_HOME` or `~/.config`.
     ///
     /// It never creates a key: no worker would know it.
     pub fn load(path: Option<&Path>) -> Result<Self, Error> {
-        let path = match path.map(Path::to_owned).or_else(|| variable("TAILRACE_KEY_FILE")) {
+        let path = match path.map(Path::to_owned).or_else(|| path_from_env("TAILRACE_KEY_FILE")) {
             Some(path) => path,
-            None => variable("XDG_CONFIG_HOME").unwrap_or_else(|| "~/.config".into()).join("tailrace/key"),
+            None => path_from_env("XDG_CONFIG_HOME").unwrap_or_else(|| "~/.config".into()).join("tailrace/key"),
         };
         let path = match (path.strip_prefix("~"), env::home_dir()) {
             (Ok(rest), Some(home)) => home.join(rest),
@@ -37,11 +39,12 @@ impl Key {
         };
         let mut bytes = Vec::new();
         File::open(&path)
-            .and_then(|file| file.take(MOST_FILE_BYTES).read_to_end(&mut bytes))
+            .and_then(|file| file.take(MAX_FILE_BYTES).read_to_end(&mut bytes))
             .map_err(|error| Error::Key(format!("cannot read key file {}: {error}", path.display())))?;
-        decode(&bytes).parse().map_err(|error| Error::Key(format!("key file {}: {error}", path.display())))
+        decode_text(&bytes).parse().map_err(|error| Error::Key(format!("key file {}: {error}", path.display())))
     }
 
+    /// The key's id, which is not secret. All keys derived from one root key have the same id.
     pub fn id(&self) -> &str {
         &self.id
     }
@@ -50,7 +53,7 @@ impl Key {
         self.scopes
     }
 
-    /// The key for exactly these scopes, all of which this one must have.
+    /// Returns a key with exactly these scopes. It fails if this key lacks one of them.
     pub fn narrow(&self, scopes: Scopes) -> Result<Self, Error> {
         if let Some(missing) = scopes.iter().find(|&scope| !self.scopes.contains(scope)) {
             return Err(Error::Key(format!("the key lacks the {} scope; it has {}", missing.name(), self.scopes)));
@@ -59,7 +62,8 @@ impl Key {
         Ok(Self { id: self.id.clone(), scopes, secrets: kept.map(|(_, secret)| *secret).collect() })
     }
 
-    /// The line of a key file for these scopes. It is a secret, though never the root.
+    /// The key in the one-line format of a key file. The line is secret. It holds the scopes' secrets, and never the
+    /// root secret.
     pub fn to_line(&self) -> String {
         format!("{FORMAT}:{}:{}:{}", self.id, self.scopes, hex::encode(self.secrets.as_flattened()))
     }
@@ -71,7 +75,7 @@ impl Key {
 
     fn from_root(root: &[u8]) -> Self {
         Self {
-            // A shorter HKDF output is the start of a longer one.
+            // The id is 8 bytes of HKDF output, which are the first 8 of any longer output.
             id: hex::encode(&derive(root, "tailrace/v1/key-id")[..8]),
             scopes: Scope::Admin | Scope::Events | Scope::Generate | Scope::Stats,
             secrets: Scope::ALL.map(|scope| derive(root, &format!("tailrace/v1/scope/{}", scope.name()))).into(),
@@ -91,11 +95,13 @@ impl FromStr for Key {
         let malformed = || Error::Key(format!("expected one line of the form {FORMAT}:ID:SCOPES:SECRET"));
         let damaged = |part| Error::Key(format!("the key is damaged: its secret does not match its {part}"));
         let [FORMAT, id, names, secret] = fields[..] else { return Err(malformed()) };
-        let (Some(8), Some(secret)) = (from_hex(id).map(|id| id.len()), from_hex(secret)) else {
+        if from_hex(id).is_none_or(|bytes| bytes.len() != 8) {
             return Err(malformed());
-        };
+        }
+        let secret = from_hex(secret).ok_or_else(malformed)?;
         if names == "root" {
-            return Some(Self::from_root(&secret)).filter(|key| key.id == id).ok_or_else(|| damaged("id"));
+            let key = Self::from_root(&secret);
+            return if key.id == id { Ok(key) } else { Err(damaged("id")) };
         }
         let scopes: Scopes = names.parse()?;
         if scopes.to_string() != names || secret.len() != 32 * scopes.iter().count() {
@@ -111,7 +117,7 @@ impl fmt::Debug for Key {
     }
 }
 
-/// Lowercase only, so that a value has one spelling.
+/// Decodes hex. Uppercase is refused, so that a value has only one spelling.
 pub(crate) fn from_hex(text: &str) -> Option<Vec<u8>> {
     hex::decode(text).ok().filter(|_| !text.bytes().any(|byte| byte.is_ascii_uppercase()))
 }
@@ -126,12 +132,13 @@ fn derive(secret: &[u8], info: &str) -> [u8; 32] {
     output
 }
 
-fn variable(name: &str) -> Option<PathBuf> {
+/// The path in an environment variable, or `None` if that is unset or empty.
+fn path_from_env(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(Into::into)
 }
 
-/// PowerShell's `>` writes UTF-16.
-fn decode(bytes: &[u8]) -> String {
+/// Decodes UTF-8, or UTF-16 after a byte-order mark, which is what PowerShell's `>` writes.
+fn decode_text(bytes: &[u8]) -> String {
     let unit = match bytes {
         [0xff, 0xfe, ..] => u16::from_le_bytes,
         [0xfe, 0xff, ..] => u16::from_be_bytes,

@@ -1,4 +1,5 @@
-//! A client for Tailrace workers: stubs, credentials, and an exact copy of a worker's KV cache.
+//! A client for Tailrace workers: gRPC stubs, credentials, and an exact copy of the set of blocks in a worker's
+//! prefix cache.
 //!
 //! ```no_run
 //! use std::time::Duration;
@@ -31,6 +32,11 @@ pub use follower::{Feed, Follower, View};
 pub use key::Key;
 pub use scope::{Scope, Scopes};
 pub use signing::{Call, Verifier, make_token, sign_call};
+
+/// Makes `cargo test` compile the README's Rust example.
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
 
 /// The messages, clients and servers of the package `tailrace.v1`.
 #[allow(clippy::all)]

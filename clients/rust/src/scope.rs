@@ -3,12 +3,18 @@ use std::str::FromStr;
 
 use crate::Error;
 
-/// What a credential allows. The order is that of the names, which key files and signatures rely on.
+/// A group of methods that a credential may call.
+///
+/// The variants are in alphabetical order. Key files and signatures rely on that.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Scope {
+    /// Loads models, which can run code; resets the cache; stops the worker.
     Admin,
+    /// Reads KV events, which show prompt tokens.
     Events,
+    /// Runs and tokenizes prompts.
     Generate,
+    /// Reads iteration stats.
     Stats,
 }
 
@@ -25,7 +31,7 @@ impl Scope {
     }
 }
 
-/// A set of scopes, never empty: `Scope::Events | Scope::Stats`. As text it is `events+stats`.
+/// A non-empty set of scopes, such as `Scope::Events | Scope::Stats`. As text, that one is `events+stats`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Scopes(u8);
 
@@ -38,7 +44,7 @@ impl Scopes {
         Scope::ALL.into_iter().filter(move |&scope| self.contains(scope))
     }
 
-    /// Every set within this one, itself included.
+    /// Every non-empty subset of these scopes, including the whole set.
     pub(crate) fn subsets(self) -> impl Iterator<Item = Self> {
         (1..=self.0).filter(move |bits| bits & !self.0 == 0).map(Self)
     }

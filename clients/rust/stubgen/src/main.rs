@@ -36,13 +36,14 @@ fn generate(protos: &Path, out: &Path) -> Result<()> {
     files.retain(|path| path.extension().is_some_and(|extension| extension == "proto"));
     files.sort();
     let package = protox::compile(files, [protos])?;
-    // For reflection. It is apart from the rest, so that the router describes only what it serves.
+    // The descriptors for gRPC reflection are compiled separately, so that the router lists only what it serves.
     let inference = protox::compile(["tailrace/v1/inference.proto"], [protos])?;
 
     fs::create_dir_all(out)?;
     list(out)?.iter().try_for_each(fs::remove_file)?;
     fs::write(out.join("inference.binpb"), inference.encode_to_vec())?;
-    // Ordered maps give a message one encoding, which a signed call depends on.
+    // With `BTreeMap` fields a message always encodes to the same bytes. A signed call needs that, because it is
+    // encoded once for the signature and again to be sent.
     tonic_prost_build::configure().build_transport(false).btree_map(".").out_dir(out).compile_fds(package)?;
     Ok(())
 }

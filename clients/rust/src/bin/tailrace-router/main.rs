@@ -32,10 +32,10 @@ use crate::pool::Pool;
 use crate::service::Inference;
 use crate::worker::Worker;
 
-/// How long `Ready` waits for a worker that neither answers nor refuses.
-const FIRST_CONTACT: Duration = Duration::from_secs(5);
-/// For the last replies to reach their callers.
-const FAREWELL: Duration = Duration::from_secs(1);
+/// How long start-up waits for a worker that neither answers nor refuses the connection, before it prints `Ready`.
+const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a draining router stays up after its last request, so that the last replies reach their callers.
+const IDLE_GRACE: Duration = Duration::from_secs(1);
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
@@ -53,13 +53,14 @@ async fn main() -> ExitCode {
 async fn run(options: Options) -> Result<()> {
     let address = options.listen_address()?;
     let mut server = server(&options)?;
-    // Callers' tokens may claim any of the key's scopes, but the router's own claim only what it needs.
+    // The verifier gets the whole key, so callers' tokens may claim any of its scopes. The router's own tokens claim
+    // only the scopes that it needs.
     let key = Key::load(options.key_file.as_deref())?;
     let pool = pool(&options, Tokens::new(key.narrow(Scope::Events | Scope::Generate | Scope::Stats)?))?;
     let inference = Inference { pool: pool.clone(), verifier: Arc::new(Verifier::new(&key)) };
     let (routes, health) = routes(inference).await?;
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut told_to_stop = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
+    let mut stop_signal = async || tokio::select! { _ = terminate.recv() => (), _ = interrupt.recv() => () };
 
     let incoming = TcpIncoming::bind(address).map_err(|error| format!("cannot listen on {address}: {error}"))?;
     println!("Listening on {}", incoming.local_addr()?);
@@ -67,23 +68,24 @@ async fn run(options: Options) -> Result<()> {
     let serving = server.add_routes(routes).serve_with_incoming_shutdown(incoming.with_nodelay(Some(true)), async {
         let _ = stopped.await;
     });
-    let life = async {
-        tokio::select! { () = watch_workers(&pool, &health) => (), () = told_to_stop() => () }
+    let run_then_drain = async {
+        tokio::select! { () = watch_workers(&pool, &health) => (), () = stop_signal() => () }
         set_ready(&health, false).await;
         drop(stop);
-        // The server ends by itself with its last call, but a health or reflection stream may never end.
+        // The server exits by itself after its last call, but a health or reflection stream may never end. So also
+        // exit when no request is in flight, at the drain timeout, or on a second signal.
         let drained = timeout(Duration::from_secs(options.drain_timeout.into()), until_idle(&pool));
-        tokio::select! { _ = drained => (), () = told_to_stop() => () }
+        tokio::select! { _ = drained => (), () = stop_signal() => () }
     };
-    tokio::select! { outcome = serving => Ok(outcome?), () = life => Ok(()) }
+    tokio::select! { outcome = serving => Ok(outcome?), () = run_then_drain => Ok(()) }
 }
 
 fn server(options: &Options) -> Result<Server> {
     let server = Server::builder()
-        // A caller that is cut off must not keep its requests running.
+        // Pings detect a caller that has become unreachable, so that its requests do not keep running.
         .http2_keepalive_interval(Some(Duration::from_secs(10)))
         .http2_keepalive_timeout(Some(Duration::from_secs(20)))
-        // By default, a caller that cancels 20 calls just after making them loses its connection.
+        // With the default limit, a caller that cancels 20 calls just after making them loses its connection.
         .http2_max_pending_accept_reset_streams(Some(4096));
     let Some(tls) = options.server_tls()? else { return Ok(server) };
     Ok(server.tls_config(tls).map_err(|error| {
@@ -116,19 +118,20 @@ async fn routes(inference: Inference) -> Result<(Routes, HealthReporter)> {
     Ok((routes.add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?), health))
 }
 
-/// Never returns. The workers' own tasks go on when it is dropped, for the requests that a drain waits for.
+/// Starts a task to monitor each worker, prints `Ready`, and keeps the router's readiness up to date. It never
+/// returns. The tasks keep running when this future is dropped, because draining requests still need them.
 async fn watch_workers(pool: &Pool, health: &HealthReporter) {
     let (changed, mut changes) = watch::channel(());
     for worker in &pool.workers {
         let (worker, changed) = (worker.clone(), changed.clone());
         tokio::spawn(async move { worker.watch(&changed).await });
     }
-    let all_heard = async {
+    let all_contacted = async {
         for worker in &pool.workers {
-            worker.heard().await;
+            worker.wait_for_first_contact().await;
         }
     };
-    let _ = timeout(FIRST_CONTACT, all_heard).await;
+    let _ = timeout(FIRST_CONTACT_TIMEOUT, all_contacted).await;
     set_ready(health, pool.any_live()).await;
     println!("Ready");
     while changes.changed().await.is_ok() {
@@ -142,11 +145,11 @@ async fn set_ready(health: &HealthReporter, ready: bool) {
     }
 }
 
-/// Returns once two looks, `FAREWELL` apart, find no request in flight.
+/// Returns once two checks, `IDLE_GRACE` apart, both find no request in flight.
 async fn until_idle(pool: &Pool) {
     loop {
         let was_idle = pool.is_idle();
-        sleep(FAREWELL).await;
+        sleep(IDLE_GRACE).await;
         if was_idle && pool.is_idle() {
             return;
         }

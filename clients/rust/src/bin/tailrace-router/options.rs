@@ -50,11 +50,13 @@ pub struct Options {
 }
 
 impl Options {
-    /// The name is resolved once, so the address that is checked is the one that is bound.
+    /// Resolves `--listen`, and refuses plaintext beyond loopback without `--trusted-network`. The name is resolved
+    /// only once, so the address that is checked is the one that is bound.
     pub fn listen_address(&self) -> Result<SocketAddr, String> {
         let listen = &self.listen;
-        let every_host = if listen.starts_with(':') { "0.0.0.0" } else { "" };
-        let address = (format!("{every_host}{listen}").to_socket_addrs().ok())
+        let default_host = if listen.starts_with(':') { "0.0.0.0" } else { "" };
+        // If the name has both kinds of address, IPv4 is preferred.
+        let address = (format!("{default_host}{listen}").to_socket_addrs().ok())
             .and_then(|addresses| addresses.min_by_key(SocketAddr::is_ipv6))
             .ok_or_else(|| format!("{listen:?} is not HOST:PORT"))?;
         if !(address.ip().is_loopback() || self.tls_cert.is_some() || self.trusted_network) {

@@ -8,22 +8,28 @@ pub enum Policy {
     RoundRobin,
 }
 
-/// A live worker, as it stands for one request.
+/// What the policy knows about one live worker when it places a request.
 #[derive(Clone, Copy)]
-pub struct Offer {
+pub struct Candidate {
+    /// How many of the prompt's leading tokens the worker has cached, or soon will.
     pub cached_tokens: usize,
+    /// The router's requests in flight on the worker, plus other clients' sequences.
     pub load: usize,
-    pub last_turn: u64,
+    /// The number of the last request that the router sent to the worker; 0 if there was none.
+    pub last_request_number: u64,
 }
 
 impl Policy {
-    /// The lowest rank wins. Among equals that is the worker that has waited longest, so new prefixes spread out.
-    pub fn rank(self, offer: Offer, load_cost: u32) -> impl Ord {
+    /// A sort key: the candidate with the lowest gets the request. The last tie-break favours the worker that has
+    /// waited longest for one, which spreads new prefixes out. Round-robin uses only that tie-break.
+    pub fn rank(self, candidate: Candidate, load_cost: u32) -> impl Ord {
         let (cost, load) = match self {
-            Self::Prefix => (offer.load as i64 * i64::from(load_cost) - offer.cached_tokens as i64, offer.load),
+            Self::Prefix => {
+                (candidate.load as i64 * i64::from(load_cost) - candidate.cached_tokens as i64, candidate.load)
+            }
             Self::RoundRobin => (0, 0),
         };
-        (cost, load, offer.last_turn)
+        (cost, load, candidate.last_request_number)
     }
 }
 
@@ -31,9 +37,13 @@ impl Policy {
 mod tests {
     use super::*;
 
-    fn winner(policy: Policy, offers: [(usize, usize, u64); 2]) -> usize {
-        let offers = offers.map(|(cached_tokens, load, last_turn)| Offer { cached_tokens, load, last_turn });
-        (0..2).min_by_key(|&place| policy.rank(offers[place], 32)).unwrap()
+    fn winner(policy: Policy, candidates: [(usize, usize, u64); 2]) -> usize {
+        let candidates = candidates.map(|(cached_tokens, load, last_request_number)| Candidate {
+            cached_tokens,
+            load,
+            last_request_number,
+        });
+        (0..2).min_by_key(|&index| policy.rank(candidates[index], 32)).unwrap()
     }
 
     #[test]

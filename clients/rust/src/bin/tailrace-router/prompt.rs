@@ -1,30 +1,34 @@
-//! A request's prompt, as a worker's cache will see it.
+//! A request's prompt, reduced to what decides its prefix-cache hits.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, LazyLock};
 
 use tailrace::v1::{GenerateRequest, TokenizeRequest, generate_request, tokenize_request};
 
-/// One for each full block of a prompt, covering all before it. A collision costs only a poor choice of worker.
+/// The router's own hashes of a prompt: one for each full block, covering the salt and all tokens up to the block's
+/// end. They are unrelated to a worker's block hashes. A collision costs only a poor choice of worker.
 pub type Fingerprints = Arc<[u64]>;
 
 static HASHER: LazyLock<RandomState> = LazyLock::new(RandomState::new);
 
-/// The default is a prompt that is cached nowhere, and so goes by load alone.
+/// A prompt's tokens, after truncation. The default is an empty prompt, which matches no cache and so is routed by
+/// load alone.
 #[derive(Default)]
 pub struct Prompt {
     tokens: Vec<i32>,
     pub salt: String,
-    /// The first position whose logits are wanted, and so must be computed.
+    /// The first position whose logits the request needs. The worker computes from there on, even if it is cached.
     computed_from: usize,
 }
 
+/// A request's input: token ids, or a text or chat that a worker has to tokenize first.
 pub enum Input {
     Tokens(Vec<i32>),
     Text(TokenizeRequest),
 }
 
 impl Input {
+    /// Moves the input out of `request`.
     pub fn take(request: &mut GenerateRequest) -> Self {
         let input = match request.input.take() {
             None => return Self::Tokens(Vec::new()),
@@ -38,38 +42,41 @@ impl Input {
 }
 
 impl Prompt {
-    /// Bad options are left for the worker to refuse.
+    /// Applies the request's options to its tokens. Invalid options are no error here: the worker refuses them.
     pub fn new(mut tokens: Vec<i32>, request: GenerateRequest) -> Self {
         if request.lora_request.is_some() {
-            return Self::default(); // Its blocks go by a digest of files that only the worker has.
+            // An adapter's blocks are keyed by a digest of its files, which only the worker can compute.
+            return Self::default();
         }
         let params = request.sampling_params.unwrap_or_default();
         if let Some(kept) = params.truncate_prompt_tokens.and_then(|kept| usize::try_from(kept).ok()) {
             tokens.drain(..tokens.len().saturating_sub(kept));
         }
-        let scored = params.return_context_logits || params.prompt_logprobs.is_some();
-        let start = if scored { params.prompt_logits_start() } else { -1 };
+        let needs_prompt_logits = params.return_context_logits || params.prompt_logprobs.is_some();
+        // A negative start counts from the end. Every request needs the last position's logits, to sample from.
+        let start = if needs_prompt_logits { params.prompt_logits_start() } else { -1 };
         let distance = start.unsigned_abs() as usize;
         let computed_from = if start < 0 { tokens.len().saturating_sub(distance) } else { distance.min(tokens.len()) };
         Self { tokens, salt: request.cache_salt, computed_from }
     }
 
-    /// The tokens that a cache could stand in for.
+    /// The leading tokens that a worker could take from its prefix cache.
     pub fn reusable(&self) -> &[i32] {
         &self.tokens[..self.computed_from]
     }
 
-    /// A block size of 0 is a worker with no cache.
+    /// Hashes the prompt's full blocks. A block size of 0 means a worker with no paged cache, and gives no hashes.
     pub fn fingerprints(&self, tokens_per_block: usize) -> Fingerprints {
         if tokens_per_block == 0 {
             return Fingerprints::default();
         }
-        let mut chain = HASHER.hash_one(&self.salt);
-        let link = |block| {
-            chain = HASHER.hash_one((chain, block));
-            chain
-        };
-        self.tokens.chunks_exact(tokens_per_block).map(link).collect()
+        let mut hash = HASHER.hash_one(&self.salt);
+        let mut hashes = Vec::with_capacity(self.tokens.len() / tokens_per_block);
+        for block in self.tokens.chunks_exact(tokens_per_block) {
+            hash = HASHER.hash_one((hash, block));
+            hashes.push(hash);
+        }
+        hashes.into()
     }
 }
 

@@ -1,4 +1,5 @@
-//! `tailrace.v1.Inference` behind the token check. It is not the generated server, which would decode requests.
+//! Serves `tailrace.v1.Inference`: checks the caller's token, and hands the call to `relay`. The generated server is
+//! not used, because it would decode requests.
 
 use std::convert::Infallible;
 use std::sync::Arc;
@@ -13,11 +14,12 @@ use tonic::server::{Grpc, NamedService};
 use tonic::{Request, Status};
 
 use crate::pool::Pool;
-use crate::raw::Raw;
+use crate::raw::RawCodec;
 use crate::relay::{self, GENERATE, TOKENIZE};
 
-/// As much as a worker receives, so that its own message names the limit.
-const MOST_REQUEST_BYTES: usize = 8 << 20;
+/// The same as a worker's gRPC receive limit, which is twice its `max_request_bytes`. A request that is somewhat too
+/// large then reaches the worker, whose error names that limit.
+const MAX_REQUEST_BYTES: usize = 8 << 20;
 
 #[derive(Clone)]
 pub struct Inference {
@@ -27,15 +29,15 @@ pub struct Inference {
 
 impl Inference {
     async fn answer(self, request: http::Request<Body>) -> http::Response<Body> {
-        // Before the body is read, so that a stranger's costs no memory.
+        // The token is checked before the body is read, so that an unauthenticated caller's body costs no memory.
         let header = request.headers().get("authorization").map(|value| value.to_str().unwrap_or_default());
         if let Err(status) = self.verifier.verify(header, Scope::Generate, unix_time()) {
             return relay::refusal(status).into_http();
         }
-        let mut grpc = Grpc::new(Raw).max_decoding_message_size(MOST_REQUEST_BYTES);
+        let mut grpc = Grpc::new(RawCodec).max_decoding_message_size(MAX_REQUEST_BYTES);
         match request.uri().path() {
-            GENERATE => grpc.server_streaming(Method(self.pool, relay::generate), request).await,
-            TOKENIZE => grpc.unary(Method(self.pool, relay::tokenize), request).await,
+            GENERATE => grpc.server_streaming(Method { pool: self.pool, handler: relay::generate }, request).await,
+            TOKENIZE => grpc.unary(Method { pool: self.pool, handler: relay::tokenize }, request).await,
             _ => Status::unimplemented("the router does not know this method").into_http(),
         }
     }
@@ -60,8 +62,11 @@ impl Service<http::Request<Body>> for Inference {
     }
 }
 
-/// One of `relay`'s functions, in the shape that tonic calls.
-struct Method<F>(Arc<Pool>, fn(Arc<Pool>, Bytes) -> F);
+/// Adapts `relay::generate` or `relay::tokenize` to the `Service` trait that tonic calls.
+struct Method<F> {
+    pool: Arc<Pool>,
+    handler: fn(Arc<Pool>, Bytes) -> F,
+}
 
 impl<T, F: Future<Output = Result<T, Status>>> Service<Request<Bytes>> for Method<F> {
     type Response = T;
@@ -73,6 +78,6 @@ impl<T, F: Future<Output = Result<T, Status>>> Service<Request<Bytes>> for Metho
     }
 
     fn call(&mut self, request: Request<Bytes>) -> F {
-        (self.1)(self.0.clone(), request.into_inner())
+        (self.handler)(self.pool.clone(), request.into_inner())
     }
 }

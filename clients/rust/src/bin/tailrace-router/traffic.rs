@@ -1,24 +1,27 @@
-//! What the router has sent to one worker, which the worker's own logs show only later. No I/O and no clock.
+//! The requests that the router has sent to one worker. The worker's stats and KV events show them only after a
+//! delay, so the router keeps its own account of their load and their prompts. It does no I/O and reads no clock.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use crate::prompt::Fingerprints;
 
-/// How long an ended request's prompt is still taken to be cached: several batches of events.
+/// How long an ended request's prompt is still assumed to be cached. That leaves time for several batches of KV
+/// events, which then take over.
 const EVENT_LAG: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 pub struct Traffic {
-    /// The number of the last request that was sent here.
-    pub last_turn: u64,
+    /// The number of the last request that was sent to this worker; 0 if there was none.
+    pub last_request_number: u64,
     in_flight: usize,
-    /// The most that were in flight since the last stats record.
-    peak: usize,
+    /// The highest value of `in_flight` since the last stats record.
+    peak_in_flight: usize,
     /// The worker's running and queued sequences that are not the router's.
-    others: usize,
-    /// For each block, how many requests in flight or in `ended` have it.
+    other_sequences: usize,
+    /// For each block's fingerprint, how many requests in flight or in `ended` have that block in their prompt.
     expected: HashMap<u64, usize>,
+    /// The end time and blocks of each accepted request that ended within `EVENT_LAG`, oldest first.
     ended: VecDeque<(Instant, Fingerprints)>,
 }
 
@@ -28,25 +31,28 @@ impl Traffic {
     }
 
     pub fn load(&self) -> usize {
-        self.in_flight + self.others
+        self.in_flight + self.other_sequences
     }
 
-    /// Takes the worker's own count of sequences. That includes ours, even some that have ended since.
-    pub fn report(&mut self, sequences: usize) {
-        self.others = sequences.saturating_sub(self.peak);
-        self.peak = self.in_flight;
+    /// Takes the count of running and queued sequences from a stats record, and estimates other clients' share. The
+    /// count includes the router's requests, even some that have ended since, so their peak is subtracted.
+    pub fn record_sequences(&mut self, sequences: usize) {
+        self.other_sequences = sequences.saturating_sub(self.peak_in_flight);
+        self.peak_in_flight = self.in_flight;
     }
 
-    pub fn begin(&mut self, turn: u64, blocks: &Fingerprints) {
-        self.last_turn = turn;
+    /// Records that a request with these prompt blocks is being sent to the worker.
+    pub fn begin(&mut self, request_number: u64, blocks: &Fingerprints) {
+        self.last_request_number = request_number;
         self.in_flight += 1;
-        self.peak = self.peak.max(self.in_flight);
+        self.peak_in_flight = self.peak_in_flight.max(self.in_flight);
         for &block in blocks.iter() {
             *self.expected.entry(block).or_default() += 1;
         }
     }
 
-    /// A request that the worker never accepted leaves nothing in its cache.
+    /// Records that a request has ended. Its blocks stay expected for `EVENT_LAG`, unless the worker never accepted
+    /// it and so has cached nothing.
     pub fn end(&mut self, blocks: Fingerprints, accepted: bool, now: Instant) {
         self.in_flight -= 1;
         self.expire(now);
@@ -57,10 +63,10 @@ impl Traffic {
         }
     }
 
-    /// How many of these leading blocks the worker has, or soon will, through requests that were sent to it.
+    /// How many of a prompt's leading `blocks` the worker has cached, or soon will, because of recent requests.
     pub fn expected_blocks(&mut self, blocks: &[u64], now: Instant) -> usize {
         self.expire(now);
-        // A block is never expected without all those before it.
+        // Binary search works, because a block is expected only if all those before it are.
         blocks.partition_point(|block| self.expected.contains_key(block))
     }
 
@@ -105,12 +111,12 @@ mod tests {
     fn our_requests_count_once_and_not_after_they_end() {
         let (mut traffic, none) = (Traffic::default(), Fingerprints::default());
         traffic.begin(1, &none);
-        traffic.report(4);
+        traffic.record_sequences(4);
         assert_eq!(traffic.load(), 4);
         traffic.end(none, true, Instant::now());
-        traffic.report(4);
+        traffic.record_sequences(4);
         assert_eq!(traffic.load(), 3);
-        traffic.report(4);
+        traffic.record_sequences(4);
         assert_eq!(traffic.load(), 4);
     }
 }

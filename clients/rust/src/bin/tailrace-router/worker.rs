@@ -23,59 +23,64 @@ use tonic_health::pb::health_client::HealthClient;
 use crate::prompt::Prompt;
 use crate::traffic::Traffic;
 
-/// Between batches of events, and of stats. Each batch takes time from the worker's engine.
-const INTERVAL: Duration = Duration::from_millis(100);
-const RETRY: Duration = Duration::from_millis(500);
+/// The least time between batches of KV events, and of stats. Each batch takes time from the worker's engine.
+const WATCH_INTERVAL: Duration = Duration::from_millis(100);
+const RETRY_DELAY: Duration = Duration::from_millis(500);
 
-type Authorized = InterceptedService<Channel, Tokens>;
+type AuthorizedChannel = InterceptedService<Channel, Tokens>;
 
 #[derive(Clone, PartialEq)]
 enum State {
-    Unheard,
+    /// The first health check has neither answered nor failed yet.
+    Unknown,
+    /// The worker is ready, and accepts the router's key.
     Live { model: String, tokens_per_block: usize },
-    PassedOver(String),
+    /// The worker gets no requests, for this reason.
+    Unusable(String),
 }
 
 pub struct Worker {
     pub address: String,
-    /// The address, for the header that names who served a reply.
-    pub label: AsciiMetadataValue,
+    /// `address`, as the value of the `tailrace-worker` header.
+    pub address_header: AsciiMetadataValue,
     pub traffic: Mutex<Traffic>,
-    /// Requests have a connection of their own, so that news of the worker never queues behind logits.
-    requests: Authorized,
-    news: Authorized,
+    /// The connection for Generate and Tokenize.
+    requests: AuthorizedChannel,
+    /// A separate connection for health, stats and KV events, so that they never queue behind logits.
+    monitoring: AuthorizedChannel,
     follower: Follower,
     state: watch::Sender<State>,
 }
 
 impl Worker {
     pub fn new(address: &str, tls: &Tls, tokens: &Tokens) -> Result<Self, Box<dyn Error>> {
-        let news = tailrace::channel(address, tls)?;
+        let monitoring = tailrace::channel(address, tls)?;
         Ok(Self {
             address: address.into(),
-            label: address.parse()?,
+            address_header: address.parse()?,
             traffic: Mutex::default(),
             requests: InterceptedService::new(tailrace::channel(address, tls)?, tokens.clone()),
-            news: InterceptedService::new(news.clone(), tokens.clone()),
-            follower: Follower::start(news, tokens.clone(), INTERVAL),
-            state: watch::Sender::new(State::Unheard),
+            monitoring: InterceptedService::new(monitoring.clone(), tokens.clone()),
+            follower: Follower::start(monitoring, tokens.clone(), WATCH_INTERVAL),
+            state: watch::Sender::new(State::Unknown),
         })
     }
 
-    pub async fn client(&self) -> Result<Grpc<Authorized>, Status> {
+    pub async fn client(&self) -> Result<Grpc<AuthorizedChannel>, Status> {
         let mut client = Grpc::new(self.requests.clone());
         client.ready().await.map_err(|error| Status::unavailable(error.to_string()))?;
         Ok(client)
     }
 
-    /// The worker's block size, or `None` while it is passed over.
-    pub fn live(&self) -> Option<usize> {
+    /// The worker's block size in tokens, or `None` while it is not live.
+    pub fn block_size_if_live(&self) -> Option<usize> {
         match *self.state.borrow() {
             State::Live { tokens_per_block, .. } => Some(tokens_per_block),
             _ => None,
         }
     }
 
+    /// How many of the prompt's tokens the worker could reuse, according to its KV events. 0 without an event stream.
     pub fn cached_tokens(&self, prompt: &Prompt) -> usize {
         self.follower.read(|view| match view.feed {
             Feed::Current | Feed::Behind => view.cache.cached_tokens(prompt.reusable(), &prompt.salt),
@@ -83,65 +88,68 @@ impl Worker {
         })
     }
 
-    /// Returns once the worker is known to be out, or is live with its cache read.
-    pub async fn heard(&self) {
-        let _ = self.state.subscribe().wait_for(|state| *state != State::Unheard).await;
-        if self.live().is_some() {
+    /// Returns once the worker is known to be unusable, or is live and its KV events have been read or have failed.
+    pub async fn wait_for_first_contact(&self) {
+        let _ = self.state.subscribe().wait_for(|state| *state != State::Unknown).await;
+        if self.block_size_if_live().is_some() {
             self.follower.wait_until(|view| matches!(view.feed, Feed::Current | Feed::Broken(_))).await;
         }
     }
 
-    /// Never returns. `changed` hears of each change of state.
+    /// Follows the worker's health and stats, and never returns. It signals `changed` at each change of state.
     pub async fn watch(&self, changed: &watch::Sender<()>) {
         let health = async {
             loop {
                 let Err(status) = self.read_health(changed).await;
-                self.enter(State::PassedOver(explain(&status)), changed);
-                sleep(RETRY).await;
+                self.set_state(State::Unusable(root_cause(&status)), changed);
+                sleep(RETRY_DELAY).await;
             }
         };
         let stats = async {
             loop {
-                // Without stats, as where the log is off, the load is what the router itself has in flight.
+                // Without stats, as when the worker's stats log is off, only the router's own requests count as load.
                 let Err(_) = self.read_stats().await;
-                self.traffic.lock().unwrap().report(0);
-                sleep(RETRY).await;
+                self.traffic.lock().unwrap().record_sequences(0);
+                sleep(RETRY_DELAY).await;
             }
         };
         tokio::join!(health, stats, self.report_lost_events());
     }
 
-    /// Readiness fails while the worker is empty, loading, draining or stuck.
+    /// Updates the state from one stream of the worker's readiness, until that fails. A worker is not ready while it
+    /// is empty, loading, draining or stuck.
     async fn read_health(&self, changed: &watch::Sender<()>) -> Result<Infallible, Status> {
         let request = HealthCheckRequest { service: "readiness".into() };
-        let mut stream = HealthClient::new(self.news.clone()).watch(request).await?.into_inner();
+        let mut stream = HealthClient::new(self.monitoring.clone()).watch(request).await?.into_inner();
         while let Some(health) = stream.message().await? {
-            // Health needs no credential, so this also finds a worker that has another key.
-            let reply = ControlClient::new(self.news.clone()).get_worker_info(GetWorkerInfoRequest {}).await?;
+            // Health checks need no credential. This call does, so it also detects a worker that has another key.
+            let reply = ControlClient::new(self.monitoring.clone()).get_worker_info(GetWorkerInfoRequest {}).await?;
             let info = reply.into_inner().info.unwrap_or_default();
             let state = match health.status() {
                 ServingStatus::Serving => {
                     State::Live { model: info.model, tokens_per_block: info.tokens_per_block as usize }
                 }
-                _ => State::PassedOver(format!("it is not ready ({})", info.state().as_str_name())),
+                _ => State::Unusable(format!("it is not ready ({})", info.state().as_str_name())),
             };
-            self.enter(state, changed);
+            self.set_state(state, changed);
         }
         Err(Status::unavailable("it has stopped"))
     }
 
     async fn read_stats(&self) -> Result<Infallible, Status> {
-        let request = WatchStatsRequest { cursor: None, interval_seconds: Some(INTERVAL.as_secs_f64()), latest: true };
-        let mut stream = TelemetryClient::new(self.news.clone()).watch_stats(request).await?.into_inner();
+        let request =
+            WatchStatsRequest { cursor: None, interval_seconds: Some(WATCH_INTERVAL.as_secs_f64()), latest: true };
+        let mut stream = TelemetryClient::new(self.monitoring.clone()).watch_stats(request).await?.into_inner();
         loop {
-            if let Some(step) = next_page(&mut stream, INTERVAL).await?.stats.last() {
+            if let Some(step) = next_page(&mut stream, WATCH_INTERVAL).await?.stats.last() {
                 let sequences = step.num_active_requests as usize + step.num_queued_requests as usize;
-                self.traffic.lock().unwrap().report(sequences);
+                self.traffic.lock().unwrap().record_sequences(sequences);
             }
         }
     }
 
-    /// A live worker with no events loses its cache hits, and nothing else would say why.
+    /// Logs when the worker's KV events are turned off or inconsistent. The worker stays live but is no longer chosen
+    /// for what its events would show as cached, and nothing else would say why.
     async fn report_lost_events(&self) {
         use tonic::Code::{DataLoss, FailedPrecondition};
         loop {
@@ -159,21 +167,21 @@ impl Worker {
         }
     }
 
-    fn enter(&self, state: State, changed: &watch::Sender<()>) {
+    fn set_state(&self, state: State, changed: &watch::Sender<()>) {
         if self.state.send_replace(state.clone()) == state {
             return;
         }
         changed.send_replace(());
         match state {
             State::Live { model, .. } => eprintln!("{}: live, with {model}", self.address),
-            State::PassedOver(reason) => eprintln!("{}: passed over: {reason}", self.address),
-            State::Unheard => {}
+            State::Unusable(reason) => eprintln!("{}: passed over: {reason}", self.address),
+            State::Unknown => {}
         }
     }
 }
 
-/// Tonic's own message is often just "transport error"; the cause is at the end of the chain.
-pub fn explain(status: &Status) -> String {
+/// The message of the innermost error behind a status. Tonic's own message is often just "transport error".
+pub fn root_cause(status: &Status) -> String {
     match std::iter::successors(status.source(), |&error| error.source()).last() {
         Some(cause) => cause.to_string(),
         None => status.message().into(),
