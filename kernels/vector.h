@@ -1,4 +1,4 @@
-// Vectors of float32, as wide as the instruction set that this build is for.
+// SIMD vectors of LANES float32 numbers, as wide as this build's instruction set allows, and math on them.
 #pragma once
 
 #include <stdint.h>
@@ -25,13 +25,14 @@ typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
 typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 
-INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
-INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
-INLINE int64_t pieces(int64_t total, int64_t size) { return (total + size - 1) / size; }
+INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t ceil_div(int64_t total, int64_t size) { return (total + size - 1) / size; }
 
 INLINE vec splat(float value) { return value - (vec){0}; }
+// `mask` is the result of a comparison: each lane is all ones or all zeros.
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec max_lanes(vec a, vec b) { return choose(a > b, a, b); }
 
 INLINE vec load(const void *from) {
     vec value;
@@ -39,15 +40,15 @@ INLINE vec load(const void *from) {
     return value;
 }
 
-// These two touch only the first `count` floats.
-INLINE vec load_some(const float *from, int64_t count) {
+// A partial load or store touches only the first `count` floats in memory, and none if `count` is 0 or negative.
+INLINE vec load_partial(const float *from, int64_t count) {
     if (count >= LANES) return load(from);
     vec value = {0};
     for (int lane = 0; lane < count; lane++) value[lane] = from[lane];
     return value;
 }
 
-INLINE void store_some(float *to, vec value, int64_t count) {
+INLINE void store_partial(float *to, vec value, int64_t count) {
     if (count >= LANES) memcpy(to, &value, sizeof value);
     else for (int lane = 0; lane < count; lane++) to[lane] = value[lane];
 }
@@ -72,7 +73,7 @@ INLINE void sum_each_of_four(const vec vectors[4], float *to) {
     memcpy(to, &sums, sizeof sums);
 }
 
-// Finite float16 numbers.
+// Loads LANES float16 numbers as float32. They must be finite: the portable branch mishandles infinity and NaN.
 INLINE vec load_float16(const void *from) {
 #if defined(__AVX512F__) && LANES == 16
     return _mm512_cvtph_ps(_mm256_loadu_si256(from));
@@ -81,23 +82,27 @@ INLINE vec load_float16(const void *from) {
 #else
     uint16_t __attribute__((vector_size(2 * LANES))) halves;
     memcpy(&halves, from, sizeof halves);
+    // Move the exponent and mantissa to their places in a float32, and change the exponent's bias from 15 to 127.
+    // A subnormal has no implicit leading 1, so it is built as a normal number, and that 1 is subtracted.
     uvec bits = __builtin_convertvector(halves, uvec), moved = ((bits & 0x7fff) << 13) + (112 << 23);
-    vec size = choose((bits & 0x7c00) == 0, (vec)(moved + (1 << 23)) - 0x1p-14f, (vec)moved);
-    return (vec)((uvec)size | (bits & 0x8000) << 16);
+    vec magnitude = choose((bits & 0x7c00) == 0, (vec)(moved + (1 << 23)) - 0x1p-14f, (vec)moved);
+    return (vec)((uvec)magnitude | (bits & 0x8000) << 16);
 #endif
 }
 
 // e^x for x <= 0, within 2e-7 of it. It is 0 below -87, and NaN for NaN.
+// With x = n ln 2 + r for an integer n, e^x = 2^n e^r, and r is small enough for a short Taylor series.
 INLINE vec exp_negative(vec x) {
     const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
-    vec r = x - n * 0.693359375f + n * 2.12194440e-4f;
+    vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, so that the first product is exact.
     vec series = splat(1.f / 5040);
     const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
     UNROLLED for (int term = 0; term < 7; term++) series = series * r + terms[term];
     return choose(x < -87.f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
 }
 
+// Computed from e^-|x|, which cannot overflow.
 INLINE vec sigmoid(vec x) {
     ivec negative = x < 0.f;
     vec small = exp_negative(choose(negative, x, -x));
