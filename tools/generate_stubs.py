@@ -16,6 +16,7 @@ MODULE_PATH = re.compile(r"(?<=from )tailrace(?=\.)|(?<![/\w])tailrace(?=(?:\.in
 
 
 def python_stubs(scratch: Path) -> dict[Path, str]:
+    """The path and the text of every stub that should exist. protoc writes its output into `scratch`."""
     plugins = Path(sys.executable).parent
     protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{PROTOS}"]
     protoc += [f"--plugin={plugins / name}" for name in ("protoc-gen-mypy", "protoc-gen-mypy_grpc")]

@@ -27,10 +27,10 @@ def new(file: str) -> None:
 
 @key.command()
 @click.argument("file", required=False)
-@click.option("--scopes", required=True, help="Some of admin, events, generate and stats, with commas between.")
+@click.option("--scopes", required=True, help="Comma-separated, from admin, events, generate and stats.")
 @key_file_flag
 def derive(file: str | None, scopes: str, key_file: str | None) -> None:
-    """Make a key that has only some scopes, in FILE or on standard output."""
+    """Derive a key that has only the given scopes. Write it to FILE, or else to standard output."""
     derived = load_key(key_file).derive(parse_scopes(scopes))
     if file:
         write_key(derived, file)
@@ -39,16 +39,19 @@ def derive(file: str | None, scopes: str, key_file: str | None) -> None:
 
 
 @click.command()
-@click.option("--scopes", help="With commas between. Default: stats and events, as far as the key has them.")
-@click.option("--ttl", type=click.IntRange(1, 10**9), default=TOKEN_SECONDS, show_default=True, help="Seconds.")
+@click.option("--scopes", help="Comma-separated. Default: whichever of stats and events the key has.")
+@click.option(
+    "--ttl", type=click.IntRange(1, 10**9), default=TOKEN_SECONDS, show_default=True, help="Lifetime in seconds."
+)
 @key_file_flag
 def token(scopes: str | None, ttl: int, key_file: str | None) -> None:
-    """Print a value for the `authorization` header."""
-    own = load_key(key_file)
-    wanted = parse_scopes(scopes) if scopes is not None else ({"stats", "events"} & set(own.scopes) or {"stats"})
+    """Print a token, for the `authorization` header of gRPC calls."""
+    signing_key = load_key(key_file)
+    default_scopes = {"stats", "events"} & set(signing_key.scopes) or {"stats"}
+    wanted = default_scopes if scopes is None else parse_scopes(scopes)
     if "admin" in wanted:
         raise click.UsageError("admin methods take no token; use `tailrace init`, `reset-cache` or `shutdown`")
-    click.echo(make_token(own.derive(wanted), int(time.time()) + ttl))
+    click.echo(make_token(signing_key.derive(wanted), int(time.time()) + ttl))
 
 
 @click.command()
@@ -56,7 +59,7 @@ def token(scopes: str | None, ttl: int, key_file: str | None) -> None:
 @worker_address
 @worker_flags
 def init(model: str, address: str, key_file: str | None, tls: bool, tls_ca: str | None, **flags: Any) -> None:
-    """Load a model into the empty worker at ADDRESS."""
+    """Load a model into the worker at ADDRESS, which was started without one."""
     with open_channel(address, key_file, tls, tls_ca) as channel:
         try:
             init_worker(channel, config_from_flags(model, flags))
@@ -77,7 +80,11 @@ def reset_cache(**connection: Any) -> None:
 @click.command()
 @worker_address
 @click.option("--now", is_flag=True, help="Fail running requests, rather than let them finish.")
-@click.option("--drain-timeout", type=click.FloatRange(0), help="Seconds. Default: the worker's own.")
+@click.option(
+    "--drain-timeout",
+    type=click.FloatRange(0),
+    help="Seconds that running requests get to finish. Default: the worker's own --drain-timeout.",
+)
 def shutdown(now: bool, drain_timeout: float | None, **connection: Any) -> None:
     """Stop the worker at ADDRESS."""
     if now and drain_timeout is not None:

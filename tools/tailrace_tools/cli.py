@@ -24,7 +24,7 @@ from tailrace_tools.top import top
 
 class _Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
-        """Our own errors name their cause, and need no traceback."""
+        """Prints Tailrace's errors and OS errors without a traceback, since their messages name the cause."""
         try:
             return super().invoke(ctx)
         except TailraceError as error:
@@ -49,13 +49,13 @@ def main() -> None:
 
 
 @main.group()
-@click.option("--model", "-m", help="For throughput and latency, in the place where trtllm-bench takes it.")
+@click.option("--model", "-m", help="The model for throughput or latency. It is accepted here as in trtllm-bench.")
 @click.pass_context
 def bench(context: click.Context, model: str | None) -> None:
     """Measure Tailrace."""
     if model and context.invoked_subcommand not in ("throughput", "latency"):
         raise click.UsageError("--model stands before the command only for throughput and latency")
-    context.obj = model
+    context.obj = model  # `throughput` and `latency` read it.
 
 
 for command in (generate, serve, top, admin.key, admin.token, admin.init, admin.reset_cache, admin.shutdown):

@@ -1,4 +1,4 @@
-"""Running many rows through the asyncio SDK, and accounting for each: finished, failed or never run."""
+"""Runs a dataset's rows through the asyncio SDK, and counts each as finished, failed or unfinished."""
 
 import asyncio
 import contextlib
@@ -19,8 +19,8 @@ from tailrace_tools.datasets.rows import Row
 
 
 @dataclass
-class Failures:
-    """Rows that failed alike: their messages differ at most in numbers."""
+class FailureGroup:
+    """Rows whose error messages are the same apart from numbers. `cause` is the first of those messages."""
 
     cause: str
     task_ids: list[Any] = field(default_factory=list)
@@ -28,9 +28,11 @@ class Failures:
 
 @dataclass
 class Tally:
+    """How the rows of one run ended."""
+
     total: int
     finished: int = 0
-    failures: dict[str, Failures] = field(default_factory=dict)
+    failures: dict[str, FailureGroup] = field(default_factory=dict)  # By message, with its numbers masked.
     interrupted: bool = False
     worker_died: bool = False
 
@@ -40,19 +42,21 @@ class Tally:
 
     @property
     def problems(self) -> list[str]:
+        """An error line for each group of failures, the largest first, and one for any unfinished rows."""
         lines = []
         for group in sorted(self.failures.values(), key=lambda group: -len(group.task_ids)):
-            some = ", ".join(map(str, group.task_ids[:5])) + (", ..." if len(group.task_ids) > 5 else "")
-            lines.append(f"{len(group.task_ids)} of {self.total} requests failed (task_id {some}): {group.cause}")
-        if left := self.total - self.finished - self.failed:
+            examples = ", ".join(map(str, group.task_ids[:5])) + (", ..." if len(group.task_ids) > 5 else "")
+            lines.append(f"{len(group.task_ids)} of {self.total} requests failed (task_id {examples}): {group.cause}")
+        unfinished = self.total - self.finished - self.failed
+        if unfinished:
             cause = "interrupted" if self.interrupted else "the worker is gone"
-            lines.append(f"{left} of {self.total} requests did not finish: {cause}")
+            lines.append(f"{unfinished} of {self.total} requests did not finish: {cause}")
         return lines
 
 
 @contextlib.contextmanager
 def on_interrupt(callback: Callable[[], object]) -> Iterator[None]:
-    """Ctrl-C and SIGTERM call `callback`, and raise nothing."""
+    """Inside this context, Ctrl-C and SIGTERM call `callback` instead of stopping the program."""
     previous = {number: signal.signal(number, lambda *_: callback()) for number in (signal.SIGINT, signal.SIGTERM)}
     try:
         yield
@@ -61,7 +65,7 @@ def on_interrupt(callback: Callable[[], object]) -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def drive(
+def run_rows(
     llm: LLM,
     rows: Sequence[Row],
     run: Callable[[Row, float], Awaitable[None]],
@@ -69,23 +73,26 @@ def drive(
     arrivals: Iterator[float] | None = None,
     label: str = "Requests",
 ) -> Tally:
-    """Calls `run(row, start)` for each row, until Ctrl-C or the worker's death.
+    """Calls `run(row, start)` for each row, at most `concurrency` at a time, until Ctrl-C or the worker's death.
 
-    With `arrivals`, in seconds from now, a row's clock starts when it arrives, even if it then waits for a slot.
-    Without, it starts when the row has its slot.
+    `start` is the `perf_counter` time from which the row's latency counts. `arrivals` gives each row's arrival, in
+    seconds from now, for an open loop: `start` is then the arrival, even if the row has to wait for a free slot.
+    Without `arrivals`, it is when the row gets its slot.
     """
     tally = Tally(len(rows))
     feeder: asyncio.Task[None] | None = None
-    most = llm.info.limits["max_queued_requests"]
-    slots = asyncio.Semaphore(min(concurrency or most, most))
+    max_queued = llm.info.limits["max_queued_requests"]
+    slots = asyncio.Semaphore(min(concurrency or max_queued, max_queued))
 
     def fail(row: Row, error: RequestError | EngineDeadError) -> None:
-        tally.failures.setdefault(re.sub(r"\d+", "N", str(error)), Failures(str(error))).task_ids.append(row.task_id)
+        masked_message = re.sub(r"\d+", "N", str(error))
+        group = tally.failures.setdefault(masked_message, FailureGroup(str(error)))
+        group.task_ids.append(row.task_id)
         if isinstance(error, EngineDeadError) and feeder:
             tally.worker_died = True
             feeder.cancel()
 
-    async def one(row: Row, start: float | None) -> None:
+    async def run_one(row: Row, start: float | None) -> None:
         try:
             await run(row, start or time.perf_counter())
             tally.finished += 1
@@ -99,16 +106,16 @@ def drive(
         began = time.perf_counter()
         for row in rows:
             start = None if arrivals is None else began + next(arrivals)
-            await asyncio.sleep(0)  # A burst must not keep results from being timed as they come.
-            while start and (early := start - time.perf_counter()) > 0:
-                await asyncio.sleep(min(early, 1))
+            await asyncio.sleep(0)  # Yield, so that a burst of arrivals does not delay the timing of results.
+            while start and (wait := start - time.perf_counter()) > 0:
+                await asyncio.sleep(min(wait, 1))
                 try:
-                    llm.generate([], use_tqdm=False)  # It sends nothing, and raises if the worker has died.
+                    llm.generate([], use_tqdm=False)  # Sends nothing, but raises if the worker has died.
                 except EngineDeadError as error:
                     fail(row, error)
                     return
             await slots.acquire()
-            tasks.create_task(one(row, start))
+            tasks.create_task(run_one(row, start))
 
     async def main() -> None:
         nonlocal feeder
@@ -128,15 +135,19 @@ def drive(
     return tally
 
 
-def conclude(problems: Sequence[str], interrupted: bool) -> None:
+def exit_on_problems(problems: Sequence[str], interrupted: bool) -> None:
+    """Prints the problems. Exits with status 130 if interrupted, or 1 if there are problems, and otherwise returns."""
     for line in problems:
         click.echo(f"Error: {line}", err=True)
     if problems or interrupted:
         raise SystemExit(130 if interrupted else 1)
 
 
-def check_outputs(source: Path | None, *paths: Path | None) -> None:
-    """Finds, before the model loads, a file that could not be written after the run. It changes none."""
+def check_output_paths(source: Path | None, *paths: Path | None) -> None:
+    """Fails if an output path cannot be written, or is the same file as `source` or another output.
+
+    Call it before the model loads, so that a bad path does not cost a whole run. It leaves every file as it was.
+    """
     taken = {source.resolve()} if source else set()
     for path in filter(None, paths):
         if path.resolve() in taken and not path.is_char_device():
@@ -144,7 +155,7 @@ def check_outputs(source: Path | None, *paths: Path | None) -> None:
         taken.add(path.resolve())
         existed = path.exists()
         try:
-            if not path.is_fifo():
+            if not path.is_fifo():  # Opening a FIFO would block, and closing it would end its reader's input.
                 path.open("a").close()
         except OSError as error:
             raise click.ClickException(f"cannot write {path}: {error.strerror}") from None

@@ -1,4 +1,4 @@
-"""`tailrace generate`."""
+"""`tailrace generate`: streams the reply to one prompt, or runs a file of prompts."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ import click
 
 from tailrace import LLM, EngineDeadError, LoRARequest, RequestError, RequestOutput, SamplingParams
 from tailrace_tools.datasets.rows import Row, read_rows
-from tailrace_tools.driver import Tally, check_outputs, conclude, drive
+from tailrace_tools.driver import Tally, check_output_paths, exit_on_problems, run_rows
 from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH, start_llm, worker_flags
 
 
@@ -22,9 +22,9 @@ from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH, start_llm, worker_f
 @click.option(
     "--input", "source", type=FILE_PATH, help="Run a file of prompts instead: JSON Lines with prompt or input_ids."
 )
-@click.option("--output", type=FILE_PATH, help="Where their results go, as JSON Lines. Default: standard output.")
+@click.option("--output", type=FILE_PATH, help="A JSON Lines file for --input's results. Default: standard output.")
 @click.option("--max-tokens", type=click.IntRange(1, 2**31 - 1), default=256, show_default=True)
-@click.option("--temperature", type=float, help="Sample, rather than take the likeliest token.")
+@click.option("--temperature", type=float, help="Sample at this temperature. Default: greedy decoding.")
 @click.option("--top-k", type=int)
 @click.option("--top-p", type=float)
 @click.option("--seed", type=int)
@@ -42,14 +42,14 @@ def generate(prompt: str | None, model: str, raw: bool, source: Path | None, out
         with start_llm(model, flags) as llm:
             _stream(llm, text, params, chat=llm.info.has_chat_template and not raw)
         return
-    check_outputs(source, output)
+    check_output_paths(source, output)
     rows = read_rows(source, output_tokens=params.max_tokens)
     with (
         start_llm(model, flags) as llm,
         click.open_file(output or "-", "w", encoding="utf-8", errors="backslashreplace") as file,
     ):
         tally = _run_file(llm, rows, params, file, chat=llm.info.has_chat_template and not raw)
-    conclude(tally.problems, tally.interrupted)
+    exit_on_problems(tally.problems, tally.interrupted)
 
 
 def _submit(
@@ -61,13 +61,16 @@ def _submit(
 
 
 def _stream(llm: LLM, prompt: str | None, params: SamplingParams, *, chat: bool) -> None:
-    began, arrivals = time.perf_counter(), []
+    began = time.perf_counter()
+    arrivals = []  # For each streamed step: the seconds so far, and the tokens so far.
     for step in _submit(llm, prompt, params, None, chat=chat, streaming=True):
         arrivals.append((time.perf_counter() - began, step.outputs[0].length))
         click.echo(step.outputs[0].text_diff, nl=False)
     click.echo()
-    (first, early_tokens), (last, tokens) = arrivals[0], arrivals[-1]
-    rate = (tokens - early_tokens) / (last - first) if tokens > early_tokens else tokens / last
+    first, first_tokens = arrivals[0]
+    last, tokens = arrivals[-1]
+    # The rate leaves out the time to the first token, unless all tokens came in the first step.
+    rate = (tokens - first_tokens) / (last - first) if tokens > first_tokens else tokens / last
     click.echo(f"[{tokens} tokens, time to first token {first * 1000:.0f} ms, {rate:.1f} tokens/s]", err=True)
 
 
@@ -79,15 +82,15 @@ def _run_file(llm: LLM, rows: list[Row], params: SamplingParams, file: IO[str], 
         file.write(json.dumps({"task_id": row.task_id, **shown, **fields}, ensure_ascii=False) + "\n")
         file.flush()
 
-    async def one(row: Row, start: float) -> None:
-        own = replace(params, max_tokens=row.output_tokens)
+    async def run_row(row: Row, start: float) -> None:
+        row_params = replace(params, max_tokens=row.output_tokens)
         try:
-            (output,) = (
-                await _submit(llm, row.prompt(info.vocab_size), own, row.lora_request, chat=chat, streaming=False)
-            ).outputs
+            prompt = row.prompt(info.vocab_size)
+            result = await _submit(llm, prompt, row_params, row.lora_request, chat=chat, streaming=False)
+            (output,) = result.outputs
         except (RequestError, EngineDeadError) as error:
             write(row, error=str(error))
             raise
         write(row, text=output.text, output_ids=output.token_ids, finish_reason=output.finish_reason)
 
-    return drive(llm, rows, one, concurrency=4 * info.limits["max_batch_size"])
+    return run_rows(llm, rows, run_row, concurrency=4 * info.limits["max_batch_size"])

@@ -30,69 +30,72 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("dtype", str, "auto, float32, bfloat16 or float16."),
     ("device", str, "auto, cpu, cuda or cuda:N."),
     ("kernels", str, "auto, torch, portable, avx2, avx512 or triton."),
-    ("engine", str, "Another engine, as module:Class."),
-    ("tensor_parallel_size", int, "Ranks that share the model's layers."),
-    ("max_batch_size", int, "Sequences in a step."),
-    ("max_num_tokens", int, "Tokens in a step."),
-    ("max_seq_len", int, "Tokens in a prompt and its output."),
-    ("max_input_len", int, "Tokens in a prompt."),
+    ("engine", str, "A custom engine, as module:Class."),
+    ("tensor_parallel_size", int, "The number of tensor-parallel ranks."),
+    ("max_batch_size", int, "The most sequences in one step."),
+    ("max_num_tokens", int, "The most tokens in one step."),
+    ("max_seq_len", int, "The most tokens in a prompt and its output together."),
+    ("max_input_len", int, "The most tokens in a prompt."),
     ("enable_chunked_prefill", bool, "Spread long prompts over steps (the default)."),
-    ("kv_cache_max_tokens", int, "The KV cache's capacity."),
+    ("kv_cache_max_tokens", int, "The KV cache's capacity, in tokens."),
     ("free_gpu_memory_fraction", float, "The KV cache's share of free CUDA memory."),
     ("tokens_per_block", int, "Tokens in a block of the KV cache."),
     ("enable_block_reuse", bool, "Reuse cached prefixes (the default)."),
-    ("event_buffer_max_size", int, "KV events retained; 0 turns them off."),
-    ("enable_iter_perf_stats", bool, "Keep the stats log (the default)."),
+    ("event_buffer_max_size", int, "How many KV cache events to retain; 0 turns them off."),
+    ("enable_iter_perf_stats", bool, "Record stats for each step (the default)."),
     ("enable_iter_req_stats", bool, "Add each request's state to the stats."),
-    ("iter_stats_max_iterations", int, "Stats records retained."),
-    ("num_postprocess_workers", int, "Processes that turn tokens into text."),
-    ("postprocess_tokenizer_dir", str, "The tokenizer that makes text, if another than the prompts'."),
+    ("iter_stats_max_iterations", int, "How many steps' stats to retain."),
+    ("num_postprocess_workers", int, "Processes that detokenize; with 0, the engine loop does it."),
+    ("postprocess_tokenizer_dir", str, "A tokenizer for outputs only. Default: the one for prompts."),
     ("trace", str, "Write a Perfetto timeline to this file."),
-    ("max_queued_requests", int, "Unfinished requests of one client."),
-    ("max_logits_bytes", int, "Logits reserved for one client's unfinished requests."),
-    ("max_unread_bytes", int, "Results that one client may leave unread."),
+    ("max_queued_requests", int, "The most unfinished requests that one client may have."),
+    ("max_logits_bytes", int, "The most bytes of logits reserved for one client's unfinished requests."),
+    ("max_unread_bytes", int, "The most bytes of results that one client may leave unread."),
     ("stall_timeout", float, "Seconds without progress before the worker counts as stuck."),
     ("kv_events_endpoint", str, "Publish KV events in vLLM's format here, such as tcp://127.0.0.1:5557."),
-    ("kv_events_replay_endpoint", str, "That publisher's replay socket."),
-    ("kv_events_topic", str, "That publisher's topic."),
-    ("enable_lora", bool, "Take requests that name a LoRA adapter (the default)."),
-    ("max_lora_rank", int, "The highest rank of an adapter."),
-    ("max_loras", int, "Adapters in use at once."),
-    ("max_cpu_loras", int, "Adapters kept loaded."),
+    ("kv_events_replay_endpoint", str, "Where to bind the replay socket for --kv-events-endpoint."),
+    ("kv_events_topic", str, "The zmq topic for --kv-events-endpoint."),
+    ("enable_lora", bool, "Accept requests that name a LoRA adapter (the default)."),
+    ("max_lora_rank", int, "The highest rank that a LoRA adapter may have."),
+    ("max_loras", int, "The most LoRA adapters in use at once."),
+    ("max_cpu_loras", int, "The most LoRA adapters kept loaded, including those in use."),
     ("transfer_backend", str, "What carries KV blocks between workers: torch or ucx."),
     ("transfer_host", str, "This host's address for other workers. KV blocks travel unencrypted."),
     ("transfer_timeout", float, "Seconds that a transfer waits for its peer."),
-    ("transfer_tls_ca", str, "Certificates to trust in context workers that serve TLS."),
-    ("lease_timeout", float, "Seconds for which a context-only request's blocks wait to be pulled."),
+    ("transfer_tls_ca", str, "A file of certificates to trust when a context worker serves TLS."),
+    ("lease_timeout", float, "Seconds that a context worker keeps KV blocks for a generation worker to pull."),
 ]
 _ALIASES = {"free_gpu_memory_fraction": ["--kv-cache-free-gpu-mem-fraction"], "tensor_parallel_size": ["--tp"]}
 
 
-def apply(command: F, *decorators: Callable[[F], F]) -> F:
+def apply_decorators(command: F, *decorators: Callable[[F], F]) -> F:
+    """Applies the decorators as if they were written above `command`, in this order."""
     for decorator in reversed(decorators):
         command = decorator(command)
     return command
 
 
 def worker_flags(command: F) -> F:
-    def option(name: str, kind: type, about: str) -> Callable[[F], F]:
+    """Adds the flags that configure a worker. Pass their values to `start_llm` or `config_from_flags`."""
+
+    def option(name: str, kind: type, help_text: str) -> Callable[[F], F]:
         flag = "--" + name.replace("_", "-")
         if kind is not bool:
-            return click.option(flag, *_ALIASES.get(name, ()), name, type=kind, help=about)
+            return click.option(flag, *_ALIASES.get(name, ()), name, type=kind, help=help_text)
         opposite = "/" + flag.replace("enable", "disable") if name.startswith("enable_") else ""
-        return click.option(flag + opposite, name, is_flag=True, default=None, help=about)
+        return click.option(flag + opposite, name, is_flag=True, default=None, help=help_text)
 
-    about = "A function that requests can pick by NAME. Repeat the flag for more."
-    custom = click.option(
-        "--post-processor", "post_processors", multiple=True, metavar="NAME=MODULE:FUNCTION", help=about
+    help_text = "A custom post-processor that requests can pick by NAME. Repeat the flag for more."
+    post_processors = click.option(
+        "--post-processor", "post_processors", multiple=True, metavar="NAME=MODULE:FUNCTION", help=help_text
     )
-    about = "An adapter that any client can pick by NAME. Repeat the flag for more."
-    adapters = click.option("--lora-dir", multiple=True, metavar="[NAME=]PATH", help=about)
-    return apply(command, *(option(*entry) for entry in _WORKER_FLAGS), custom, adapters)
+    help_text = "A LoRA adapter that any client can pick by NAME. Repeat the flag for more."
+    adapters = click.option("--lora-dir", multiple=True, metavar="[NAME=]PATH", help=help_text)
+    return apply_decorators(command, *(option(*entry) for entry in _WORKER_FLAGS), post_processors, adapters)
 
 
 def llm_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """The arguments of `LLM` for those of `worker_flags` that were given."""
+    """Turns the `worker_flags` that the user gave into keyword arguments for `LLM`."""
     given = {name: flags[name] for name, *_ in _WORKER_FLAGS if flags[name] is not None}
     for entry in flags["post_processors"]:
         name, equals, reference = entry.partition("=")
@@ -103,18 +106,24 @@ def llm_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
         given["max_tokens"] = given.pop("kv_cache_max_tokens")
     for entry in flags["lora_dir"]:
         name, equals, path = entry.partition("=")
-        for named in ({name: path} if equals and "/" not in name else adapters_by_name([entry])).items():
-            if given.setdefault("lora_dir", {}).setdefault(*named) != named[1]:
-                raise click.UsageError(f"--lora-dir gives two adapters the name {named[0]!r}; use NAME=PATH")
+        has_name = equals and "/" not in name  # Otherwise any "=" is part of the path.
+        named = {name: path} if has_name else adapters_by_name([entry])
+        adapters = given.setdefault("lora_dir", {})
+        for name, path in named.items():
+            if name in adapters and adapters[name] != path:
+                raise click.UsageError(f"--lora-dir gives two adapters the name {name!r}; use NAME=PATH")
+            adapters[name] = path
+    # The flags are flat, but `LLM` takes some of them inside a nested config.
     for option, message in (("kv_cache_config", KvCacheConfig), ("lora_config", LoraConfig)):
-        if fields := {name: given.pop(name) for name in message.DESCRIPTOR.fields_by_name if name in given}:
+        fields = {name: given.pop(name) for name in message.DESCRIPTOR.fields_by_name if name in given}
+        if fields:
             given[option] = fields
     return given
 
 
 def config_from_flags(model: str, flags: Mapping[str, Any]) -> WorkerConfig:
     if (flags["engine"] or flags["post_processors"]) and os.getcwd() not in sys.path:
-        sys.path.append(os.getcwd())  # A console script, unlike `python`, does not look there.
+        sys.path.append(os.getcwd())  # Unlike `python -m`, a console script does not import from this folder.
     try:
         return worker_config({"model": model, **llm_arguments(flags)})
     except ValueError as error:
@@ -122,25 +131,26 @@ def config_from_flags(model: str, flags: Mapping[str, Any]) -> WorkerConfig:
 
 
 def start_llm(model: str, flags: Mapping[str, Any], key_file: str | None = None) -> LLM:
-    config_from_flags(model, flags)  # For its usage errors.
+    config_from_flags(model, flags)  # Called only so that a bad flag is reported as a usage error.
     return LLM(model, key_file=key_file, **llm_arguments(flags))
 
 
 def key_file_flag(command: F) -> F:
-    about = f"Default: ${KEY_FILE_VARIABLE}, or else your own key, which is made on first use."
-    return click.option("--key-file", metavar="FILE", help=about)(command)
+    help_text = f"Default: ${KEY_FILE_VARIABLE}, or else your own key, which is made on first use."
+    return click.option("--key-file", metavar="FILE", help=help_text)(command)
 
 
 def connection_flags(command: F) -> F:
-    return apply(
+    return apply_decorators(
         command,
         key_file_flag,
-        click.option("--tls", is_flag=True, help="Use TLS, trusting the system's authorities."),
+        click.option("--tls", is_flag=True, help="Use TLS, trusting the system's certificate authorities."),
         click.option("--tls-ca", metavar="FILE", help="Use TLS, trusting the certificates in this file."),
     )
 
 
 def worker_address(command: F) -> F:
+    """Adds the ADDRESS argument and the connection flags: together, the arguments of `open_channel`."""
     return click.argument("address", default=DEFAULT_ADDRESS)(connection_flags(command))
 
 

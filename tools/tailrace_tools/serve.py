@@ -1,4 +1,4 @@
-"""`tailrace serve`."""
+"""`tailrace serve`: runs a standalone worker in this process."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ from tailrace_tools.options import DEFAULT_ADDRESS, config_from_flags, key_file_
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
 
-def _address(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
+def _parse_address(context: click.Context, parameter: click.Parameter, value: str | None) -> str | None:
     if value is None:
         return None
     match = re.fullmatch(r"(\[[0-9A-Fa-f:.]+\]|[\w.-]*):([0-9]{1,5})", value)
@@ -37,18 +37,23 @@ def _address(context: click.Context, parameter: click.Parameter, value: str | No
 
 @click.command()
 @click.option("--model", help="A Hugging Face name or a folder. Without one, the worker waits for `tailrace init`.")
-@click.option("--listen", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", callback=_address)
+@click.option("--listen", default=DEFAULT_ADDRESS, show_default=True, metavar="HOST:PORT", callback=_parse_address)
 @key_file_flag
 @click.option("--tls-cert", type=_FILE, help="A PEM certificate chain, to serve TLS.")
-@click.option("--tls-key", type=_FILE, help="Its PEM private key.")
+@click.option("--tls-key", type=_FILE, help="The PEM private key of --tls-cert.")
 @click.option("--trusted-network", is_flag=True, help="Allow plaintext on addresses other than loopback.")
-@click.option("--health-listen", metavar="HOST:PORT", callback=_address, help="Serve health alone here, in plaintext.")
+@click.option(
+    "--health-listen",
+    metavar="HOST:PORT",
+    callback=_parse_address,
+    help="A second address that serves only health checks, in plaintext.",
+)
 @click.option(
     "--drain-timeout",
     type=click.FloatRange(0, 86400),
     default=25,
     show_default=True,
-    help="Seconds that running requests get after SIGTERM.",
+    help="Seconds that running requests get to finish after SIGTERM.",
 )
 @click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="warning")
 @worker_flags
@@ -66,8 +71,8 @@ def serve(
 ) -> None:
     """Run a worker that outlives its clients.
 
-    SIGTERM or Ctrl-C lets running requests finish; a second one does not wait. Started by torchrun, mpirun or
-    srun, the ranks share one model, and rank 0 serves.
+    SIGTERM or Ctrl-C lets running requests finish; a second signal stops the worker without waiting. Under
+    torchrun, mpirun or srun, the ranks run one model with tensor parallelism, and rank 0 serves clients.
     """
     credentials = _credentials(tls_cert, tls_key)
     if not (credentials or trusted_network or is_loopback(listen.rpartition(":")[0])):
@@ -77,19 +82,19 @@ def serve(
     config = None if model is None else config_from_flags(model, flags)
     launch = None if flags["tensor_parallel_size"] == 1 else find_launch()
     if launch:
-        _join(launch, config, trusted_network)
+        _join_launch(launch, config, trusted_network)
     key = load_key(key_file)
     key.check_for_worker()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
     logging.getLogger("tailrace").setLevel(log_level.upper())
-    sys.path.append(os.getcwd())  # For --engine and --post-processor.
+    sys.path.append(os.getcwd())  # So that --engine and --post-processor can name modules in this folder.
 
     worker = Worker(Identity(key, trusted_network, launch), drain_timeout=drain_timeout)
     address = worker.listen(listen, credentials)
     click.echo(f"Listening on {address}")
     if health_listen:
         click.echo(f"Health probes on {worker.listen_for_probes(health_listen)}")
-    grpcurl = _grpcurl(address, key_file or os.environ.get(KEY_FILE_VARIABLE), tls_cert)
+    grpcurl = _grpcurl_prefix(address, key_file or os.environ.get(KEY_FILE_VARIABLE), tls_cert)
     stage = ""
 
     def report(response: InitWorkerResponse) -> None:
@@ -110,8 +115,8 @@ def serve(
     worker.run()
 
 
-def _join(launch: Launch, config: WorkerConfig | None, trusted_network: bool) -> None:
-    """It returns only on rank 0."""
+def _join_launch(launch: Launch, config: WorkerConfig | None, trusted_network: bool) -> None:
+    """Checks the flags against the launcher's ranks. Rank 0 returns; the others run as followers until they exit."""
     if config is None:
         raise click.UsageError(f"the launcher started {launch.size} ranks, and each needs --model")
     if config.HasField("tensor_parallel_size") and config.tensor_parallel_size != launch.size:
@@ -132,7 +137,7 @@ def _credentials(cert: Path | None, key: Path | None) -> grpc.ServerCredentials 
         return None
     if cert is None or key is None:
         raise click.UsageError("--tls-cert and --tls-key go together")
-    try:  # gRPC would say only that it cannot bind.
+    try:  # Check the files here: given a bad pair, gRPC would say only that it cannot bind.
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
     except ssl.SSLError as error:
         raise click.ClickException(
@@ -141,21 +146,21 @@ def _credentials(cert: Path | None, key: Path | None) -> grpc.ServerCredentials 
     return grpc.ssl_server_credentials([(key.read_bytes(), cert.read_bytes())])
 
 
-def _grpcurl(address: str, key_file: str | None, cert: Path | None) -> str:
-    """The start of a command that works in any shell and folder of this user on this host."""
+def _grpcurl_prefix(address: str, key_file: str | None, cert: Path | None) -> str:
+    """A grpcurl command for this worker, up to the method. It works for this user from any folder on this host."""
     program = os.path.abspath(sys.argv[0])
     if program.endswith(".py"):
         token = [sys.executable, "-m", "tailrace_tools", "token"]
     else:
         token = ["tailrace" if shutil.which("tailrace") == program else program, "token"]
     token += ["--key-file", os.path.abspath(os.path.expanduser(key_file))] if key_file else []
-    security = ["-cacert", str(cert.absolute()), *_authority(cert)] if cert else ["-plaintext"]
+    security = ["-cacert", str(cert.absolute()), *_authority_flag(cert)] if cert else ["-plaintext"]
     target = re.sub(r"^(0\.0\.0\.0|\[::\]):", "localhost:", address)
     return f'grpcurl {shlex.join(security)} -H "authorization: $({shlex.join(token)})" {shlex.quote(target)}'
 
 
-def _authority(cert: Path) -> list[str]:
-    """The certificate need not name the address that we listen on."""
+def _authority_flag(cert: Path) -> list[str]:
+    """Tells grpcurl to expect the certificate's first DNS name, which need not be the address that we listen on."""
     for extension in x509.load_pem_x509_certificates(cert.read_bytes())[0].extensions:
         if isinstance(extension.value, x509.SubjectAlternativeName):
             for name in extension.value.get_values_for_type(x509.DNSName):

@@ -23,8 +23,8 @@ from tailrace_rpc.v1.control_pb2 import WorkerInfo, WorkerState
 from tailrace_rpc.v1.telemetry_pb2 import FetchStatsRequest, IterationStats, Totals
 from tailrace_tools.options import open_channel, worker_address
 
-_WIDTH = 30
-_LEVELS = " ▁▂▃▄▅▆▇█"
+_WIDTH = 30  # Of a sparkline or a progress bar, in characters.
+_SPARKLINE_BARS = " ▁▂▃▄▅▆▇█"
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Sample:
 @click.command()
 @worker_address
 @click.option("--interval", type=click.FloatRange(0.1), default=1.0, show_default=True, help="Seconds between updates.")
-@click.option("--once", is_flag=True, help="Print one view and exit, as it does when the output is no terminal.")
+@click.option("--once", is_flag=True, help="Print one view and exit. Implied if the output is not a terminal.")
 def top(interval: float, once: bool, **connection: Any) -> None:
     """Show the throughput, queue and cache of the worker at ADDRESS, until Ctrl-C."""
     console = Console(markup=False, highlight=False)
@@ -59,7 +59,7 @@ def top(interval: float, once: bool, **connection: Any) -> None:
                     live.update(Text(f"Waiting: {error}", style="yellow"), refresh=True)
                 else:
                     if samples and samples[-1].info.instance_id != sample.info.instance_id:
-                        samples.clear()
+                        samples.clear()  # The worker has restarted, and its counters with it.
                     samples.append(sample)
                     live.update(_view(list(samples), channel.address), refresh=True)
                 time.sleep(interval)
@@ -72,15 +72,16 @@ def _sample(channel: Channel) -> _Sample:
 
 
 def _rate_row(samples: list[_Sample], counter: str) -> tuple[str, RenderableType]:
+    """The latest rate of a counter in `Totals`, and a sparkline of its recent rates."""
     rates = [
         (getattr(after.totals, counter) - getattr(before.totals, counter)) / (after.time - before.time)
         for before, after in itertools.pairwise(samples)
     ] or [0.0]
-    history = "".join(_LEVELS[round(8 * rate / max(*rates, 1e-9))] for rate in rates)
+    history = "".join(_SPARKLINE_BARS[round(8 * rate / max(*rates, 1e-9))] for rate in rates)
     return f"{rates[-1]:,.1f} tokens/s", Text(history.rjust(_WIDTH), style="green")
 
 
-def _share_row(part: int, whole: int, unit: str) -> tuple[str, RenderableType]:
+def _fraction_row(part: int, whole: int, unit: str) -> tuple[str, RenderableType]:
     text = f"{part / max(whole, 1):.0%} ({part:,} of {whole:,} {unit})"
     return text, ProgressBar(max(whole, 1), part, _WIDTH, complete_style="cyan", finished_style="cyan")
 
@@ -93,10 +94,10 @@ def _view(samples: list[_Sample], address: str) -> RenderableType:
     table.add_column(min_width=28)
     table.add_row("Output", *_rate_row(samples, "generated_tokens"))
     table.add_row("Prompts", *_rate_row(samples, "prompt_tokens"))
-    table.add_row("Running", *_share_row(stats.num_active_requests, info.limits.max_batch_size, "slots"))
+    table.add_row("Running", *_fraction_row(stats.num_active_requests, info.limits.max_batch_size, "slots"))
     table.add_row("Queue", f"{stats.num_queued_requests:,} waiting, {totals.preemptions:,} preemptions")
-    table.add_row("Cache use", *_share_row(stats.kv_cache_stats.used_num_blocks, info.num_blocks, "blocks"))
-    table.add_row("Hit rate", *_share_row(totals.cached_tokens, totals.prompt_tokens, "tokens"))
+    table.add_row("Cache use", *_fraction_row(stats.kv_cache_stats.used_num_blocks, info.num_blocks, "blocks"))
+    table.add_row("Hit rate", *_fraction_row(totals.cached_tokens, totals.prompt_tokens, "tokens"))
     table.add_row("First token", f"{1000 * totals.time_to_first_token.sum / max(first_tokens, 1):,.0f} ms on average")
     table.add_row("Last step", f"{stats.iter_latency_ms:,.1f} ms, {format_bytes(stats.cpu_mem_usage)} resident")
     state = WorkerState.Name(info.state).removeprefix("WORKER_STATE_").lower()

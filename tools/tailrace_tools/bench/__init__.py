@@ -1,1 +1,1 @@
-"""Benchmarks. Each reports ratios between things measured in one run."""
+"""The `tailrace bench` commands. Where there is a baseline, it is measured in the same run."""

@@ -1,4 +1,4 @@
-"""An engine that does no model work, for measuring everything around one."""
+"""An engine that does no model work, for measuring the rest of the system."""
 
 from collections import OrderedDict
 from itertools import islice
@@ -24,19 +24,20 @@ VOCAB_SIZE = 49152
 
 
 class NullEngine:
-    """Gives every running sequence one token a step: its prompt, over and over.
+    """Gives every running sequence one token a step. The output is the prompt, repeated as often as needed.
 
-    A row of logits is filled with the token that it stands for. The model's name is not read.
+    It accepts sampling options, but they change nothing. Every logit in a row equals the id of that row's token.
+    The model's name is ignored.
     """
 
     def __init__(self, config: control_pb2.WorkerConfig, context: EngineContext) -> None:
         self.info = EngineInfo(vocab_size=VOCAB_SIZE, max_seq_len=config.max_seq_len or 1 << 20, max_num_tokens=1 << 20)
         self._max_batch_size = config.max_batch_size
         self._waiting: OrderedDict[int, SequenceRequest] = OrderedDict()
-        # Each running sequence's remaining tokens, the next one last.
+        # The tokens that each running sequence has yet to output, in reverse, so that `pop` gives the next.
         self._scripts: dict[int, list[int]] = {}
         self._requests: dict[int, SequenceRequest] = {}
-        self._with_extras: dict[int, SequenceRequest] = {}
+        self._with_extras: dict[int, SequenceRequest] = {}  # Those that want logits or logprobs at every step.
 
     def add(self, request: SequenceRequest) -> None:
         self._waiting[request.id] = request
@@ -47,21 +48,21 @@ class NullEngine:
 
     def step(self) -> StepOutput:
         output = StepOutput()
-        for number in list(islice(self._waiting, self._max_batch_size - len(self._scripts))):
-            self._start(self._waiting.pop(number), output)
-        for number, request in self._with_extras.items():
-            token = self._scripts[number][-1]
+        for sequence_id in list(islice(self._waiting, self._max_batch_size - len(self._scripts))):
+            self._start(self._waiting.pop(sequence_id), output)
+        for sequence_id, request in self._with_extras.items():
+            token = self._scripts[sequence_id][-1]
             if request.generation_logits:
                 self.write_logits(request.generation_logits, [token])
             if request.logprobs is not None:
-                output.logprobs[number] = _logprobs([token], request.logprobs)
+                output.logprobs[sequence_id] = _logprobs([token], request.logprobs)
         output.ids = list(self._scripts)
         output.tokens = list(map(list.pop, self._scripts.values()))
         if not all(self._scripts.values()):
-            for number, token in zip(output.ids, output.tokens, strict=True):
-                if not self._scripts[number]:
-                    output.finished[number] = token if token in self._requests[number].end_token_ids else None
-                    self.abort(number)
+            for sequence_id, token in zip(output.ids, output.tokens, strict=True):
+                if not self._scripts[sequence_id]:
+                    output.finished[sequence_id] = token if token in self._requests[sequence_id].end_token_ids else None
+                    self.abort(sequence_id)
         output.stats = StepStats(
             active=len(self._scripts),
             queued=len(self._waiting),
@@ -77,22 +78,25 @@ class NullEngine:
         np.frombuffer(rows.next_rows(len(tokens)), values.dtype).reshape(len(tokens), -1).T[:] = values
 
     def _start(self, request: SequenceRequest, output: StepOutput) -> None:
-        number, prompt, start = request.id, request.prompt, request.prompt_logits_start
-        ends = [place + 1 for place, token in enumerate(prompt) if token in request.end_token_ids]
+        sequence_id = request.id
+        prompt = request.prompt
+        start = request.prompt_logits_start
+        # The output stops at the prompt's first end token, if it has one.
+        ends = [index + 1 for index, token in enumerate(prompt) if token in request.end_token_ids]
         length = min([request.max_tokens, *ends])
-        self._scripts[number] = (prompt * (length // len(prompt) + 1))[length - 1 :: -1]
-        self._requests[number] = request
+        self._scripts[sequence_id] = (prompt * (length // len(prompt) + 1))[length - 1 :: -1]
+        self._requests[sequence_id] = request
         if request.generation_logits or request.logprobs is not None:
-            self._with_extras[number] = request
+            self._with_extras[sequence_id] = request
         if request.context_logits:
             self.write_logits(request.context_logits, prompt[start:])
         if request.prompt_logprobs is not None:
-            output.prompt_logprobs[number] = _logprobs(prompt[start + 1 :] + prompt[:1], request.prompt_logprobs)
-        output.started.append(number)
-        output.prefilled[number] = 0
+            output.prompt_logprobs[sequence_id] = _logprobs(prompt[start + 1 :] + prompt[:1], request.prompt_logprobs)
+        output.started.append(sequence_id)
+        output.prefilled[sequence_id] = 0
 
 
 def _logprobs(tokens: list[int], top: int) -> LogprobRows:
-    """Each token is the likeliest, followed by the next ids."""
-    places = np.array([0, *range(top)])
-    return logprob_rows(np.add.outer(tokens, places) % VOCAB_SIZE, -1.0 - places, 1)
+    """Made-up logprobs: each token has rank 1, and its `top` candidates are consecutive ids from its own on."""
+    offsets = np.array([0, *range(top)])
+    return logprob_rows(np.add.outer(tokens, offsets) % VOCAB_SIZE, -1.0 - offsets, 1)

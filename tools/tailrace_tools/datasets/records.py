@@ -1,4 +1,4 @@
-"""JSON values from a file, however it was saved: lines or an array, gzipped or not, UTF-8, -16 or -32."""
+"""Reads the JSON values in a file: JSON Lines or one array, gzipped or not, in UTF-8, UTF-16 or UTF-32."""
 
 import gzip
 import json
@@ -13,6 +13,7 @@ from tailrace import TailraceError
 # Files joined with `cat` have byte-order marks in the middle, and DOS ends a file with Ctrl-Z.
 _SPACE = re.compile(r"[\s\ufeff\x1a]*")
 _SEPARATOR = re.compile(r"[\s\ufeff\x1a,]*")
+_GZIP_MAGIC = b"\x1f\x8b"
 
 
 class DatasetError(TailraceError):
@@ -20,16 +21,21 @@ class DatasetError(TailraceError):
 
 
 def read_records(path: Path) -> Iterator[tuple[int, Any]]:
-    """Each value, with the line on which it starts."""
+    """Yields (line number, value) for each value. The number is that of the line on which the value starts."""
     text = _read_text(path)
     decode = json.JSONDecoder().raw_decode
     position = _skip(_SPACE, text, 0)
     in_array = text.startswith("[", position)
-    position, line, counted = position + in_array, 1, 0
+    if in_array:
+        position += 1
+    line = 1
+    counted_to = 0  # `line` accounts for the newlines before this position.
     while (position := _skip(_SEPARATOR, text, position)) < len(text):
-        line, counted = line + text.count("\n", counted, position), position
+        line += text.count("\n", counted_to, position)
+        counted_to = position
         if in_array and text[position] == "]":
-            position, in_array = position + 1, False
+            position += 1
+            in_array = False
             continue
         try:
             value, position = decode(text, position)
@@ -49,7 +55,8 @@ def _skip(pattern: re.Pattern[str], text: str, position: int) -> int:
 def _read_text(path: Path) -> str:
     try:
         data = path.read_bytes()
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        if data.startswith(_GZIP_MAGIC):
+            data = gzip.decompress(data)
     except (OSError, EOFError, zlib.error) as error:
         raise DatasetError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     encoding = json.detect_encoding(data)

@@ -17,30 +17,35 @@ import numpy as np
 from tailrace import LoRARequest
 from tailrace_tools.datasets.records import DatasetError, read_records
 
-_TRACE_BLOCK = 512  # Prompt tokens for each hash id.
-_LARGEST = 2**31 - 1
+_TRACE_BLOCK = 512  # In a Mooncake trace, each hash id stands for this many prompt tokens.
+_INT32_MAX = 2**31 - 1
 
 
 @dataclass(frozen=True, slots=True)
 class TracePrompt:
-    """A prompt of which only the length and the sharing are known."""
+    """A prompt in a Mooncake trace, which has no tokens: only a length, and a hash id for each block of the prompt."""
 
     hash_ids: Sequence[int]
-    block: int
+    block_tokens: int  # Tokens for each hash id, after scaling.
     length: int
 
     def __len__(self) -> int:
         return self.length
 
     def tokens(self, vocab_size: int) -> list[int]:
-        """Built when the row is sent, since a whole trace would take gigabytes; so this must be quick."""
-        noise = b"".join(hashlib.shake_128(b"%d" % each).digest(4 * self.block) for each in self.hash_ids)
+        """Pseudo-random tokens. Equal hash ids give equal blocks, so prompts share prefixes as the trace says.
+
+        A whole trace's tokens would take gigabytes, so this is called as each row is sent, and must be quick.
+        """
+        noise = b"".join(hashlib.shake_128(b"%d" % hash_id).digest(4 * self.block_tokens) for hash_id in self.hash_ids)
         tokens: list[int] = (np.frombuffer(noise, "<u4", self.length) % vocab_size).tolist()
         return tokens
 
 
 @dataclass(frozen=True, slots=True)
 class Row:
+    """One request of a dataset."""
+
     task_id: Any
     content: str | Sequence[int] | TracePrompt
     output_tokens: int
@@ -54,11 +59,15 @@ class Row:
 def read_rows(
     path: Path, *, limit: int = 0, scale: float = 1, output_tokens: int | None = None, timed: bool = False
 ) -> list[Row]:
-    """The first `limit` rows, or all for 0. `scale` shrinks a trace; `output_tokens` is for rows that give none."""
+    """Reads the first `limit` rows, or all of them if `limit` is 0.
+
+    `scale` multiplies the lengths in a Mooncake trace. `output_tokens` is the default for rows that give none, and
+    also lets a row be a bare string. With `timed`, every row must have a timestamp.
+    """
     rows: list[Row] = []
     for line, record in islice(read_records(path), limit or None):
         try:
-            rows.append(_row(record, len(rows), scale, output_tokens, timed))
+            rows.append(_parse_row(record, len(rows), scale, output_tokens, timed))
         except ValueError as error:
             raise DatasetError(f"{path}, line {line}: {error}") from None
     if not rows:
@@ -66,12 +75,12 @@ def read_rows(
     return rows
 
 
-def _row(record: Any, number: int, scale: float, output_tokens: int | None, timed: bool) -> Row:
+def _parse_row(record: Any, number: int, scale: float, output_tokens: int | None, timed: bool) -> Row:
     if isinstance(record, str) and output_tokens:
         record = {"prompt": record}
     if not isinstance(record, dict):
         raise ValueError(f"a row must be a JSON object with prompt or input_ids, not {json.dumps(record):.40}")
-    fields = _used_fields(record)
+    fields = _nonempty_fields(record)
     if "media_paths" in fields:
         raise ValueError("media_paths is set, and images and other media are not supported yet")
     adapter = _adapter(fields["lora_request"]) if "lora_request" in fields else None
@@ -80,16 +89,17 @@ def _row(record: Any, number: int, scale: float, output_tokens: int | None, time
     if isinstance(task_id, str) and task_id.isascii() and task_id.isdigit() and str(int(task_id)) == task_id:
         task_id = int(task_id)
     if "hash_ids" in fields and not fields.keys() & {"prompt", "input_ids"}:
-        count = max(round(_whole(fields, "output_length", 1) * scale), 1)
+        count = max(round(_integer(fields, "output_length", 1) * scale), 1)
         return Row(task_id, _trace_prompt(fields, scale), count, timestamp, adapter)
     if scale != 1:
         raise ValueError("--scale is for Mooncake traces, and this row has a prompt of its own")
-    count = output_tokens if output_tokens and "output_tokens" not in fields else _whole(fields, "output_tokens", 1)
+    uses_default = "output_tokens" not in fields
+    count = output_tokens if output_tokens and uses_default else _integer(fields, "output_tokens", 1)
     return Row(task_id, _content(fields), count, timestamp, adapter)
 
 
-def _used_fields(record: dict[str, Any]) -> dict[str, Any]:
-    """Null, "" and [] are all ways to write that a field is not used."""
+def _nonempty_fields(record: dict[str, Any]) -> dict[str, Any]:
+    """Normalizes the field names, and drops null, "", [] and {}, which are all ways to write "not set"."""
     return {name.strip().lower(): value for name, value in record.items() if value not in (None, "", [], {})}
 
 
@@ -99,19 +109,21 @@ def _adapter(value: Any) -> LoRARequest | None:
             value = json.loads(value)
     if not isinstance(value, dict):
         raise ValueError(f"lora_request must be an object with lora_name and lora_path, not {value!r:.40}")
-    if not (fields := _used_fields(value)):  # A table with one schema for all rows writes nulls.
+    fields = _nonempty_fields(value)
+    if not fields:  # An export with a fixed schema writes "no adapter" as an object of nulls.
         return None
     name, path = fields.get("lora_name"), fields.get("lora_path", "")
     if not (isinstance(name, str) and isinstance(path, str)):
         raise ValueError(f"lora_request needs lora_name, and any lora_path, as text; it is {value!r:.80}")
-    return LoRARequest(name, _whole(fields, "lora_int_id", 0) if "lora_int_id" in fields else 0, path)
+    return LoRARequest(name, _integer(fields, "lora_int_id", 0) if "lora_int_id" in fields else 0, path)
 
 
 def _content(fields: dict[str, Any]) -> str | Sequence[int]:
-    for name in ("input_ids", "logits"):  # Older files have the second name.
+    for name in ("input_ids", "logits"):  # Older trtllm-bench files call the token ids "logits".
         if name in fields:
-            return array("i", _whole_list(fields, name, _LARGEST))
-    if not isinstance(prompt := fields.get("prompt"), str):
+            return array("i", _integer_list(fields, name, _INT32_MAX))
+    prompt = fields.get("prompt")
+    if not isinstance(prompt, str):
         raise ValueError(
             "the row needs prompt or input_ids" if prompt is None else f"prompt must be text, not {prompt!r:.40}"
         )
@@ -123,48 +135,54 @@ def _content(fields: dict[str, Any]) -> str | Sequence[int]:
 
 
 def _trace_prompt(fields: dict[str, Any], scale: float) -> TracePrompt:
-    length, hash_ids = _whole(fields, "input_length", 1), _whole_list(fields, "hash_ids", math.inf)
+    length = _integer(fields, "input_length", 1)
+    hash_ids = _integer_list(fields, "hash_ids", math.inf)
     if len(hash_ids) * _TRACE_BLOCK < length:
         raise ValueError(
             f"hash_ids has {len(hash_ids)} ids; input_length {length} needs one for each {_TRACE_BLOCK} tokens"
         )
-    block = max(round(_TRACE_BLOCK * scale), 1)
-    return TracePrompt(hash_ids, block, -(-length * block // _TRACE_BLOCK))
+    block_tokens = max(round(_TRACE_BLOCK * scale), 1)
+    scaled_length = -(-length * block_tokens // _TRACE_BLOCK)  # Rounded up.
+    return TracePrompt(hash_ids, block_tokens, scaled_length)
 
 
 def _as_number(value: Any) -> float | None:
-    if isinstance(value, str) and not re.fullmatch(r"\s*[1-9]\d{0,2}\.000\s*", value):  # One, or a thousand?
+    """The value as a number, even if it is in quotes, or None if it is not one."""
+    # Text such as "1.000" is refused, because it means one in some locales and a thousand in others.
+    if isinstance(value, str) and not re.fullmatch(r"\s*[1-9]\d{0,2}\.000\s*", value):
         for parse in (int, float):
             with contextlib.suppress(ValueError):
                 return parse(value)
     return value if type(value) in (int, float) else None
 
 
-def _number(fields: dict[str, Any], name: str, least: int, *, whole: bool = False) -> float:
+def _number(fields: dict[str, Any], name: str, minimum: int, *, whole: bool = False) -> float:
     if name not in fields:
         raise ValueError(f"{name} is missing")
     number = _as_number(fields[name])
-    if number is None or not least <= number < math.inf or (whole and (number % 1 or number > _LARGEST)):
-        raise ValueError(f"{name} must be a {'whole ' * whole}number, at least {least}, not {fields[name]!r:.40}")
+    if number is None or not minimum <= number < math.inf or (whole and (number % 1 or number > _INT32_MAX)):
+        kind = "whole number" if whole else "number"
+        raise ValueError(f"{name} must be a {kind}, at least {minimum}, not {fields[name]!r:.40}")
     return number
 
 
-def _whole(fields: dict[str, Any], name: str, least: int) -> int:
-    return int(_number(fields, name, least, whole=True))
+def _integer(fields: dict[str, Any], name: str, minimum: int) -> int:
+    return int(_number(fields, name, minimum, whole=True))
 
 
-def _whole_list(fields: dict[str, Any], name: str, most: float) -> list[int]:
+def _integer_list(fields: dict[str, Any], name: str, maximum: float) -> list[int]:
     values = fields[name]
     if isinstance(values, str):  # A spreadsheet keeps a list as text.
         with contextlib.suppress(ValueError):
             values = json.loads(values)
     if not isinstance(values, list) or not values:
         raise ValueError(f"{name} must be a list of whole numbers, not {fields[name]!r:.40}")
-    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) <= most:
-        return values
+    if set(map(type, values)) == {int} and min(values) >= 0 and max(values) <= maximum:
+        return values  # The usual case, checked without a Python loop.
     numbers = []
-    for place, value in enumerate(values):
-        if (number := _as_number(value)) is None or not 0 <= number <= most or number % 1 != 0:
-            raise ValueError(f"{name}[{place}] must be a whole number, at least 0, not {value!r:.40}")
+    for index, value in enumerate(values):
+        number = _as_number(value)
+        if number is None or not 0 <= number <= maximum or number % 1 != 0:
+            raise ValueError(f"{name}[{index}] must be a whole number, at least 0, not {value!r:.40}")
         numbers.append(int(number))
     return numbers

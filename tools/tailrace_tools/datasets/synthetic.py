@@ -10,27 +10,29 @@ import click
 
 from tailrace_tools.datasets.rows import Row
 
-Lengths = Callable[[random.Random], int]
+LengthSampler = Callable[[random.Random], int]
 
 
-class _Lengths(click.ParamType):  # type: ignore[type-arg,unused-ignore]
+class _LengthDistribution(click.ParamType):  # type: ignore[type-arg,unused-ignore]
     name = "lengths"
 
-    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Lengths:
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> LengthSampler:
         kind, _, rest = str(value).rpartition(":")
         try:
             numbers = [float(part) for part in rest.split(",")]
         except ValueError:
             numbers = []
-        match kind, numbers if all(0 <= number < 2**31 for number in numbers) else []:
+        if not all(0 <= number < 2**31 for number in numbers):
+            numbers = []
+        match kind, numbers:
             case "", [count] if count >= 1 and count.is_integer():
-                return lambda pick: int(count)
+                return lambda rng: int(count)
             case "uniform", [least, most] if 1 <= least <= most:
-                return lambda pick: pick.randint(int(least), int(most))
+                return lambda rng: rng.randint(int(least), int(most))
             case "normal", [mean, deviation] if mean >= 1:
-                return lambda pick: max(round(pick.gauss(mean, deviation)), 1)
+                return lambda rng: max(round(rng.gauss(mean, deviation)), 1)
             case "lognormal", [median, sigma] if median >= 1 and sigma <= 3:
-                return lambda pick: max(round(pick.lognormvariate(math.log(median), sigma)), 1)
+                return lambda rng: max(round(rng.lognormvariate(math.log(median), sigma)), 1)
         raise click.BadParameter(
             f"{value!r} is not N, uniform:LEAST,MOST, normal:MEAN,DEVIATION or lognormal:MEDIAN,SIGMA", ctx, param
         )
@@ -38,29 +40,36 @@ class _Lengths(click.ParamType):  # type: ignore[type-arg,unused-ignore]
 
 def make_rows(
     count: int,
-    inputs: Lengths,
-    outputs: Lengths,
+    inputs: LengthSampler,
+    outputs: LengthSampler,
     vocab_size: int,
     prefixes: int = 0,
     prefix_tokens: int = 0,
     seed: int = 0,
 ) -> Iterator[Row]:
-    pick, vocabulary = random.Random(seed), range(vocab_size)
-    shared = [pick.choices(vocabulary, k=prefix_tokens) for _ in range(prefixes)] or [[]]
+    """Each prompt is one of `prefixes` shared prefixes, picked at random, followed by random tokens of its own."""
+    rng = random.Random(seed)
+    vocabulary = range(vocab_size)
+    shared_prefixes = [rng.choices(vocabulary, k=prefix_tokens) for _ in range(prefixes)] or [[]]
     for number in range(count):
-        yield Row(number, pick.choice(shared) + pick.choices(vocabulary, k=inputs(pick)), outputs(pick))
+        prompt = rng.choice(shared_prefixes) + rng.choices(vocabulary, k=inputs(rng))
+        yield Row(number, prompt, outputs(rng))
 
 
 @click.command()
 @click.option("--num-requests", type=click.IntRange(1), default=100, show_default=True)
 @click.option(
-    "--input-tokens", type=_Lengths(), default="128", show_default=True, help="Of each prompt, after its prefix."
+    "--input-tokens",
+    type=_LengthDistribution(),
+    default="128",
+    show_default=True,
+    help="The length of each prompt, not counting its shared prefix.",
 )
-@click.option("--output-tokens", type=_Lengths(), default="128", show_default=True)
+@click.option("--output-tokens", type=_LengthDistribution(), default="128", show_default=True)
 @click.option(
     "--prefix-tokens", type=click.IntRange(0), default=0, help="Start each prompt with a shared prefix this long."
 )
-@click.option("--prefixes", type=click.IntRange(1), help="How many such prefixes there are. Default: 1.")
+@click.option("--prefixes", type=click.IntRange(1), help="The number of different shared prefixes. Default: 1.")
 @click.option(
     "--vocab-size", type=click.IntRange(1), default=32000, show_default=True, help="Token ids stay below this."
 )
@@ -68,8 +77,8 @@ def make_rows(
 @click.option("--output", type=click.File("w"), default="-", help="Default: standard output.")
 def dataset(
     num_requests: int,
-    input_tokens: Lengths,
-    output_tokens: Lengths,
+    input_tokens: LengthSampler,
+    output_tokens: LengthSampler,
     prefix_tokens: int,
     prefixes: int | None,
     vocab_size: int,

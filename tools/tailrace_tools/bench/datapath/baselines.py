@@ -1,7 +1,7 @@
-"""Plain ways to move logits and tokens between two processes, to hold the data path against.
+"""The baselines of `tailrace bench transport`: common ways to move logits and tokens between two processes.
 
-They use pickle and torch.load, as what they stand for does, but only on a private socket in a
-folder that no other user can enter, between this process and its own child.
+They use pickle and torch.load, as the designs that they imitate do. That is safe here: the socket is in a
+folder that no other user can enter, and connects this process only to its own child.
 """
 
 import contextlib
@@ -34,22 +34,27 @@ class Response:
 
 
 class Baselines:
-    """The consumer's side. Each method has the producer do one thing, and receives it."""
+    """The consumer's side. Each method sends a command to the producer, a child process, and receives the result.
+
+    The methods that take `rows` hand over that many rows of logits, and return the seconds that it took.
+    """
 
     def __init__(self, socket: zmq.Socket[bytes], pid: int) -> None:
         self._socket = socket
         self.pid = pid
 
     def copy(self, rows: int) -> float:
-        """One `Tensor.copy_` into warm memory, inside the producer."""
+        """One `Tensor.copy_` within the producer, into pages that it has touched before."""
         self._socket.send_json(["copy", rows])
         return float(self._socket.recv())
 
     def cold_copy(self, rows: int) -> float:
+        """Like `copy`, but into new pages, so the time includes their page faults."""
         self._socket.send_json(["cold_copy", rows])
         return float(self._socket.recv())
 
     def segment(self, rows: int) -> float:
+        """`torch.save` into a new shared-memory segment, and `torch.load` out of it."""
         self._socket.send_json(["segment", rows])
         segment = SharedMemory(self._socket.recv_string())
         assert segment.buf is not None
@@ -59,11 +64,13 @@ class Baselines:
         return seconds_since_stamp(logits)
 
     def frames(self, rows: int) -> float:
+        """The tensor's raw bytes as one zmq message, with zmq's zero-copy option at both ends."""
         self._socket.send_json(["frames", rows])
         frame = self._socket.recv(copy=False)
         return seconds_since_stamp(torch.frombuffer(frame.buffer, dtype=torch.float32).view(rows, VOCAB_SIZE))
 
     def tokens(self, requests: int, steps: int) -> list[list[int]]:
+        """Each step's responses as one pickled list, which a thread sorts into a queue for each request."""
         queues: list[queue.Queue[Response]] = [queue.Queue() for _ in range(requests)]
 
         def dispatch() -> None:
@@ -74,7 +81,7 @@ class Baselines:
 
         thread = threading.Thread(target=dispatch)
         thread.start()
-        outputs = [[token for _ in range(steps) for token in own.get(timeout=60).token_ids] for own in queues]
+        outputs = [[token for _ in range(steps) for token in inbox.get(timeout=60).token_ids] for inbox in queues]
         thread.join()
         return outputs
 
@@ -82,7 +89,8 @@ class Baselines:
 @contextlib.contextmanager
 def start_baselines() -> Iterator[Baselines]:
     with tempfile.TemporaryDirectory() as folder, zmq.Context() as context, context.socket(zmq.PAIR) as socket:
-        socket.linger, socket.rcvtimeo, socket.sndtimeo = 0, 120_000, 120_000
+        socket.linger = 0
+        socket.rcvtimeo = socket.sndtimeo = 120_000
         socket.bind(f"ipc://{folder}/pipe")
         child = Child(__name__)
         try:
@@ -98,8 +106,8 @@ def _produce(socket: zmq.Socket[bytes]) -> None:
 
     warm: dict[int, torch.Tensor] = {}
     while True:
-        order: Any = socket.recv_json()
-        match order:
+        command: Any = socket.recv_json()
+        match command:
             case ["copy" | "cold_copy" as kind, rows]:
                 if kind == "cold_copy" or rows not in warm:
                     fresh = mmap.mmap(-1, rows * VOCAB_SIZE * 4, mmap.MAP_PRIVATE)

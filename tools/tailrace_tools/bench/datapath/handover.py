@@ -1,7 +1,7 @@
-"""The producer's side of the logits benchmark, which is the same for Tailrace and for each baseline.
+"""How `tailrace bench transport` times a hand-over of logits, in the same way for Tailrace and for each baseline.
 
-A hand-over runs from the moment that the producer has the tensor until the consumer has it. The
-producer writes the start, on the host's monotonic clock, into the tensor's first eight bytes.
+A hand-over runs from the moment that the producer has the tensor until the consumer has it. The producer
+stamps the start time, from the host's monotonic clock, into the tensor's first eight bytes.
 """
 
 import functools
@@ -34,6 +34,8 @@ def seconds_since_stamp(logits: torch.Tensor) -> float:
 
 
 class HandoverEngine(NullEngine):
+    """A `NullEngine` whose logits carry the time stamp, and are copied once into the arena."""
+
     def write_logits(self, rows: LogitsRows, tokens: list[int]) -> None:
         logits = stamped_logits(len(tokens))
         torch.frombuffer(rows.next_rows(len(tokens)), dtype=torch.float32).view_as(logits).copy_(logits)

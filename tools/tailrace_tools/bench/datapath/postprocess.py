@@ -1,4 +1,4 @@
-"""`tailrace bench postprocess`: what the pool takes off the engine loop, idle CPU, and the collector's pauses."""
+"""`tailrace bench postprocess`: the CPU that a postprocess worker saves the engine loop, idle CPU, and GC pauses."""
 
 import json
 import os
@@ -33,8 +33,10 @@ def postprocess(tokenizer: str, rounds: int, idle_seconds: float) -> None:
 
     with ExitStack() as stack:
         llms = [stack.enter_context(start(workers)) for workers in (0, 1)]
-        turns = [[_worker_cpu_per_token(llm) for llm in llms] for _ in range(rounds + 1)][1:]
-        inline, pooled = (median(turn[workers] for turn in turns) for workers in (0, 1))
+        samples = [[_worker_cpu_per_token(llm) for llm in llms] for _ in range(rounds + 1)]
+        del samples[0]  # The first round is a warm-up.
+        inline = median(sample[0] for sample in samples)
+        pooled = median(sample[1] for sample in samples)
         lines = [["0", f"{inline * 1e6:.2f}"], ["1", f"{pooled * 1e6:.2f}", f"{inline / pooled:.1f}x less"]]
         lines[1] += verdict(inline / pooled, 3, at_least=True)
         title = f"CPU per token in the engine's process, {_REQUESTS} requests of {_STEPS} tokens"
@@ -42,17 +44,20 @@ def postprocess(tokenizer: str, rounds: int, idle_seconds: float) -> None:
         llms[0].shutdown()
         _print_idle(llms[1], idle_seconds)
     with tempfile.TemporaryDirectory() as folder:
-        with start(1, trace=(trace := Path(folder, "trace.json"))) as llm:
+        trace = Path(folder, "trace.json")
+        with start(1, trace=trace) as llm:
             began = time.monotonic()
             for _ in range(rounds):
                 _stream(llm)
             ended = time.monotonic()
-        _print_pauses(json.loads(trace.read_text()), began, ended)
+        _print_gc_pauses(json.loads(trace.read_text()), began, ended)
 
 
 def _stream(llm: LLM) -> int:
-    pick, params = random.Random(0), SamplingParams(max_tokens=_STEPS)
-    prompts = [pick.choices(range(1000, 40_000), k=32) for _ in range(_REQUESTS)]
+    """Streams one batch of requests to the end, and returns the number of tokens received."""
+    rng = random.Random(0)
+    params = SamplingParams(max_tokens=_STEPS)
+    prompts = [rng.choices(range(1000, 40_000), k=32) for _ in range(_REQUESTS)]
     streams = [llm.generate_async(prompt, params, streaming=True) for prompt in prompts]
     return sum(len(step.outputs[0].token_ids_diff) for stream in streams for step in stream)
 
@@ -72,14 +77,17 @@ def _print_idle(llm: LLM, seconds: float) -> None:
     print_table(f"Idle for {seconds:g} s", ["", "of a core", "target", ""], lines)
 
 
-def _print_pauses(events: list[dict[str, Any]], began: float, ended: float) -> None:
+def _print_gc_pauses(events: list[dict[str, Any]], began: float, ended: float) -> None:
+    """Prints each process's garbage collections between `began` and `ended`, from the events of a Perfetto trace."""
     pauses: dict[int, list[float]] = defaultdict(list)
     for event in events:
         if event["name"].startswith("gc") and began <= event["ts"] / 1e6 <= ended:
             pauses[event["pid"]].append(event["dur"] / 1000)
     lines = []
-    for event in (event for event in events if event["ph"] == "M"):
-        own = pauses[event["pid"]]
-        share = sum(own) / 1000 / (ended - began)
-        lines.append([event["args"]["name"], str(len(own)), f"{max(own, default=0):.2f}", f"{share:.2%}"])
+    for event in events:
+        if event["ph"] == "M":  # A metadata event, which names a process.
+            pauses_ms = pauses[event["pid"]]
+            share = sum(pauses_ms) / 1000 / (ended - began)
+            longest = max(pauses_ms, default=0)
+            lines.append([event["args"]["name"], str(len(pauses_ms)), f"{longest:.2f}", f"{share:.2%}"])
     print_table("Garbage collection while streaming", ["", "pauses", "longest, ms", "of the time"], lines)

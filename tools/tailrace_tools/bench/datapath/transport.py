@@ -1,4 +1,4 @@
-"""`tailrace bench transport`: the shipped data path beside plain baselines, with no model work."""
+"""`tailrace bench transport`: Tailrace's data path against simple baselines, with no model work."""
 
 import os
 import time
@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 import click
 
 from tailrace import LLM, RequestOutput, SamplingParams
-from tailrace_tools.bench.measure import cpu_seconds, print_table, seconds, verdict
+from tailrace_tools.bench.measure import cpu_seconds, print_table, time_call, verdict
 from tailrace_tools.bench.null_engine import VOCAB_SIZE
 
 if TYPE_CHECKING:
     from tailrace_tools.bench.datapath.baselines import Baselines
 
-_ROWS = (32, 512)  # 6 MiB and 96 MiB.
+_ROWS = (32, 512)  # Rows of logits in a hand-over: 6 MiB and 96 MiB.
 _REQUESTS, _STEPS = 256, 256
 _REST_SECONDS = 0.05  # Lets the previous contender's OpenMP threads stop spinning.
 _ONE_TOKEN = SamplingParams(max_tokens=1, detokenize=False)
@@ -24,22 +24,25 @@ _LOGITS = SamplingParams(max_tokens=1, detokenize=False, return_context_logits=T
 
 
 @click.command()
-@click.option("--rounds", type=click.IntRange(1), default=7, show_default=True, help="Turns for each contender.")
+@click.option("--rounds", type=click.IntRange(1), default=7, show_default=True, help="Rounds of each measurement.")
 def transport(rounds: int) -> None:
-    """Time logits and tokens between two processes, beside plain baselines."""
+    """Time moving logits and tokens between two processes, against simple baselines."""
     from tailrace_tools.bench.datapath.baselines import start_baselines
     from tailrace_tools.bench.datapath.handover import HANDOVER_ENGINE
 
     with start_baselines() as baselines, LLM("none", engine=HANDOVER_ENGINE, skip_tokenizer_init=True) as llm:
         _compare_logits(llm, baselines, rounds)
         _compare_tokens(llm, baselines, rounds)
-        trips = sorted(seconds(llm.generate, [1], _ONE_TOKEN) for _ in range(200 * rounds))
+        trips = sorted(time_call(llm.generate, [1], _ONE_TOKEN) for _ in range(200 * rounds))
     p50, p99 = (trips[int(len(trips) * share)] * 1e6 for share in (0.5, 0.99))
     click.echo(f"Round trip of a one-token request: median {p50:.0f} µs, p99 {p99:.0f} µs")
 
 
-def _rested_medians(contenders: Mapping[str, Callable[[], float]], rounds: int, repeats: int) -> dict[str, float]:
-    """Medians. Taking turns spreads the machine's noise evenly; each turn's first try is a warm-up."""
+def _medians_in_turns(contenders: Mapping[str, Callable[[], float]], rounds: int, repeats: int) -> dict[str, float]:
+    """Each contender's median measurement. They take turns, which spreads the machine's noise evenly.
+
+    A turn is a pause, one call to warm up, and `repeats` calls that count.
+    """
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, measure in contenders.items():
@@ -49,6 +52,7 @@ def _rested_medians(contenders: Mapping[str, Callable[[], float]], rounds: int, 
 
 
 def _hand_over(llm: LLM, rows: int, keep: list[RequestOutput] | None = None) -> float:
+    """The seconds that Tailrace takes to hand over logits. Adding the output to `keep` holds on to its region."""
     from tailrace_tools.bench.datapath.handover import seconds_since_stamp
 
     output = llm.generate([1] * rows, _LOGITS)
@@ -62,16 +66,21 @@ def _hand_over(llm: LLM, rows: int, keep: list[RequestOutput] | None = None) -> 
 def _compare_logits(llm: LLM, baselines: "Baselines", rounds: int) -> None:
     lines, cold_lines = [], []
     for rows in _ROWS:
-        # First, while the arena has no warm pages of this size: logits that are kept leave none.
+        # Cold pages come first, while the arena has no used region of this size. The outputs are kept, so that
+        # no region is reused and every hand-over touches new pages.
         kept: list[RequestOutput] = []
         first_touch = {"ours": partial(_hand_over, llm, rows, kept), "copy": partial(baselines.cold_copy, rows)}
-        cold = _rested_medians(first_touch, min(rounds, 3), repeats=2)
+        cold = _medians_in_turns(first_touch, min(rounds, 3), repeats=2)
         kept.clear()
-        contenders = {name: partial(getattr(baselines, name), rows) for name in ("segment", "frames", "copy")}
-        times = _rested_medians(
-            {"ours": partial(_hand_over, llm, rows), **contenders}, rounds, repeats=5 if rows > 100 else 20
-        )
-        size, ours = f"{rows * VOCAB_SIZE * 4 >> 20} MiB", times["ours"]
+        contenders: dict[str, Callable[[], float]] = {
+            "ours": partial(_hand_over, llm, rows),
+            "segment": partial(baselines.segment, rows),
+            "frames": partial(baselines.frames, rows),
+            "copy": partial(baselines.copy, rows),
+        }
+        times = _medians_in_turns(contenders, rounds, repeats=5 if rows > 100 else 20)
+        size = f"{rows * VOCAB_SIZE * 4 >> 20} MiB"
+        ours = times["ours"]
         lines.append([f"{size}: Tailrace", f"{ours * 1e3:.2f}"])
         for name, label, target in (
             ("segment", "SharedMemory, torch.save and load", 15),
@@ -95,18 +104,18 @@ def _compare_tokens(llm: LLM, baselines: "Baselines", rounds: int) -> None:
         streams = [llm.generate_async(list(range(1000, 1032)), params, streaming=True) for _ in range(_REQUESTS)]
         return [[token for step in stream for token in step.outputs[0].token_ids_diff] for stream in streams]
 
-    def cpu_per_token(run: Callable[[], list[list[int]]], peer: int) -> float:
-        before = cpu_seconds(os.getpid()) + cpu_seconds(peer)
+    def cpu_per_token(run: Callable[[], list[list[int]]], producer_pid: int) -> float:
+        before = cpu_seconds(os.getpid()) + cpu_seconds(producer_pid)
         tokens = sum(map(len, run()))
         if tokens != _REQUESTS * _STEPS:
             raise RuntimeError(f"{tokens} tokens arrived, of {_REQUESTS * _STEPS}")
-        return (cpu_seconds(os.getpid()) + cpu_seconds(peer) - before) / tokens
+        return (cpu_seconds(os.getpid()) + cpu_seconds(producer_pid) - before) / tokens
 
     contenders: dict[str, Callable[[], float]] = {
         "ours": partial(cpu_per_token, through_tailrace, llm.info.pids[0]),
         "pickle": partial(cpu_per_token, partial(baselines.tokens, _REQUESTS, _STEPS), baselines.pid),
     }
-    cost = _rested_medians(contenders, rounds, repeats=1)
+    cost = _medians_in_turns(contenders, rounds, repeats=1)
     ratio = cost["pickle"] / cost["ours"]
     lines = [
         ["Tailrace, submitting and the engine included", f"{cost['ours'] * 1e6:.2f}"],

@@ -11,7 +11,7 @@ import click
 
 from tailrace import LLM, LoRARequest, SamplingParams
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
-from tailrace_tools.bench.measure import print_table, ratio, time_in_turns, verdict
+from tailrace_tools.bench.measure import median_ratio, print_table, time_in_turns, verdict
 from tailrace_tools.bench.serving.load import warm_up
 from tailrace_tools.datasets.rows import read_rows
 from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH
@@ -19,36 +19,44 @@ from tailrace_tools.options import DEFAULT_MODEL, FILE_PATH
 
 @click.command()
 @click.option("--model", default=DEFAULT_MODEL, show_default=True)
-@click.option("--dataset", required=True, type=FILE_PATH, help="All its rows are sent at once.")
+@click.option("--dataset", required=True, type=FILE_PATH, help="A dataset, whose rows are all sent at once.")
 @click.option("--adapters", "count", type=click.IntRange(1), default=4, show_default=True)
 @click.option("--rank", type=click.IntRange(1), default=16, show_default=True)
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
 def adapters(model: str, dataset: Path, count: int, rank: int, rounds: int) -> None:
-    """Deal the rows out over random float32 adapters on every linear layer, and compare with the base model."""
+    """Compare throughput with LoRA adapters against the base model's.
+
+    The rows take the adapters in turn. Each adapter has random float32 weights on every linear layer.
+    """
     rows = read_rows(dataset)
     params = [SamplingParams(max_tokens=row.output_tokens, ignore_eos=True) for row in rows]
     with (
         tempfile.TemporaryDirectory() as folder,
-        LLM(model, enable_lora=False) as plain,
+        LLM(model, enable_lora=False) as without_lora,
         LLM(model, lora_config={"max_lora_rank": rank, "max_loras": count}) as llm,
     ):
         prompts = [row.prompt(llm.info.vocab_size) for row in rows]
-        made = _write_adapters(model, Path(folder), count, rank)
-        llm.generate([[0]] * count, use_tqdm=False, lora_request=made)
-        warm_up(plain, 4)
+        lora_requests = _write_adapters(model, Path(folder), count, rank)
+        llm.generate([[0]] * count, use_tqdm=False, lora_request=lora_requests)  # Loads them before timing.
+        warm_up(without_lora, 4)
 
         def run(worker: LLM, chosen: list[LoRARequest] | None) -> None:
             worker.generate(prompts, params, use_tqdm=False, lora_request=chosen, cache_salt=secrets.token_hex(8))
 
+        per_row = [lora_requests[number % count] for number in range(len(rows))]
+        with_adapters = f"{count} adapters of rank {rank}"
         calls = {
-            "enable_lora=False": partial(run, plain, None),
+            "enable_lora=False": partial(run, without_lora, None),
             "adapters loaded, none used": partial(run, llm, None),
-            f"{count} adapters of rank {rank}": partial(run, llm, [made[n % count] for n in range(len(rows))]),
+            with_adapters: partial(run, llm, per_row),
         }
         times = time_in_turns(calls, rounds)
-    tokens, base = sum(row.output_tokens for row in rows), times["enable_lora=False"]
-    lines = [[name, f"{tokens / median(each):.1f}", f"{100 * ratio(base, each):.0f}%"] for name, each in times.items()]
-    lines[2] += verdict(100 * ratio(base, times[lines[2][0]]), 80, at_least=True, unit="%")
+    tokens = sum(row.output_tokens for row in rows)
+    base = times["enable_lora=False"]
+    lines = [
+        [name, f"{tokens / median(each):.1f}", f"{100 * median_ratio(base, each):.0f}%"] for name, each in times.items()
+    ]
+    lines[2] += verdict(100 * median_ratio(base, times[with_adapters]), 80, at_least=True, unit="%")
     print_table("Output tokens per second", ["", "median", "share", "target", ""], lines)
 
 
@@ -58,9 +66,11 @@ def _write_adapters(model: str, folder: Path, count: int, rank: int) -> list[LoR
 
     from tailrace_executor.engine.model.checkpoint import Checkpoint
 
-    linears, made = Checkpoint(WorkerConfig(model=model)).adaptable_linears(), []
+    linears = Checkpoint(WorkerConfig(model=model)).adaptable_linears()
+    lora_requests = []
     for number in range(count):
-        (path := folder / str(number)).mkdir()
+        path = folder / str(number)
+        path.mkdir()
         (path / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank}))
         tensors = {
             f"base_model.model.{name}.lora_{side}.weight": 0.02 * torch.randn(shape)
@@ -68,5 +78,5 @@ def _write_adapters(model: str, folder: Path, count: int, rank: int) -> list[LoR
             for side, shape in (("A", (rank, inputs)), ("B", (outputs, rank)))
         }
         save_file(tensors, path / "adapter_model.safetensors")
-        made.append(LoRARequest(path.name, number, path))
-    return made
+        lora_requests.append(LoRARequest(path.name, number, path))
+    return lora_requests

@@ -1,4 +1,4 @@
-"""`tailrace bench compare`: Tailrace, transformers and the installed peers, in turns on one workload."""
+"""`tailrace bench compare`: Tailrace, transformers, vLLM and llama.cpp, taking turns on the same workload."""
 
 import contextlib
 import importlib.util
@@ -21,7 +21,7 @@ from typing import Any
 import click
 import psutil
 
-from tailrace_tools.bench.measure import print_table, ratio, take_turns
+from tailrace_tools.bench.measure import median_ratio, print_table, take_turns
 from tailrace_tools.datasets.rows import Row, read_rows
 from tailrace_tools.options import DEFAULT_MODEL, config_from_flags, llm_arguments, worker_flags
 
@@ -30,17 +30,19 @@ _NAMES = ("tailrace", "logits", "in-process", "transformers", "vllm", "llama.cpp
 
 
 class _Contender:
-    """A process that runs `contender.py`."""
+    """One engine in the comparison. It runs in a process of its own, as the function `factory` of `contender.py`."""
 
-    def __init__(self, name: str, python: str, maker: str, arguments: dict[str, Any]) -> None:
+    def __init__(self, name: str, python: str, factory: str, arguments: dict[str, Any]) -> None:
         self.name = name
-        self._command = [python, "-P", str(Path(__file__).with_name("contender.py")), maker, json.dumps(arguments)]
-        self.launches: list[float] = []
-        self.outputs: list[list[int]] = []
+        self._command = [python, "-P", str(Path(__file__).with_name("contender.py")), factory, json.dumps(arguments)]
+        self.launch_seconds: list[float] = []  # For each launch, the time until its first token.
+        self.outputs: list[list[int]] = []  # From the latest `run`.
 
     @contextlib.contextmanager
     def running(self, prompt: list[int]) -> Iterator[None]:
-        began, pipe = time.perf_counter(), subprocess.PIPE
+        """Starts the process, and times it up to one token for `prompt`. On exit, kills its whole process group."""
+        pipe = subprocess.PIPE
+        began = time.perf_counter()
         with (
             tempfile.TemporaryFile("w+", errors="replace") as self._log,
             subprocess.Popen(
@@ -49,18 +51,19 @@ class _Contender:
         ):
             try:
                 self.run([prompt], [1])
-                self.launches.append(time.perf_counter() - began)
+                self.launch_seconds.append(time.perf_counter() - began)
                 yield
             finally:
                 with contextlib.suppress(ProcessLookupError):
                     os.killpg(self._process.pid, signal.SIGKILL)
 
     def run(self, prompts: list[list[int]], counts: list[int]) -> float:
-        """Output tokens per second."""
+        """Generates `counts[i]` tokens for `prompts[i]`, and returns the output tokens per second."""
         assert self._process.stdin and self._process.stdout
         with contextlib.suppress(BrokenPipeError):
             print(json.dumps([prompts, counts]), file=self._process.stdin, flush=True)
-        if not (answer := self._process.stdout.readline()):
+        answer = self._process.stdout.readline()
+        if not answer:
             self._log.seek(0)
             raise click.ClickException(f"{self.name} failed:\n{''.join(self._log.readlines()[-8:]).rstrip()}")
         seconds, self.outputs = json.loads(answer)
@@ -83,14 +86,28 @@ class _Contender:
     required=True,
     multiple=True,
     type=_FILE,
-    help="All its rows are sent at once. Repeat the flag for more.",
+    help="A dataset, whose rows are all sent at once. Repeat the flag for more.",
 )
 @click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
-@click.option("--launches", type=click.IntRange(1), default=1, show_default=True, help="Times to start each.")
-@click.option("--top-p", type=click.FloatRange(0, 1, min_open=True), help="Sample at temperature 1. Default: greedy.")
-@click.option("--skip", multiple=True, type=click.Choice(_NAMES[1:]), help="Leave this one out. Repeat it for more.")
-@click.option("--vllm-python", type=_FILE, help="The Python of an environment with vLLM. Default: this one, if it has.")
-@click.option("--gguf", type=_FILE, help="The model for llama.cpp, which runs only with it.")
+@click.option(
+    "--launches",
+    type=click.IntRange(1),
+    default=1,
+    show_default=True,
+    help="How many times to start each engine, to time its launch.",
+)
+@click.option(
+    "--top-p",
+    type=click.FloatRange(0, 1, min_open=True),
+    help="Sample with this top-p, at temperature 1. Default: greedy.",
+)
+@click.option(
+    "--skip", multiple=True, type=click.Choice(_NAMES[1:]), help="Leave this engine out. Repeat the flag for more."
+)
+@click.option(
+    "--vllm-python", type=_FILE, help="The Python of an environment with vLLM. Default: this Python, if it has vLLM."
+)
+@click.option("--gguf", type=_FILE, help="The model as a GGUF file. Without it, llama.cpp is left out.")
 @click.option("--llama-server", type=_FILE, help="llama.cpp's server. Default: the one on PATH.")
 @worker_flags
 def compare(
@@ -107,20 +124,25 @@ def compare(
 ) -> None:
     """Compare output tokens per second with transformers, vLLM and llama.cpp.
 
-    `logits` is Tailrace returning generation logits, and `in-process` its engine with no worker.
+    In the table, `logits` is Tailrace also returning generation logits, and `in-process` is Tailrace's engine
+    called directly, with no worker process.
     """
     from tailrace_executor.engine.model.checkpoint import Checkpoint
     from tailrace_executor.tokenizer import Tokenizer
     from tailrace_tools.bench.peers.hardware import describe_limit
 
-    if gguf and not (llama_server := llama_server or shutil.which("llama-server")):
-        raise click.UsageError("--gguf needs llama-server on PATH, or --llama-server")
+    if gguf:
+        llama_server = llama_server or shutil.which("llama-server")
+        if not llama_server:
+            raise click.UsageError("--gguf needs llama-server on PATH, or --llama-server")
     if llama_server and not gguf:
         raise click.UsageError("--llama-server needs --gguf")
-    all_rows, config = [read_rows(Path(dataset)) for dataset in datasets], config_from_flags(model, flags)
+    all_rows = [read_rows(Path(dataset)) for dataset in datasets]
+    config = config_from_flags(model, flags)
     if any(row.lora_request for rows in all_rows for row in rows):
         raise click.UsageError("rows with lora_request are for `bench throughput`; the peers would run without them")
-    checkpoint, tokenizer = Checkpoint(config), Tokenizer(config.tokenizer or model, config)
+    checkpoint = Checkpoint(config)
+    tokenizer = Tokenizer(config.tokenizer or model, config)
 
     def tokens(row: Row) -> list[int]:
         prompt = row.prompt(tokenizer.backend.get_vocab_size())
@@ -132,47 +154,59 @@ def compare(
     longest = max(len(prompt) + count for workload in workloads for prompt, count in zip(*workload, strict=True))
     slots = min(max(map(len, all_rows)), 64)
     server = {"program": llama_server, "gguf": gguf, "top_p": top_p, "slots": slots, "longest": longest}
-    here = sys.executable
+    if not vllm_python and importlib.util.find_spec("vllm"):
+        vllm_python = sys.executable
+    # For each of _NAMES: the Python that runs it (None if it cannot run), its factory, and the factory's arguments.
     setups: list[tuple[str | None, str, dict[str, Any]]] = [
-        (here, "tailrace", ours),
-        (here, "tailrace", ours | {"logits": True}),
-        (here, "engine", ours),
-        (here, "transformers", theirs),
-        (vllm_python or (here if importlib.util.find_spec("vllm") else None), "vllm", theirs),
-        (gguf and here, "llama_cpp", server),
+        (sys.executable, "tailrace", ours),
+        (sys.executable, "tailrace", ours | {"logits": True}),
+        (sys.executable, "engine", ours),
+        (sys.executable, "transformers", theirs),
+        (vllm_python, "vllm", theirs),
+        (sys.executable if gguf else None, "llama_cpp", server),
     ]
     contenders = [
-        _Contender(name, python, maker, arguments)
-        for name, (python, maker, arguments) in zip(_NAMES, setups, strict=True)
+        _Contender(name, python, factory, arguments)
+        for name, (python, factory, arguments) in zip(_NAMES, setups, strict=True)
         if python and name not in skip
     ]
-    others = [random.Random(0).sample(prompt, len(prompt))[:64] for prompt in workloads[0][0][:4]]
-    for each in contenders * (launches - 1):
-        with each.running(others[0][:8]):
-            pass
+    first_prompts, first_counts = workloads[0]
+    # Shuffled, so that they differ from the prompts that are measured.
+    warmup_prompts = [random.Random(0).sample(prompt, len(prompt))[:64] for prompt in first_prompts[:4]]
+    warmup_counts = [min(count, 8) for count in first_counts[:4]]
+    launch_prompt = warmup_prompts[0][:8]
+    for _ in range(launches - 1):  # These launches are only timed. The last one, below, also runs the workloads.
+        for each in contenders:
+            with each.running(launch_prompt):
+                pass
     with contextlib.ExitStack() as stack:
         for each in contenders:
             click.echo(f"Starting {each.name}", err=True)
-            stack.enter_context(each.running(others[0][:8]))
-            each.run(others, [min(count, 8) for count in workloads[0][1][:4]])
+            stack.enter_context(each.running(launch_prompt))
+            each.run(warmup_prompts, warmup_counts)
         for dataset, workload in zip(datasets, workloads, strict=True):
-            rates = take_turns({each: partial(_turn, each, *workload) for each in contenders}, rounds)
+            rates = take_turns({each: partial(_run_and_log, each, *workload) for each in contenders}, rounds)
             _report(Path(dataset).name, rates, greedy=not top_p)
             click.echo(describe_limit(checkpoint, *workload))
 
 
-def _turn(contender: _Contender, prompts: list[list[int]], counts: list[int]) -> float:
+def _run_and_log(contender: _Contender, prompts: list[list[int]], counts: list[int]) -> float:
     rate = contender.run(prompts, counts)
     click.echo(f"{contender.name}: {rate:.1f} tokens/s", err=True)
     return rate
 
 
 def _report(name: str, rates: dict[_Contender, list[float]], *, greedy: bool) -> None:
-    first, lines = next(iter(rates)), []
-    for each, own in rates.items():
+    first = next(iter(rates))  # Tailrace, which cannot be skipped.
+    lines = []
+    for each, samples in rates.items():
         same = sum(ours == theirs for ours, theirs in zip(first.outputs, each.outputs, strict=True))
-        speed = [f"{median(own):.1f}", f"{min(own):.1f} to {max(own):.1f}", f"{ratio(rates[first], own):.2f}x"]
-        costs = [f"{median(each.launches):.1f}", f"{each.peak_memory() >> 20}"]
+        speed = [
+            f"{median(samples):.1f}",
+            f"{min(samples):.1f} to {max(samples):.1f}",
+            f"{median_ratio(rates[first], samples):.2f}x",
+        ]
+        costs = [f"{median(each.launch_seconds):.1f}", f"{each.peak_memory() >> 20}"]
         lines.append([each.name, *speed, *costs, f"{same} of {len(first.outputs)}" if greedy else ""])
     header = ["", "median", "range", "tailrace is", "launch, s", "peak MiB", "same outputs"]
     print_table(f"Output tokens per second on {name}", header, lines)

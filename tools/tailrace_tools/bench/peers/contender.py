@@ -1,7 +1,10 @@
 """One contender of `tailrace bench compare`, as a process of its own.
 
-It is run by path, possibly by the Python of a peer's environment, so each contender imports only what is its own.
-For each line of JSON on standard input it generates, and answers with the seconds and the tokens.
+`compare.py` runs this file by its path, possibly with the Python of another environment, such as vLLM's, in which
+Tailrace is not installed. So only the standard library is imported at the top.
+
+The arguments are the name of a factory function below, and its keyword arguments as JSON. Each line of standard input
+is the JSON `[prompts, output lengths]`, and is answered on standard output with `[seconds, outputs]`.
 """
 
 import contextlib
@@ -20,7 +23,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-# Takes prompts and output lengths, and returns the outputs. No prompt may come from an earlier call's cache.
+# Takes prompts and output lengths, and returns the outputs. It must not reuse KV cache from an earlier call.
 Generate = Callable[[list[list[int]], list[int]], list[list[int]]]
 
 
@@ -44,6 +47,7 @@ def tailrace(model: str, top_p: float | None, options: dict[str, Any], logits: b
 
 
 def engine(model: str, top_p: float | None, options: dict[str, Any]) -> Generate:
+    """Tailrace's engine, stepped in this process with no worker around it."""
     from tailrace._config import worker_config
     from tailrace_executor.engine import EngineContext, Sampling, SequenceRequest
     from tailrace_executor.imports import import_object
@@ -53,14 +57,15 @@ def engine(model: str, top_p: float | None, options: dict[str, Any]) -> Generate
     direct = import_object("engine", config.engine)(config, EngineContext())
 
     def generate(prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
-        salt, sampling = secrets.token_hex(8), Sampling(**_sampling(top_p))
+        salt = secrets.token_hex(8)
+        sampling = Sampling(**_sampling(top_p))
         for number, (prompt, count) in enumerate(zip(prompts, counts, strict=True)):
             direct.add(SequenceRequest(number, prompt, count, sampling=sampling, cache_salt=salt))
         outputs: list[list[int]] = [[] for _ in prompts]
-        left = len(prompts)
-        while left:
+        unfinished = len(prompts)
+        while unfinished:
             step = direct.step()
-            left -= len(step.finished) + len(step.failed)
+            unfinished -= len(step.finished) + len(step.failed)
             for number, token in zip(step.ids, step.tokens, strict=True):
                 outputs[number].append(token)
         return outputs
@@ -72,20 +77,19 @@ def transformers(model: str, top_p: float | None) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    tokenizer, module = (
-        AutoTokenizer.from_pretrained(model),
-        AutoModelForCausalLM.from_pretrained(model, dtype="float32"),
-    )
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    module = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
     module.to("cuda" if torch.cuda.is_available() else "cpu")
     sampling = {"do_sample": True, "top_k": 0, **_sampling(top_p)} if top_p else {"do_sample": False}
 
     def generate(prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
         width = max(map(len, prompts))
+        # One batch, padded on the left. -1 marks the padding until the mask is made.
         ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=module.device)
         lengths = {"max_new_tokens": max(counts), "eos_token_id": [], "pad_token_id": 0}
         rows = module.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), **lengths, **sampling)
         outputs = [row[width : width + count] for row, count in zip(rows.tolist(), counts, strict=True)]
-        tokenizer.batch_decode(outputs)
+        tokenizer.batch_decode(outputs)  # Tailrace and vLLM detokenize too, so it counts in the time.
         return outputs
 
     return generate
@@ -124,6 +128,7 @@ def llama_cpp(program: str, gguf: str, top_p: float | None, slots: int, longest:
             break
     else:
         sys.exit(f"{program} ended before it listened")
+    # Keep reading the server's log, or it would block on a full pipe.
     threading.Thread(target=sys.stderr.writelines, args=(log,), daemon=True).start()
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -145,9 +150,9 @@ def main() -> None:
     signal.signal(signal.SIGHUP, lambda *_: os.killpg(0, signal.SIGKILL))
     ctypes.CDLL(None).prctl(1, int(signal.SIGHUP), 0, 0, 0)  # PR_SET_PDEATHSIG
     answers = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # Peers log to standard output.
-    makers: list[Callable[..., Generate]] = [tailrace, engine, transformers, vllm, llama_cpp]
-    generate = {maker.__name__: maker for maker in makers}[sys.argv[1]](**json.loads(sys.argv[2]))
+    os.dup2(2, 1)  # The engines log to standard output, which must carry only answers.
+    factories: list[Callable[..., Generate]] = [tailrace, engine, transformers, vllm, llama_cpp]
+    generate = {factory.__name__: factory for factory in factories}[sys.argv[1]](**json.loads(sys.argv[2]))
     with contextlib.suppress(BrokenPipeError):
         for line in sys.stdin:
             prompts, counts = json.loads(line)

@@ -1,4 +1,4 @@
-"""Following the worker's iteration stats during a benchmark, for a log and for plots."""
+"""Reads the worker's iteration stats during a benchmark, for --iteration-log and --plot."""
 
 import contextlib
 import json
@@ -15,13 +15,13 @@ from tailrace import LLM, TailraceError
 
 Write = Callable[[str], object]
 
-_PEER_SECONDS = 10
+_READER_TIMEOUT = 10  # Seconds to wait for the zmq socket that receives the log.
 
 
-class Step(NamedTuple):
-    time: float
+class StepSample(NamedTuple):
+    time: float  # Seconds since the epoch.
     batch_size: int
-    cache_use: float
+    cache_use: float  # The fraction of KV cache blocks in use.
 
 
 def is_zmq_address(target: str) -> bool:
@@ -30,39 +30,49 @@ def is_zmq_address(target: str) -> bool:
 
 @contextlib.contextmanager
 def open_log(target: str, problems: list[str]) -> Iterator[Write]:
-    """JSON Lines to a file, or one message for each line to a PULL socket that is bound at the address."""
+    """Yields a function that writes one line of the log.
+
+    `target` is a file, or the address of a bound zmq PULL socket, which gets a message for each line.
+    """
     if not is_zmq_address(target):
         file = open(target, "w", buffering=1)  # noqa: SIM115
         try:
             yield lambda line: file.write(line + "\n")
         finally:
-            with contextlib.suppress(OSError):  # The write that failed has been reported.
+            with contextlib.suppress(OSError):  # Closing retries a write that failed, which is already reported.
                 file.close()
         return
     with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
-        socket.sndhwm, socket.linger, socket.immediate, socket.sndtimeo = 0, 0, 1, 1000 * _PEER_SECONDS
+        socket.sndhwm = 0  # Queue without limit if the reader is slow.
+        socket.linger = 0
+        socket.immediate = 1  # The socket becomes writable only once the reader is connected.
+        socket.sndtimeo = 1000 * _READER_TIMEOUT
         try:
             socket.connect(target)
         except zmq.ZMQError as error:
             raise click.ClickException(f"cannot send the iteration log to {target}: {error}") from None
-        if not socket.poll(1000 * _PEER_SECONDS, zmq.POLLOUT):
+        if not socket.poll(1000 * _READER_TIMEOUT, zmq.POLLOUT):
             raise click.ClickException(f"no PULL socket is bound at {target} to take the iteration log")
         yield socket.send_string
         began = time.monotonic()
         with contextlib.suppress(zmq.Again):
             socket.send_json({"end": True})
-        socket.close(1000 * _PEER_SECONDS)
+        socket.close(1000 * _READER_TIMEOUT)
         context.term()
-        if time.monotonic() - began >= _PEER_SECONDS - 0.1:
+        # zmq does not report whether it flushed the queue. If closing took the whole timeout, it did not.
+        if time.monotonic() - began >= _READER_TIMEOUT - 0.1:
             problems.append(f"the reader at {target} did not take the end of the iteration log")
 
 
 @contextlib.contextmanager
-def follow_iterations(llm: LLM, write: Write | None, problems: list[str]) -> Iterator[list[Step]]:
-    """From now until the context ends, and then whatever is left."""
-    steps: list[Step] = []
+def follow_iterations(llm: LLM, write: Write | None, problems: list[str]) -> Iterator[list[StepSample]]:
+    """Yields a list to which a thread adds each step from now on. The thread also passes each record to `write`.
+
+    When the context ends it reads once more, so that the last steps are not missed.
+    """
+    steps: list[StepSample] = []
     stopping = threading.Event()
-    llm.get_stats(timeout=0)
+    llm.get_stats(timeout=0)  # Discards the records from before now.
 
     def log(record: object) -> None:
         nonlocal write
@@ -74,15 +84,17 @@ def follow_iterations(llm: LLM, write: Write | None, problems: list[str]) -> Ite
             write = None
 
     def follow() -> None:
-        lost, is_last = 0, False
+        lost = 0
+        is_last = False
         try:
             while not is_last:
                 is_last = stopping.wait(0.1)
                 for record in llm.get_stats(timeout=0):
                     lost += record["numLostRecords"]
-                    cache, when = record["kvCacheStats"], datetime.fromisoformat(record["timestamp"]).timestamp()
+                    cache = record["kvCacheStats"]
+                    when = datetime.fromisoformat(record["timestamp"]).timestamp()
                     use = cache["usedNumBlocks"] / max(cache["maxNumBlocks"], 1)
-                    steps.append(Step(when, record["inflightBatchingStats"]["numScheduledRequests"], use))
+                    steps.append(StepSample(when, record["inflightBatchingStats"]["numScheduledRequests"], use))
                     log(record)
         except TailraceError as error:
             problems.append(f"the iteration stats end early: {error}")

@@ -10,7 +10,7 @@ from typing import Any
 
 from tailrace import LLM, RequestError, SamplingParams
 from tailrace_tools.datasets.rows import Row
-from tailrace_tools.driver import Tally, drive
+from tailrace_tools.driver import Tally, run_rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +19,7 @@ class Timing:
 
     task_id: Any
     start: float
-    first: float | None  # None without streaming.
+    first: float | None  # When the first token arrived. None without streaming.
     end: float
     input_tokens: int
     cached_tokens: int
@@ -42,17 +42,19 @@ class Timing:
 
 @dataclass
 class Run:
+    """One pass over the dataset, at one concurrency. `began_at` and `ended_at` are seconds since the epoch."""
+
     concurrency: int | None
     began_at: float = field(default_factory=time.time)
     ended_at: float = 0.0
     timings: list[Timing] = field(default_factory=list)
-    outputs: list[dict[str, Any]] = field(default_factory=list)  # Only when they are to be kept.
+    outputs: list[dict[str, Any]] = field(default_factory=list)  # Empty unless `measure` has `keep_outputs`.
     tally: Tally = field(default_factory=lambda: Tally(0))
 
 
 def poisson_arrivals(rate: float, seed: int) -> Iterator[float]:
-    pick = random.Random(seed)
-    return itertools.accumulate((pick.expovariate(rate) for _ in itertools.count()), initial=0.0)
+    rng = random.Random(seed)
+    return itertools.accumulate((rng.expovariate(rate) for _ in itertools.count()), initial=0.0)
 
 
 def trace_arrivals(rows: Sequence[Row], speed: float) -> Iterator[float]:
@@ -60,10 +62,11 @@ def trace_arrivals(rows: Sequence[Row], speed: float) -> Iterator[float]:
 
 
 def warm_up(llm: LLM, count: int) -> None:
-    """With prompts of its own, under a salt of its own, so that no measured prompt is cached."""
-    info, pick = llm.info, random.Random()
+    """Runs `count` short requests. Their prompts and cache salt are random, so no later request hits their cache."""
+    info = llm.info
+    rng = random.Random()
     length = min(16, info.limits["max_input_len"], info.limits["max_num_tokens"])
-    prompts = [pick.choices(range(info.vocab_size), k=length) for _ in range(count)]
+    prompts = [rng.choices(range(info.vocab_size), k=length) for _ in range(count)]
     llm.generate(
         prompts, SamplingParams(max_tokens=4, ignore_eos=True), use_tqdm=False, cache_salt=secrets.token_hex(8)
     )
@@ -78,10 +81,12 @@ def measure(
     streaming: bool,
     keep_outputs: bool,
 ) -> Run:
-    run, zero, vocab_size = Run(concurrency), time.perf_counter(), llm.info.vocab_size
-    salt = secrets.token_hex(8)  # Rows share prefixes with each other, and none with an earlier run.
+    run = Run(concurrency)
+    origin = time.perf_counter()
+    vocab_size = llm.info.vocab_size
+    salt = secrets.token_hex(8)  # Rows can hit each other's cached prefixes, but not those of an earlier run.
 
-    async def one(row: Row, start: float) -> None:
+    async def run_row(row: Row, start: float) -> None:
         params = SamplingParams(max_tokens=row.output_tokens, ignore_eos=True)
         result = llm.generate_async(
             row.prompt(vocab_size), params, row.lora_request, cache_salt=salt, streaming=streaming
@@ -89,21 +94,20 @@ def measure(
         first = None
         if streaming:  # Only the first step and the end are timed, so the steps between need not wake us.
             await anext(result)
-            first = time.perf_counter() - zero
+            first = time.perf_counter() - origin
         (output,) = (await result).outputs
-        end = time.perf_counter() - zero
+        end = time.perf_counter() - origin
         if output.length != row.output_tokens:
             raise RequestError(
                 f"the output ended at {output.length} of {row.output_tokens} tokens: "
                 "prompt and output do not fit in max_seq_len or the KV cache"
             )
         counts = len(result.prompt_token_ids), result.cached_tokens, output.length
-        run.timings.append(Timing(row.task_id, start - zero, first, end, *counts))
+        run.timings.append(Timing(row.task_id, start - origin, first, end, *counts))
         if keep_outputs:
             run.outputs.append({"task_id": row.task_id, "output_ids": output.token_ids, "text": output.text})
 
-    run.tally = drive(
-        llm, rows, one, concurrency, arrivals, f"Concurrency {concurrency}" if concurrency else "Requests"
-    )
+    label = f"Concurrency {concurrency}" if concurrency else "Requests"
+    run.tally = run_rows(llm, rows, run_row, concurrency, arrivals, label)
     run.ended_at = time.time()
     return run

@@ -1,4 +1,4 @@
-"""A run's figures, under trtllm-bench's names and definitions, and as tables."""
+"""A run's figures: as a JSON report with trtllm-bench's names and definitions, and as printed tables."""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -10,19 +10,20 @@ from tailrace_tools.bench.serving.load import Run, Timing
 
 Report = dict[str, Any]
 
-_SHARES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99}
+_PERCENTILES = {"p50": 50, "p90": 90, "p95": 95, "p99": 99}
 
 
 def percentiles(values: Iterable[float | None]) -> dict[str, float] | None:
-    """Each at sorted index floor(n * q). None where nothing was measured."""
-    if not (ordered := sorted(value for value in values if value is not None)):
+    """Percentile q is the value at sorted index floor(n * q). Skips values of None, and returns None if all are."""
+    ordered = sorted(value for value in values if value is not None)
+    if not ordered:
         return None
-    ranks = {name: ordered[len(ordered) * share // 100] for name, share in _SHARES.items()}
+    ranks = {name: ordered[len(ordered) * percent // 100] for name, percent in _PERCENTILES.items()}
     return ranks | {"minimum": ordered[0], "maximum": ordered[-1], "average": fmean(ordered)}
 
 
 def build_report(run: Run, info: WorkerInfo, dataset_path: str | None) -> Report:
-    """Figures are over the requests that finished. With none, there are no sections that would need them."""
+    """The figures cover only the requests that finished. If none did, the report leaves the figures out."""
     limits, tally = info.limits, run.tally
     report: Report = {
         "engine": {
@@ -57,7 +58,8 @@ def build_report(run: Run, info: WorkerInfo, dataset_path: str | None) -> Report
 
 def _add_figures(report: Report, timings: Sequence[Timing]) -> None:
     seconds = max(each.end for each in timings) - min(each.start for each in timings)
-    inputs, outputs = [each.input_tokens for each in timings], [each.output_tokens for each in timings]
+    inputs = [each.input_tokens for each in timings]
+    outputs = [each.output_tokens for each in timings]
     latencies = [each.latency_ms for each in timings]
     report["request_info"].update(
         avg_num_concurrent_requests=sum(latencies) / 1000 / seconds,
@@ -94,11 +96,9 @@ def describe_request(timing: Timing) -> dict[str, Any]:
 def print_report(report: Report) -> None:
     if "performance" not in report:
         return
-    performance, requests, streaming = (
-        report["performance"],
-        report["request_info"],
-        report.get("streaming_metrics", {}),
-    )
+    performance = report["performance"]
+    requests = report["request_info"]
+    streaming = report.get("streaming_metrics", {})
     lines = [
         ["Requests finished", f"{requests['num_requests']:,} of {report['dataset']['num_requests']:,}"],
         ["Time, s", f"{performance['total_latency_ms'] / 1000:,.2f}"],
@@ -113,20 +113,23 @@ def print_report(report: Report) -> None:
         ["Cache hit rate", f"{report['run']['cache_hit_rate']:.1%}"],
     ]
     print_table("", [report["engine"]["model"], ""], lines)
-    spreads = {
+    distributions = {
         "TTFT": streaming.get("ttft_percentiles"),
         "TPOT": streaming.get("tpot_percentiles"),
         "Request latency": performance["request_latency_percentiles_ms"],
     }
-    columns = ["average", "minimum", *_SHARES, "maximum"]
-    lines = [[name, *(f"{spread[column]:,.1f}" for column in columns)] for name, spread in spreads.items() if spread]
+    columns = ["average", "minimum", *_PERCENTILES, "maximum"]
+    lines = [[name, *(f"{stats[column]:,.1f}" for column in columns)] for name, stats in distributions.items() if stats]
     print_table("", ["ms", *columns], lines)
 
 
 def print_sweep(reports: Sequence[Report]) -> None:
     lines = []
-    for report in (report for report in reports if "performance" in report):
-        performance, concurrency = report["performance"], report["run"]["concurrency"]
+    for report in reports:
+        if "performance" not in report:
+            continue
+        performance = report["performance"]
+        concurrency = report["run"]["concurrency"]
         latency = performance["request_latency_percentiles_ms"]
         figures = performance["system_output_throughput_tok_s"], latency["p50"], latency["p99"]
         lines.append([str(concurrency) if concurrency > 0 else "no limit", *(f"{figure:,.1f}" for figure in figures)])

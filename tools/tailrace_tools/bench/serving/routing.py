@@ -1,4 +1,4 @@
-"""`tailrace bench routing`: the Rust router's cache hit rate over two workers, beside round-robin's."""
+"""`tailrace bench routing`: the cache hit rate of two workers behind the Rust router, with each routing policy."""
 
 import contextlib
 import os
@@ -21,7 +21,7 @@ from tailrace_tools.datasets.synthetic import make_rows
 
 _PREFIXES, _PREFIX_TOKENS, _OWN_TOKENS, _OUTPUT_TOKENS = 8, 256, 16, 4
 _CONCURRENCY = 4
-# A worker can hold its half of the prefixes with room to run, but not all of them.
+# A worker's KV cache fits half of the prefixes and its running requests, but not all the prefixes.
 _CACHE_TOKENS = 6 * _PREFIX_TOKENS
 
 
@@ -44,14 +44,17 @@ def routing(router: str, model: str, count: int) -> None:
             before = [worker.get_totals() for worker in workers]
             with _router(os.path.abspath(router), policy, key_file, workers) as address:
                 seconds = _send(address, key_file, prompts, salt=policy)
-            sent, cached = (
-                [worker.get_totals()[name] - old[name] for worker, old in zip(workers, before, strict=True)]
-                for name in ("promptTokens", "cachedTokens")
-            )
+            sent = _growth(workers, before, "promptTokens")
+            cached = _growth(workers, before, "cachedTokens")
             split = " / ".join(str(tokens // len(prompts[0])) for tokens in sent)
             lines.append([policy, f"{sum(cached) / sum(sent):.1%}", split, f"{count / seconds:.1f}"])
     title = f"{count} requests over {_PREFIXES} prefixes of {_PREFIX_TOKENS} tokens, {_CONCURRENCY} at a time"
     print_table(title, ["policy", "prompt tokens from the cache", "requests by worker", "requests/s"], lines)
+
+
+def _growth(workers: list[LLM], before: list[dict[str, Any]], counter: str) -> list[int]:
+    """How much each worker's counter has grown since its totals in `before`."""
+    return [worker.get_totals()[counter] - old[counter] for worker, old in zip(workers, before, strict=True)]
 
 
 def _prompts(count: int, vocab_size: int) -> list[Any]:
@@ -61,12 +64,14 @@ def _prompts(count: int, vocab_size: int) -> list[Any]:
 
 @contextlib.contextmanager
 def _router(program: str, policy: str, key_file: Path, workers: list[LLM]) -> Iterator[str]:
+    """Starts the router, and yields its address once it is ready."""
     command = [program, "--listen", "127.0.0.1:0", "--policy", policy, "--key-file", str(key_file)]
     command += [part for worker in workers for part in ("--worker", worker.info.address)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             assert process.stdout
-            listening, ready = process.stdout.readline(), process.stdout.readline()
+            listening = process.stdout.readline()
+            ready = process.stdout.readline()
             if not ready:
                 raise click.ClickException(f"the router exited with status {process.wait()}")
             yield listening.split()[-1]
@@ -75,6 +80,7 @@ def _router(program: str, policy: str, key_file: Path, workers: list[LLM]) -> It
 
 
 def _send(address: str, key_file: Path, prompts: list[list[int]], salt: str) -> float:
+    """Runs all the prompts through the router, and returns the seconds that it took."""
     token = make_token(load_key(key_file).derive(["generate"]), int(time.time()) + 86400)
     params = inference_pb2.SamplingParams(max_tokens=_OUTPUT_TOKENS, ignore_eos=True)
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
