@@ -14,7 +14,7 @@ use crate::policy::Policy;
 #[derive(Parser)]
 #[command(name = "tailrace-router", version)]
 pub struct Options {
-    /// A worker. Repeat it for each; all must run the same model
+    /// The address of a worker. Repeat the flag for each; all must run the same model
     #[arg(long = "worker", value_name = "HOST:PORT", required = true, num_args = 1..)]
     pub workers: Vec<String>,
     /// Where to listen. Port 0 takes a free one
@@ -32,7 +32,7 @@ pub struct Options {
     /// A PEM certificate chain, to serve TLS
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
-    /// Its PEM private key
+    /// The PEM private key of that certificate
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
     /// Allow plaintext on addresses other than loopback
