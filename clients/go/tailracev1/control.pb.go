@@ -671,7 +671,10 @@ type WorkerInfo struct {
 	// How many tensor-parallel ranks the model is sharded over.
 	TensorParallelSize uint32 `protobuf:"varint,23,opt,name=tensor_parallel_size,json=tensorParallelSize,proto3" json:"tensor_parallel_size,omitempty"`
 	// The names of the LoRA adapters that a request's `lora_request` can pick without a path.
-	Adapters      []string `protobuf:"bytes,24,rep,name=adapters,proto3" json:"adapters,omitempty"`
+	Adapters []string `protobuf:"bytes,24,rep,name=adapters,proto3" json:"adapters,omitempty"`
+	// What the engine can do beyond greedy generation, such as "sampling", "logprobs" or "adapters". A request that
+	// needs anything else fails with FAILED_PRECONDITION. Empty from a worker older than this field.
+	Capabilities  []string `protobuf:"bytes,25,rep,name=capabilities,proto3" json:"capabilities,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -870,6 +873,13 @@ func (x *WorkerInfo) GetTensorParallelSize() uint32 {
 func (x *WorkerInfo) GetAdapters() []string {
 	if x != nil {
 		return x.Adapters
+	}
+	return nil
+}
+
+func (x *WorkerInfo) GetCapabilities() []string {
+	if x != nil {
+		return x.Capabilities
 	}
 	return nil
 }
@@ -2112,7 +2122,7 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\v_max_tokensB\x1b\n" +
 	"\x19_free_gpu_memory_fractionB\x13\n" +
 	"\x11_tokens_per_blockB\x18\n" +
-	"\x16_event_buffer_max_size\"\x8c\a\n" +
+	"\x16_event_buffer_max_size\"\xb0\a\n" +
 	"\n" +
 	"WorkerInfo\x12\x1f\n" +
 	"\vinstance_id\x18\x01 \x01(\tR\n" +
@@ -2142,7 +2152,8 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\akernels\x18\x15 \x01(\tR\akernels\x12\x14\n" +
 	"\x05fused\x18\x16 \x01(\bR\x05fused\x120\n" +
 	"\x14tensor_parallel_size\x18\x17 \x01(\rR\x12tensorParallelSize\x12\x1a\n" +
-	"\badapters\x18\x18 \x03(\tR\badapters\x1a;\n" +
+	"\badapters\x18\x18 \x03(\tR\badapters\x12\"\n" +
+	"\fcapabilities\x18\x19 \x03(\tR\fcapabilities\x1a;\n" +
 	"\rVersionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9d\x04\n" +

@@ -50,6 +50,7 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
         engine=config.engine,
         post_processors=sorted(config.post_processors),
         adapters=sorted(config.lora_config.lora_dir),
+        capabilities=sorted(capabilities),
         tracing=bool(config.trace),
         versions=model.versions,
         dtype=model.dtype,

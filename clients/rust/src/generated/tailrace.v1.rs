@@ -251,6 +251,10 @@ pub struct WorkerInfo {
     /// The names of the LoRA adapters that a request's `lora_request` can pick without a path.
     #[prost(string, repeated, tag = "24")]
     pub adapters: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// What the engine can do beyond greedy generation, such as "sampling", "logprobs" or "adapters". A request that
+    /// needs anything else fails with FAILED_PRECONDITION. Empty from a worker older than this field.
+    #[prost(string, repeated, tag = "25")]
+    pub capabilities: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// The limits that a worker enforces. A request past one fails with an error that names it.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]

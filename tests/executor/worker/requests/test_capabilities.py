@@ -84,6 +84,7 @@ def test_options_that_ask_nothing_of_the_engine_need_no_capability(bare, options
 
 def test_a_declared_capability_lets_only_its_own_requests_through():
     with declaring(capabilities=["logprobs"]) as llm:
+        assert llm.info.capabilities == ("logprobs",)
         assert len(llm.generate([5], SamplingParams(max_tokens=2, logprobs=1)).outputs[0].logprobs) == 2
         assert_refused(llm, "prompt_logprobs", "prompt_logprobs", SamplingParams(prompt_logprobs=1))
 
