@@ -8,7 +8,7 @@ MAX_FRAME_BYTES = 64 << 20
 # Replies stay well below gRPC's default receive limit of 4 MiB.
 PAGE_BYTES = 1 << 20
 
-# output id = request id << INDEX_BITS | index of the output
+# The widths of the two parts of an output id. See output_ids.py.
 INDEX_BITS = 8
 MAX_N = 1 << INDEX_BITS
 REQUEST_BITS = 40

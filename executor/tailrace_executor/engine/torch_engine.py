@@ -73,10 +73,7 @@ class TorchEngine:
         self._scheduler.add(request)
 
     def abort(self, sequence_id: int) -> None:
-        self._scheduler.remove(sequence_id)
-        self._adapters.release(sequence_id)
-        self._transfers.forget(sequence_id)
-        self._samplers.pop(sequence_id, None)
+        self._release(sequence_id)
 
     @torch.inference_mode()
     def step(self) -> StepOutput:
@@ -190,7 +187,7 @@ class TorchEngine:
                 if request.keep_blocks:
                     self._scheduler.keep(request.id)
                 else:
-                    self.abort(request.id)
+                    self._release(request.id)
 
     def _start_imported(self, batch: Batch, output: StepOutput) -> None:
         """Prompts that another worker computed arrive with their logits, so they skip straight to sampling."""
@@ -225,7 +222,14 @@ class TorchEngine:
 
     def _fail(self, sequence_id: int, error: BaseException, output: StepOutput) -> None:
         output.failed[sequence_id] = error
-        self.abort(sequence_id)
+        self._release(sequence_id)
+
+    def _release(self, sequence_id: int) -> None:
+        """Frees all that a sequence holds, however it has ended."""
+        self._scheduler.remove(sequence_id)
+        self._adapters.release(sequence_id)
+        self._transfers.forget(sequence_id)
+        self._samplers.pop(sequence_id, None)
 
     def _traced(self, name: str, function: Callable[P, T]) -> Callable[P, T]:
         """With a timeline on, calls of the result show in it under `name`."""

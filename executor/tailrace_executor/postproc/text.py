@@ -10,7 +10,7 @@ from tailrace_executor.postproc.detokenizer import Detokenizer
 from tailrace_executor.postproc.stop_matcher import StopMatcher
 from tailrace_rpc.internal.v1.frames_pb2 import Ending, ResultFrame
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
-from tailrace_rpc.limits import INDEX_BITS, MAX_N
+from tailrace_rpc.output_ids import index_of, make_output_id, request_id_of
 from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_STOP, Finish
 
 _TRACEBACK_CHARACTERS = 1800  # So that the error also fits in a gRPC status.
@@ -67,7 +67,7 @@ class TextStage:
         custom = CustomRequest(job, self._toolkit) if job.HasField("custom") else None
         self._has_custom |= custom is not None
         for index in range(job.n):
-            self._outputs[job.request_id << INDEX_BITS | index] = _Output(job, self._toolkit, custom)
+            self._outputs[make_output_id(job.request_id, index)] = _Output(job, self._toolkit, custom)
 
     def apply(self, frame: ResultFrame) -> list[Ending]:
         """Changes `frame` in place, and returns the outputs that ended. Outputs with no job pass through."""
@@ -111,7 +111,8 @@ class TextStage:
             for output_id in _output_ids(request_id):
                 outputs.pop(output_id, None)
         del frame.endings[:]
-        frame.endings.extend(ending for ending in endings if ending.finish.reason)  # A failed output has none.
+        # The engine loop hears of every ending. The client learns of a failed output from `frame.failures` instead.
+        frame.endings.extend(ending for ending in endings if ending.finish.reason)
         frame.text_outputs.extend(texts)
         frame.texts.extend(texts.values())
         return endings
@@ -119,7 +120,7 @@ class TextStage:
     def _collect_logprobs(self, frame: ResultFrame) -> None:
         for scores in frame.scores:
             if (output := self._outputs.get(scores.output_id)) and output.custom and not scores.prompt:
-                output.custom.scores[scores.output_id % MAX_N].add(scores.rows)
+                output.custom.scores[index_of(scores.output_id)].add(scores.rows)
 
     def _advance(self, frame: ResultFrame, output_id: int, tokens: list[int], text: str, finish: Finish | None) -> None:
         """Records text, calls the custom post-processor if there is one, and ends the output if `finish` is set."""
@@ -129,10 +130,10 @@ class TextStage:
             self._texts[output_id] = self._texts.get(output_id, "") + text
         if output.custom:
             try:
-                if result := output.custom.advance(output_id % MAX_N, tokens, text, finish):
+                if result := output.custom.advance(index_of(output_id), tokens, text, finish):
                     frame.results.add(output_id=output_id, result=result)
             except BaseException as error:
-                self._fail(frame, output_id >> INDEX_BITS, output.custom.name, error)
+                self._fail(frame, request_id_of(output_id), output.custom.name, error)
                 return
             finally:
                 self._progress()
@@ -147,9 +148,9 @@ class TextStage:
         for output_id in _output_ids(request_id):
             if (output := self._outputs.get(output_id)) and not output.has_ended:
                 output.has_ended = True
-                self._endings.append(Ending(output_id=output_id))
+                self._endings.append(Ending(output_id=output_id))  # With no `finish`, it means a failure.
 
 
 def _output_ids(request_id: int) -> range:
     """Every id that the request's outputs could have."""
-    return range(request_id << INDEX_BITS, (request_id + 1) << INDEX_BITS)
+    return range(make_output_id(request_id, 0), make_output_id(request_id + 1, 0))

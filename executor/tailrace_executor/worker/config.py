@@ -51,7 +51,7 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
         raise LoadError(f"free_gpu_memory_fraction must be at most 1, not {fraction}")
     if (count := config.num_postprocess_workers) > _MAX_POSTPROCESS_WORKERS:
         raise LoadError(f"num_postprocess_workers must be at most {_MAX_POSTPROCESS_WORKERS}, not {count}")
-    if config.max_unread_bytes < 1 << 20:  # Clients acknowledge in batches, so even a prompt one leaves some unread.
+    if config.max_unread_bytes < 1 << 20:  # Clients acknowledge in batches, so even a fast reader leaves some unread.
         raise LoadError(f"max_unread_bytes must be at least {1 << 20}, not {config.max_unread_bytes}")
     if config.dtype not in _DTYPES:
         raise LoadError(f"dtype must be one of {', '.join(_DTYPES)}, not {config.dtype!r}")

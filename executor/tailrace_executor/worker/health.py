@@ -43,8 +43,9 @@ class Health:
         silence = SilenceTimer(period)
         while True:
             await asyncio.sleep(period)
-            # A new object equals no earlier value, so an idle loop always counts as making progress.
-            self.stalled_seconds = silence.tick(object() if self._progress.is_idle else self._progress.count)
+            if self._progress.is_idle:
+                silence.reset()
+            self.stalled_seconds = silence.tick(self._progress.count)
             if self._stuck != (self.stalled_seconds >= stall_timeout):
                 self._stuck = not self._stuck
                 logger.warning("the engine loop is %s", "stuck" if self._stuck else "running again")

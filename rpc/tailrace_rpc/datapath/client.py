@@ -1,4 +1,4 @@
-"""A client's end of the same-host data path. The SDK has one, and so has the worker's Generate service."""
+"""A client's end of the same-host data path. The SDK has one, and so has the worker's Inference service."""
 
 import logging
 import os

@@ -16,8 +16,9 @@ from functools import partial
 from typing import Any, Protocol
 
 from tailrace_rpc.errors import EngineDeadError, TailraceError
-from tailrace_rpc.limits import INDEX_BITS, ITEM_BYTES, MAX_LOGPROBS, MAX_N
+from tailrace_rpc.limits import ITEM_BYTES, MAX_LOGPROBS, MAX_N
 from tailrace_rpc.logprobs import LogprobTable
+from tailrace_rpc.output_ids import make_output_id, request_id_of
 from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_CANCELLED, Finish, GenerateRequest, PostprocResult
 
 # A future for a coroutine, or a function that must not block. Each is woken once.
@@ -154,12 +155,12 @@ class Ledger:
         self.last_id = state.id = self.last_id + 1
         self.requests[state.id] = state
         for index, output in enumerate(state.outputs):
-            self.outputs[state.id << INDEX_BITS | index] = output
+            self.outputs[make_output_id(state.id, index)] = output
 
     def cancel(self, state: RequestState) -> None:
         """Ends the request's unfinished outputs as cancelled, without waiting for the worker."""
         for index in range(len(state.outputs)):
-            self.end_output(state.id << INDEX_BITS | index, Finish(reason=FINISH_REASON_CANCELLED))
+            self.end_output(make_output_id(state.id, index), Finish(reason=FINISH_REASON_CANCELLED))
 
     def queue_wakeups(self, waiters: list[Waiter]) -> None:
         """Empties `waiters` into the list that the next `wake` notifies."""
@@ -172,7 +173,7 @@ class Ledger:
             return None
         output.finish = Finish()
         output.finish.CopyFrom(finish)
-        state = self.requests[output_id >> INDEX_BITS]
+        state = self.requests[request_id_of(output_id)]
         self.queue_wakeups(state.on_update)
         state.unfinished -= 1
         if state.unfinished:
@@ -184,7 +185,7 @@ class Ledger:
         """Ends the request, as failed if `error` is given, and stops tracking it."""
         del self.requests[state.id]
         for index, output in enumerate(state.outputs):
-            self.outputs.pop(state.id << INDEX_BITS | index, None)
+            self.outputs.pop(make_output_id(state.id, index), None)
             if output.logits:
                 output.logits.memory.mark_filled(len(output.tokens) * output.logits.row_bytes)
         if state.context_logits and state.cached_tokens is not None:

@@ -16,6 +16,10 @@ class SilenceTimer:
         self._progress: object = None
         self.seconds = 0.0
 
+    def reset(self) -> None:
+        """For a peer that has no work, and so shows no progress: its silence starts anew at the next `tick`."""
+        self._progress = None
+
     def tick(self, progress: object) -> float:
         """Returns the seconds since `progress` last changed. It is any value that changes while the peer is alive."""
         now = time.monotonic()

@@ -57,7 +57,7 @@ class NullEngine:
             if request.logprobs is not None:
                 output.logprobs[sequence_id] = _logprobs([token], request.logprobs)
         output.ids = list(self._scripts)
-        output.tokens = list(map(list.pop, self._scripts.values()))
+        output.tokens = list(map(list.pop, self._scripts.values()))  # Quicker than a comprehension.
         if not all(self._scripts.values()):
             for sequence_id, token in zip(output.ids, output.tokens, strict=True):
                 if not self._scripts[sequence_id]:
@@ -75,7 +75,8 @@ class NullEngine:
         values: NDArray[Any] = np.array(tokens, np.float16 if rows.dtype == "float16" else np.float32)
         if rows.dtype == "bfloat16":  # The upper half of a float32.
             values = values.view(np.uint16)[1::2]
-        np.frombuffer(rows.next_rows(len(tokens)), values.dtype).reshape(len(tokens), -1).T[:] = values
+        matrix = np.frombuffer(rows.next_rows(len(tokens)), values.dtype).reshape(len(tokens), -1)
+        matrix[:] = values[:, None]
 
     def _start(self, request: SequenceRequest, output: StepOutput) -> None:
         sequence_id = request.id
@@ -84,7 +85,8 @@ class NullEngine:
         # The output stops at the prompt's first end token, if it has one.
         ends = [index + 1 for index, token in enumerate(prompt) if token in request.end_token_ids]
         length = min([request.max_tokens, *ends])
-        self._scripts[sequence_id] = (prompt * (length // len(prompt) + 1))[length - 1 :: -1]
+        tokens = (prompt * (length // len(prompt) + 1))[:length]
+        self._scripts[sequence_id] = tokens[::-1]
         self._requests[sequence_id] = request
         if request.generation_logits or request.logprobs is not None:
             self._with_extras[sequence_id] = request

@@ -16,8 +16,8 @@ from tailrace_rpc.control.aio import shared_loop
 from tailrace_rpc.control.channel import FROM_WORKER, Channel
 from tailrace_rpc.datapath.ledger import Ledger, LogitsBuffer, RequestState
 from tailrace_rpc.errors import RequestError, describe
-from tailrace_rpc.limits import INDEX_BITS
 from tailrace_rpc.logprobs import message_bytes
+from tailrace_rpc.output_ids import make_output_id
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest, GenerateResponse, LogitsShape
 
 # After a call breaks, the heartbeat stream has this long to show that the worker is dead. If it does, the request
@@ -151,5 +151,5 @@ class RemoteTransport:
                     output.add_result(result)
                 ledger.queue_wakeups(state.on_update)
                 if delta.HasField("finish"):
-                    ledger.end_output(state.id << INDEX_BITS | delta.index, delta.finish)
+                    ledger.end_output(make_output_id(state.id, delta.index), delta.finish)
         ledger.wake()

@@ -22,10 +22,29 @@ _TENSOR = re.compile(r"(?:base_model\.model\.)?(?P<layer>.+)\.lora_(?P<side>[AB]
 _HUB_NAME = re.compile(HUB_NAME)
 # Keys of adapter_config.json that we apply, or that matter only in training. Any other key must be false or empty.
 _KNOWN_OPTIONS = {
-    *("peft_type", "base_model_name_or_path", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"),
-    *("task_type", "auto_mapping", "peft_version", "revision", "inference_mode", "lora_dropout", "eva_config"),
-    *("megatron_core", "qalora_group_size", "runtime_config", "ensure_weight_tying"),
+    "peft_type",
+    "base_model_name_or_path",
+    "r",
+    "lora_alpha",
+    "use_rslora",
+    "rank_pattern",
+    "alpha_pattern",
+    "target_modules",
+    "exclude_modules",
+    "layers_to_transform",
+    "layers_pattern",
+    "fan_in_fan_out",
+    "task_type",
+    "auto_mapping",
+    "peft_version",
+    "revision",
+    "inference_mode",
+    "lora_dropout",
+    "eva_config",
+    "megatron_core",
+    "qalora_group_size",
+    "runtime_config",
+    "ensure_weight_tying",
 }
 # Keys that are allowed with these values only. Other initializations, such as PiSSA and LoftQ, also change the
 # base model's weights.

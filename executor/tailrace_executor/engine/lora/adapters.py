@@ -53,7 +53,7 @@ class Adapters:
         if error := loading.exception():
             cause = describe(error).removeprefix("ValueError: ")
             self.failed[sequence_id] = RequestError(f"cannot use the adapter {source.name!r} at {source.path}: {cause}")
-            return Readiness.LOADING
+            return Readiness.FAILED
         sequence.table.adapter = f"{source.name}@{loading.result().digest[:32]}"
         return Readiness.READY
 

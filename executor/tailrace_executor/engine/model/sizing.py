@@ -1,5 +1,7 @@
 """Picks the settings that depend on the model, the device and free memory."""
 
+import math
+
 import torch
 
 from tailrace_executor.engine.model.checkpoint import Checkpoint
@@ -43,7 +45,7 @@ def pick_max_seq_len(config: WorkerConfig, checkpoint: Checkpoint) -> int:
 
 
 def pick_max_num_tokens(config: WorkerConfig, device: torch.device, max_seq_len: int) -> int:
-    # On a CPU a larger step gains nothing, and keeps decoding sequences and aborts waiting.
+    # On a CPU a larger step gains nothing, and delays decodes and aborts.
     usual = 8192 if device.type == "cuda" else 512
     return config.max_num_tokens or (usual if config.enable_chunked_prefill else max(usual, max_seq_len))
 
@@ -78,11 +80,11 @@ def pick_num_blocks(
     token_bytes = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes) * dtype.itemsize
     block_bytes = token_bytes * cache.tokens_per_block * (1 if device.type == "cuda" else local_ranks)
     if cache.max_tokens:
-        blocks = -(-cache.max_tokens // cache.tokens_per_block)
+        blocks = math.ceil(cache.max_tokens / cache.tokens_per_block)
     else:
         share = cache.free_gpu_memory_fraction if device.type == "cuda" else _CPU_CACHE_SHARE
         # Room for a full batch of full contexts. A small max_batch_size does not shrink the prefix cache.
-        wanted = max(config.max_batch_size, 256) * -(-max_seq_len // cache.tokens_per_block)
+        wanted = max(config.max_batch_size, 256) * math.ceil(max_seq_len / cache.tokens_per_block)
         blocks = max(min(wanted, int(share * _free_memory(device)) // block_bytes), 1)
     _check_fits(f"a KV cache of {blocks * cache.tokens_per_block} tokens", blocks * block_bytes, device)
     return blocks

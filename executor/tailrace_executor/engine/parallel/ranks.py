@@ -50,7 +50,7 @@ def join_launch(config: WorkerConfig, launch: Launch) -> Group:
 
 def _store(launch: Launch) -> dist.Store:
     address, timeout = (launch.master_host, launch.master_port), timedelta(seconds=RENDEZVOUS_SECONDS)
-    if launch.rank or launch.attempt is not None:  # Rank 0 or the launcher serves the store.
+    if launch.rank or launch.attempt is not None:  # Another process serves the store, so connect to it.
         return dist.TCPStore(*address, timeout=timeout)
     # Without a socket of ours, TCPStore would listen on every interface.
     listener = socket.create_server(address, family=socket.getaddrinfo(*address)[0][0])

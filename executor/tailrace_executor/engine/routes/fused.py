@@ -86,7 +86,7 @@ class FusedRoute:
         return self._head.forward(self._final_norm(hidden))
 
     def _new_scratch(self, rows: int) -> Tensor:
-        """The C `Step`'s four buffers. The last, `gains`, holds both gates and values, so it takes two slices."""
+        """The C `Step`'s four buffers. The last, for adapters' updates to gate and up, takes two slices."""
         return torch.empty(5, rows, self._width)
 
 

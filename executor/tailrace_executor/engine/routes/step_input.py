@@ -36,7 +36,7 @@ class StepInput(NamedTuple):
 
 
 def encode_step(step: StepInput) -> list[int]:
-    """The step as plain integers, for the other ranks. Each list follows its length. Ranks run no adapters."""
+    """The step as integers, for the other ranks. Lists are prefixed with their length. Ranks run no adapters."""
     numbers = [len(step.tokens), *step.tokens, len(step.logit_rows), *step.logit_rows]
     for span in step.spans:
         numbers += [span.start, span.stop, len(span.blocks), *span.blocks]

@@ -1,5 +1,6 @@
 """Paged causal attention in plain torch. It runs where no kernel does, and tests compare the kernels with it."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -70,7 +71,7 @@ class TorchAttention:
         size, device = self._cache.tokens_per_block, self._cache.device
         queries = torch.arange(members[0][1].stop - members[0][1].start)
         longest = max(span.stop for _, span in members)
-        width = -(-longest // size)
+        width = math.ceil(longest / size)
         tables = torch.tensor([(span.blocks + [0] * width)[:width] for _, span in members])
         starts = torch.tensor([[span.start] for _, span in members])
         # Shorter sequences are padded with their own last position. An unwritten slot could hold a NaN, which

@@ -57,7 +57,7 @@ class BlockPool:
         return len(self._ref_counts)
 
     def blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.tokens_per_block)
+        return (tokens + self.tokens_per_block - 1) // self.tokens_per_block
 
     def match(self, table: BlockTable, tokens: Sequence[int], max_tokens: int) -> tuple[list[int], bytes | None]:
         """The blocks of the longest cached prefix within `max_tokens`, and the digest of the first block to miss."""

@@ -46,6 +46,7 @@ class Readiness(Enum):
 
     READY = auto()
     LOADING = auto()  # Later sequences may start before this one.
+    FAILED = auto()  # The scheduler skips it, and the engine fails it in the same step.
     # `max_loras` other adapters are in use. No later sequence may start first, or this one could starve.
     NO_SLOT = auto()
 
@@ -176,7 +177,7 @@ class Scheduler:
             readiness = self._prepare(sequence)
             if readiness is Readiness.NO_SLOT:
                 break
-            if readiness is Readiness.LOADING:
+            if readiness is not Readiness.READY:
                 continue
             room -= 1
             length = len(sequence.tokens)

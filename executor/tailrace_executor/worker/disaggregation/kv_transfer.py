@@ -60,7 +60,7 @@ class KvTransfer:
         self._pulls: dict[int, Future[Bytes]] = {}  # By sequence id.
         self._loop_calls = loop_calls
         self._stats = stats
-        self._tls_ca = config.transfer_tls_ca or True
+        self._tls_ca = config.transfer_tls_ca
         host, _, port = identity.address.rpartition(":")
         self._address = join_address(config.transfer_host, port) if is_wildcard(host) else identity.address
         self._tls = identity.tls
@@ -99,7 +99,7 @@ class KvTransfer:
                 self._engine.import_blocks(sequence_id, pull.result().data)
                 self._stats.count_transfer(sequence_id, time.monotonic() - began, size)
 
-        self._pulls[sequence_id] = self._peers.submit(ticket.address, fetch, ticket.tls and self._tls_ca)
+        self._pulls[sequence_id] = self._peers.submit(ticket.address, fetch, self._tls_for(ticket))
         self._pulls[sequence_id].add_done_callback(lambda pull: self._loop_calls.call_soon(partial(on_arrival, pull)))
 
     def cancel_pull(self, sequence_id: int) -> None:
@@ -115,4 +115,10 @@ class KvTransfer:
 
     def release_ticket(self, ticket: Ticket) -> None:
         """Tells the context worker that the blocks will not be pulled. If that fails, the lease still expires."""
-        self._peers.submit(ticket.address, lambda peer: peer.release(ticket.lease_id), ticket.tls and self._tls_ca)
+        self._peers.submit(ticket.address, lambda peer: peer.release(ticket.lease_id), self._tls_for(ticket))
+
+    def _tls_for(self, ticket: Ticket) -> bool | str:
+        """What `Channel` takes: False for plaintext, a file of certificates to trust, or True for the system's."""
+        if not ticket.tls:
+            return False
+        return self._tls_ca or True

@@ -5,9 +5,10 @@ from tailrace_executor.worker.requests.logits_budget import LogitsBudget
 from tailrace_executor.worker.results.delivery import ResultDelivery
 from tailrace_executor.worker.results.running import RunningSequences
 from tailrace_executor.worker.state.attachment import Attachment, Request
-from tailrace_executor.worker.state.sequence_ids import make_output_id, make_sequence_id
+from tailrace_executor.worker.state.sequence_ids import make_sequence_id
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted
+from tailrace_rpc.output_ids import make_output_id
 
 
 class Admission:

@@ -45,7 +45,7 @@ class Planner:
 
         split = request.disaggregated_params
         if split.context_only:
-            # The generation worker starts from this one token, so it is the one to match stop strings against it.
+            # The generation worker emits this token again as its first, and matches the stop strings itself.
             options = replace(options, max_tokens=1, stop=())
         # A prompt that fills the context still gets one token, since the last token needs no position of its own.
         max_tokens = min(options.max_tokens, max(self._prompts.max_total_tokens - len(prompt), 1))

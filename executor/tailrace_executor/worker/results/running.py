@@ -11,9 +11,10 @@ from tailrace_executor.engine import Engine, SequenceRequest
 from tailrace_executor.worker.disaggregation.kv_transfer import KvTransfer
 from tailrace_executor.worker.results.delivery import ResultDelivery
 from tailrace_executor.worker.state.attachment import Attachment, Request
-from tailrace_executor.worker.state.sequence_ids import make_output_id, output_id_of
+from tailrace_executor.worker.state.sequence_ids import output_id_of
 from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_rpc.errors import RequestError
+from tailrace_rpc.output_ids import make_output_id
 from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_CANCELLED, Finish
 
 _CANCELLED = Finish(reason=FINISH_REASON_CANCELLED)

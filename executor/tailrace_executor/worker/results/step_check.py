@@ -10,8 +10,8 @@ from grpc import StatusCode
 
 from tailrace_executor.engine import Engine, StepOutput
 from tailrace_executor.worker.state.attachment import Request
-from tailrace_executor.worker.state.sequence_ids import index_of
 from tailrace_rpc.errors import RequestError
+from tailrace_rpc.output_ids import index_of
 
 
 def fail_unanswered(step: StepOutput, requests: Mapping[int, Request], engine: Engine) -> None:

@@ -10,9 +10,10 @@ from tailrace_executor.worker.results.delivery import ResultDelivery
 from tailrace_executor.worker.results.running import RunningSequences
 from tailrace_executor.worker.results.step_check import fail_unanswered
 from tailrace_executor.worker.state.outbox import Outbox
-from tailrace_executor.worker.state.sequence_ids import index_of, output_id_of
+from tailrace_executor.worker.state.sequence_ids import output_id_of
 from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_rpc.logprobs import LogprobRows
+from tailrace_rpc.output_ids import index_of
 from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_LENGTH, FINISH_REASON_NOT_FINISHED, FINISH_REASON_STOP, Finish
 
 _LENGTH = Finish(reason=FINISH_REASON_LENGTH)

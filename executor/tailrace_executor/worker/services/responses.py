@@ -32,13 +32,13 @@ class Responder:
         self._state = state
         self._ledger = ledger
         # The ids that the caller sent. If the worker's prompt differs, the state gets a new list.
-        self._sent_prompt = state.prompt_token_ids
+        self._given_prompt = state.prompt_token_ids
         self._accepted = self._computed = False
         self._sent = [_Progress() for _ in state.outputs]
 
     @property
     def unsent_bytes(self) -> int:
-        """An estimate. It leaves out logits, which `max_logits_bytes` bounds already."""
+        """An estimate. It leaves out logits, whose room in the arena was reserved when the request started."""
         total = 0
         for output, sent in zip(self._state.outputs, self._sent, strict=True):
             total += (8 if output.logprobs is None else output.logprobs.type.itemsize) * (
@@ -97,7 +97,7 @@ class Responder:
             self._accepted = True
             yield pb.GenerateResponse(
                 accepted=pb.PromptAccepted(
-                    prompt_token_ids=state.prompt_token_ids if state.prompt_token_ids != self._sent_prompt else (),
+                    prompt_token_ids=state.prompt_token_ids if state.prompt_token_ids != self._given_prompt else (),
                     context_logits=_shape(state.context_logits),
                     generation_logits=_shape(state.outputs[0].logits),
                 )
@@ -139,18 +139,24 @@ class Responder:
         No view of the arena is held across a yield, so that `abandon` can free the region of a stalled caller.
         """
 
-        def matrix() -> LogitsBuffer | None:
-            return self._state.context_logits if index is None else self._state.outputs[index].logits
-
-        def piece(start: int, stop: int) -> bytes:
-            own = matrix()
-            assert own
-            return bytes(own.memory.view(stop)[start:].data)
-
-        row_bytes = getattr(matrix(), "row_bytes", 0)
-        for start in range(first_row * row_bytes, stop_row * row_bytes, PAGE_BYTES):
-            data = piece(start, min(start + PAGE_BYTES, stop_row * row_bytes))
+        row_bytes = self._logits_row_bytes(index)
+        end = stop_row * row_bytes
+        for start in range(first_row * row_bytes, end, PAGE_BYTES):
+            data = self._copy_logits(index, start, min(start + PAGE_BYTES, end))
             yield pb.GenerateResponse(logits=pb.LogitsChunk(index=index, data=data))
+
+    def _logits_buffer(self, index: int | None) -> LogitsBuffer | None:
+        return self._state.context_logits if index is None else self._state.outputs[index].logits
+
+    def _logits_row_bytes(self, index: int | None) -> int:
+        """0 where the request did not ask for these logits."""
+        buffer = self._logits_buffer(index)
+        return buffer.row_bytes if buffer else 0
+
+    def _copy_logits(self, index: int | None, start: int, stop: int) -> bytes:
+        buffer = self._logits_buffer(index)
+        assert buffer
+        return bytes(buffer.memory.view(stop)[start:].data)
 
 
 def _prompt_logprobs(index: int, output: OutputState) -> Iterator[pb.GenerateResponse]:
@@ -175,5 +181,5 @@ def _last_deltas(
     yield pb.GenerateResponse(delta=delta)
 
 
-def _shape(matrix: LogitsBuffer | None) -> pb.LogitsShape | None:
-    return pb.LogitsShape(max_rows=matrix.max_rows, columns=matrix.columns, dtype=matrix.dtype) if matrix else None
+def _shape(buffer: LogitsBuffer | None) -> pb.LogitsShape | None:
+    return pb.LogitsShape(max_rows=buffer.max_rows, columns=buffer.columns, dtype=buffer.dtype) if buffer else None

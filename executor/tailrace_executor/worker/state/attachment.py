@@ -30,7 +30,7 @@ class Request:
     # Nobody reads its tokens before it ends, so they can wait in the outbox until some other result is sent.
     defers_tokens: bool
     running: set[int] = field(default_factory=set)  # The ids of its sequences that are in the engine.
-    regions: list[tuple[int, LogitsRows]] = field(default_factory=list)  # All that it has in the arena, by offset.
+    regions: list[tuple[int, LogitsRows]] = field(default_factory=list)  # The offset and rows of each region.
     context_logits: LogitsRows | None = None
     generation_logits: list[LogitsRows] = field(default_factory=list)  # One for each output, or none.
     prompt_logprobs: list[LogitsRows] = field(default_factory=list)  # One for each output, or none.

@@ -7,8 +7,9 @@ from functools import cached_property
 
 from tailrace_executor.engine import StepOutput, StepStats
 from tailrace_executor.memory import resident_memory
-from tailrace_executor.worker.state.sequence_ids import client_number_of, index_of, request_id_of
+from tailrace_executor.worker.state.sequence_ids import client_number_of, output_id_of
 from tailrace_executor.worker.telemetry.logs import Log
+from tailrace_rpc.output_ids import index_of, request_id_of
 from tailrace_rpc.v1 import telemetry_pb2 as pb
 from tailrace_rpc.v1.control_pb2 import WorkerConfig, WorkerInfo
 from tailrace_rpc.wire import FINISH_REASONS
@@ -80,7 +81,7 @@ class Record:
         message.timestamp.FromNanoseconds(self.time_ns)
         for state in engine.sequences:
             message.request_stats.add(
-                **state._replace(id=request_id_of(state.id))._asdict(),
+                **state._replace(id=request_id_of(output_id_of(state.id)))._asdict(),
                 output_index=index_of(state.id),
                 client=client_number_of(state.id),
                 dis_serving_stats=self.transfers.get(state.id),

@@ -104,9 +104,25 @@ class TritonAttention:
         runs, blocks = self._tables[tokens]
         output = values.new_empty(rows, heads, value_size)
         _attend[len(runs) // 4, kv_heads](
-            *(query.to(keys.dtype).contiguous(), keys, values, sinks, output, runs, blocks),
-            *(scaling, window or 2**31 - 1, keys.shape[1], softcap or 0, heads, group, key_size, value_size),
-            *(triton.next_power_of_2(max(key_size, value_size, 16)), self._cache.tokens_per_block, queries, _KEYS),
+            query.to(keys.dtype).contiguous(),
+            keys,
+            values,
+            sinks,
+            output,
+            runs,
+            blocks,
+            scaling=scaling,
+            window=window or 2**31 - 1,
+            slots=keys.shape[1],
+            SOFTCAP=softcap or 0,
+            HEADS=heads,
+            GROUP=group,
+            KEY_SIZE=key_size,
+            VALUE_SIZE=value_size,
+            PADDED_SIZE=triton.next_power_of_2(max(key_size, value_size, 16)),
+            TOKENS_PER_BLOCK=self._cache.tokens_per_block,
+            QUERIES=queries,
+            KEYS=_KEYS,
         )
         self._progress()
         return output
