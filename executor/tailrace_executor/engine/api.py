@@ -50,11 +50,12 @@ class EngineInfo:
     fused: bool = False
     other_pids: tuple[int, ...] = ()  # Of the tensor-parallel ranks other than 0.
     # Identifies the model's weights and settings. Two workers exchange KV blocks only if theirs are equal.
+    # Setting it also declares `Capability.KV_TRANSFER`.
     fingerprint: str = ""
     takes_adapters: bool = False  # The same as declaring `Capability.ADAPTERS`.
     # What the engine can do beyond greedy generation. The worker refuses a request that needs anything else.
     # None is for engines older than this field: they are taken to sample, penalize, ban tokens, and give logits
-    # and logprobs, and to transfer blocks if they have a `fingerprint`.
+    # and logprobs.
     capabilities: Set[Capability] | None = None
 
 

@@ -73,7 +73,11 @@ class TorchEngine:
         self._scheduler.add(request)
 
     def abort(self, sequence_id: int) -> None:
-        self._release(sequence_id)
+        """Frees all that a sequence holds. The engine also calls this itself, for one that has finished or failed."""
+        self._scheduler.remove(sequence_id)
+        self._adapters.release(sequence_id)
+        self._transfers.forget(sequence_id)
+        self._samplers.pop(sequence_id, None)
 
     @torch.inference_mode()
     def step(self) -> StepOutput:
@@ -187,7 +191,7 @@ class TorchEngine:
                 if request.keep_blocks:
                     self._scheduler.keep(request.id)
                 else:
-                    self._release(request.id)
+                    self.abort(request.id)
 
     def _start_imported(self, batch: Batch, output: StepOutput) -> None:
         """Prompts that another worker computed arrive with their logits, so they skip straight to sampling."""
@@ -222,14 +226,7 @@ class TorchEngine:
 
     def _fail(self, sequence_id: int, error: BaseException, output: StepOutput) -> None:
         output.failed[sequence_id] = error
-        self._release(sequence_id)
-
-    def _release(self, sequence_id: int) -> None:
-        """Frees all that a sequence holds, however it has ended."""
-        self._scheduler.remove(sequence_id)
-        self._adapters.release(sequence_id)
-        self._transfers.forget(sequence_id)
-        self._samplers.pop(sequence_id, None)
+        self.abort(sequence_id)
 
     def _traced(self, name: str, function: Callable[P, T]) -> Callable[P, T]:
         """With a timeline on, calls of the result show in it under `name`."""
@@ -252,9 +249,6 @@ def _load(config: WorkerConfig, checkpoint: Checkpoint, context: EngineContext) 
 
 
 def _describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) -> EngineInfo:
-    capabilities = set(Capability)
-    if group:  # The other ranks are sent no adapters, and each holds a part of every KV block.
-        capabilities -= {Capability.ADAPTERS, Capability.KV_TRANSFER}
     return EngineInfo(
         vocab_size=runner.vocab_size,
         max_seq_len=runner.max_seq_len,
@@ -268,8 +262,11 @@ def _describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) 
         kernels=runner.kernels,
         fused=runner.route.fused,
         other_pids=tuple(group.pids[1:]) if group else (),
-        fingerprint=runner.fingerprint,
-        capabilities=capabilities,
+        # Two capabilities are declared by their own fields, since engines that wrap this one switch them off there.
+        # Tensor parallelism has neither: other ranks are sent no adapters, and hold a part of every KV block.
+        capabilities=frozenset(Capability) - {Capability.ADAPTERS, Capability.KV_TRANSFER},
+        takes_adapters=not group,
+        fingerprint="" if group else runner.fingerprint,
     )
 
 

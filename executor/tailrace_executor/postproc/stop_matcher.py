@@ -21,8 +21,7 @@ class StopMatcher:
         """
         text = self.held + text
         whole = text + tentative
-        found = [(at + len(stop), at, stop) for stop in self._stops if (at := whole.find(stop)) >= 0]
-        if armed and found:
+        if armed and (found := self._find(whole)):
             end, start, self.matched = min(found)  # The one that ends first, so that token boundaries do not matter.
             self.held = ""
             return whole[: end if self._include_stop else start]
@@ -31,6 +30,10 @@ class StopMatcher:
             safe += 1
         self.held = text[safe:]
         return text[:safe]
+
+    def _find(self, text: str) -> list[tuple[int, int, str]]:
+        """The end, start and text of each stop string's first occurrence."""
+        return [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
 
     def _may_begin(self, text: str, at: int) -> bool:
         """Whether the text from `at` on is the start of some stop string."""

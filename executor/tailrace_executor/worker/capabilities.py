@@ -20,15 +20,13 @@ _BLOCK_MOVER_METHODS = ("export_size", "export_blocks", "import_blocks")
 
 
 def capabilities_of(engine: Engine) -> frozenset[Capability]:
-    info = engine.info
-    if info.capabilities is None:
-        capabilities = set(_ASSUMED)
-        if info.fingerprint:
-            capabilities.add(Capability.KV_TRANSFER)
-    else:
-        capabilities = _read_declared(engine, info.capabilities)
-    if info.takes_adapters:
+    info = engine.info  # An older engine may use a class of its own here, which lacks some of EngineInfo's fields.
+    declared = getattr(info, "capabilities", None)
+    capabilities = set(_ASSUMED) if declared is None else _read_declared(engine, declared)
+    if getattr(info, "takes_adapters", False):
         capabilities.add(Capability.ADAPTERS)
+    if info.fingerprint:
+        capabilities.add(Capability.KV_TRANSFER)
     return frozenset(capabilities)
 
 

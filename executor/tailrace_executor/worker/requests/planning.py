@@ -1,6 +1,7 @@
 """Turns a valid request into a `Plan`: tokenizes its prompt, and works out all that depends on the prompt."""
 
 from dataclasses import fields, replace
+from operator import attrgetter
 
 from grpc import StatusCode
 
@@ -21,6 +22,9 @@ from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 # Prompt logprobs of this size or more go through the arena. Smaller ones are cheaper to send in a frame.
 _LARGE_LOGPROBS_BYTES = 64 << 10
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
+_sampling_values = attrgetter(*_SAMPLING_FIELDS)
+_DEFAULT_SAMPLING_VALUES = _sampling_values(SamplingOptions())
+_GREEDY = Sampling()
 
 
 class Planner:
@@ -124,6 +128,8 @@ class Planner:
 
 def _sampling(options: SamplingOptions) -> Sampling:
     """The engine's part of the options. Where one is unset, the default of `Sampling` applies."""
+    if _sampling_values(options) == _DEFAULT_SAMPLING_VALUES:  # The usual case, which need not build a new object.
+        return _GREEDY
     values = {name: value for name in _SAMPLING_FIELDS if (value := getattr(options, name)) is not None}
     values.update(temperature=options.effective_temperature, bad_token_ids=tuple(set(options.bad_token_ids)))
     return Sampling(**values)

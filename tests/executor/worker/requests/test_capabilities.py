@@ -1,6 +1,7 @@
 """An engine declares what it can do, and the worker refuses other requests by name."""
 
 import json
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -10,6 +11,7 @@ from tailrace import LLM, DisaggregatedParams, LoadError, LoRARequest, RequestEr
 from tailrace_executor.engine import Capability, EngineInfo
 from tailrace_executor.worker.capabilities import capabilities_of
 from tailrace_rpc.sampling_options import RULES
+from tests.executor.engine.model.test_models import make_engine
 from tests.serving import serving
 
 ENGINE = "tests.engines:DeclaringEngine"
@@ -104,7 +106,19 @@ def test_takes_adapters_and_fingerprint_still_declare_their_features():
     assert of() == {capability for *_, capability in NEEDS}
     assert of(takes_adapters=True) - of() == {Capability.ADAPTERS}
     assert of(fingerprint="f") - of() == {Capability.KV_TRANSFER}
-    assert of(takes_adapters=True, fingerprint="f", capabilities=set()) == {Capability.ADAPTERS}
+    assert of(takes_adapters=True, fingerprint="f", capabilities=set()) == {Capability.ADAPTERS, Capability.KV_TRANSFER}
+
+
+def test_an_engine_may_have_an_object_of_its_own_as_info():
+    engine = SimpleNamespace(info=SimpleNamespace(fingerprint=""))
+    assert capabilities_of(engine) == {capability for *_, capability in NEEDS}
+
+
+def test_an_engine_that_wraps_the_torch_engine_still_chooses_by_those_two_fields(tiny_llama):
+    info = make_engine(tiny_llama).info
+    assert capabilities_of(SimpleNamespace(info=info)) == set(Capability)
+    narrowed = SimpleNamespace(info=replace(info, takes_adapters=False, fingerprint=""))
+    assert capabilities_of(narrowed) == set(Capability) - {Capability.ADAPTERS, Capability.KV_TRANSFER}
 
 
 @pytest.mark.parametrize(
