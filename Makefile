@@ -12,10 +12,12 @@ BREAKING = $(TOOLS)/buf breaking --against protos/released.binpb
 run: $(VENV)/.installed
 	@$(BIN)/tailrace generate "$(PROMPT)"
 
-# Tests that need Go, Rust or grpcurl skip where those are missing, except in CI. Three run at a time,
+# Tests that need Go, Rust or grpcurl skip where those are missing, except in CI. Four run at a time,
 # since many wait, with one torch thread each: more threads than cores spin against each other.
+# They start hundreds of processes, which cached bytecode and huge pages for malloc make cheaper.
 test: $(VENV)/.installed $(if $(shell command -v go),$(TOOLS)/grpcurl)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= GLIBC_TUNABLES=glibc.malloc.hugetlb=1 \
+		$(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(VENV)/.installed $(TOOLS)/buf
 	$(BIN)/ruff check
