@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,16 @@ def run(*command, cwd):
     return result.stdout
 
 
+def borrow_bytecode(venv):
+    """Saves compiling torch and transformers again. Python ignores a file whose source differs in size or time."""
+    ours = Path(sysconfig.get_path("purelib"))
+    theirs = venv / ours.relative_to(sys.prefix)
+    for package in ("numpy", "sympy", "torch", "transformers"):
+        for cache in (ours / package).rglob("__pycache__"):
+            if (copy := theirs / cache.relative_to(ours)).parent.exists():
+                shutil.copytree(cache, copy, dirs_exist_ok=True)
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_the_main_job(source, tmp_path):
@@ -30,6 +41,7 @@ def test_it_installs_and_runs_the_main_job(source, tmp_path):
     try:
         run(UV, "venv", "--python", sys.executable, venv, cwd=tmp_path)
         run(UV, "pip", "install", "--python", venv, package, cwd=tmp_path)
+        borrow_bytecode(venv)
         found = run(venv / "bin/python", "-c", "import tailrace.v1 as v1; print(v1.control_pb2.__file__)", cwd=tmp_path)
         assert found.startswith(str(venv))
         reply = run(
