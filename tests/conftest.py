@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tailrace import LLM
+from tests import warm_start
 from tests.helpers import SMOL
 from tests.post_processors import POST_PROCESSORS
 from tests.serving import scripted_flags, serving
@@ -14,6 +15,28 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+# The files that take longest, which start first so that no core is left idle at the end.
+SLOWEST = ["rust", "ranks", "faults", "two_hosts", "install", "examples", "split", "throughput", "serve", "feeds"]
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes():
+    """pytest's own worker processes are forks too, so that torch is imported once for all of them."""
+    warm_start.enable(True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}.py": place for place, name in enumerate(SLOWEST)}
+    items.sort(key=lambda item: places.get(item.path.name, len(places)))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """A test's own marker overrides its module's. It also holds for the fixtures that the test is the first to use."""
+    nearest = next((mark.name for mark in item.iter_markers() if mark.name in ("warm_start", "cold_start")), None)
+    warm_start.enable(nearest == "warm_start")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -17,6 +17,8 @@ from tailrace_rpc.auth.keys import Key, load_key, write_key
 from tests.helpers import FOREVER, ROOT, scripted, wait_until
 from tests.serving import need_tool, scripted_flags, self_signed, serving
 
+pytestmark = pytest.mark.warm_start
+
 SHORT_LOG = [*scripted_flags(), "--iter-stats-max-iterations", 8]
 
 
@@ -121,6 +123,7 @@ def test_unit_tests():
     go("test", "-count=1", "./...")
 
 
+@pytest.mark.cold_start
 def test_admin_calls_load_reset_and_stop_a_worker():
     with serving() as server:
         variables = {"WORKER_ADDRESS": server.address, "WORKER_CONFIG": json.dumps(scripted())}
@@ -153,6 +156,7 @@ def test_counts_are_exact_across_gaps(exporting):
             assert exporter.process.wait(20) == 0
 
 
+@pytest.mark.cold_start
 def test_counts_are_exact_across_a_kill_and_restart(exporting):
     with serving(*SHORT_LOG) as first, exporting(first.address) as exporter:
         before = work(first, 2)

@@ -38,7 +38,7 @@ from tests.helpers import FOREVER, SMOL, CacheCopy, wait_until
 from tests.serving import need_tool, scripted_flags, serving, tailrace, tiny_flags
 
 # Whichever test comes first pays for the build.
-pytestmark = [pytest.mark.timeout(900), pytest.mark.usefixtures("built")]
+pytestmark = [pytest.mark.timeout(900), pytest.mark.usefixtures("built"), pytest.mark.warm_start]
 
 TINY_LOG = ("--event-buffer-max-size", 8)
 # After this the router no longer goes by what it sent, only by the workers' events.
@@ -366,6 +366,7 @@ def test_workers_that_are_down_loading_or_strangers_are_passed_over(stack, pair,
     assert served_by(router) == {down.address: 4}
 
 
+@pytest.mark.cold_start
 def test_a_draining_worker_finishes_its_requests_and_gets_no_more(stack, pair):
     leaving = stack.enter_context(serving(*caching_flags()))
     router = stack.enter_context(routing([leaving, pair[0]], "--load-cost", 0))
@@ -379,6 +380,7 @@ def test_a_draining_worker_finishes_its_requests_and_gets_no_more(stack, pair):
     assert leaving.process.wait(10) == 0
 
 
+@pytest.mark.cold_start
 def test_a_workers_death_fails_only_requests_that_had_a_reply(stack, pair):
     doomed = stack.enter_context(serving(*caching_flags()))
     router = stack.enter_context(routing([doomed, pair[0]], "--load-cost", 0))

@@ -13,6 +13,8 @@ from tests.clients import vllm_events
 from tests.helpers import CacheCopy, wait_until
 from tests.serving import serving, tailrace, tiny_flags
 
+pytestmark = pytest.mark.warm_start
+
 TOPIC = "kv@pod@tiny"
 RETAINED = 64  # Batches. A round of `churn` publishes at least one for each of its requests.
 

@@ -10,6 +10,8 @@ from tailrace import LLM, KvCacheConfig, SamplingParams
 from tests.helpers import GPT2, SMOL, CacheCopy
 from tests.tiny_models import assert_close, load_reference, reference_answer
 
+pytestmark = pytest.mark.warm_start
+
 COUNT = 16
 STORY = (
     "The mill stood where the river narrowed, and its wheel turned day and night. Water came down the race, "

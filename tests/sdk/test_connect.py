@@ -18,6 +18,8 @@ from tests.engines import CRASH
 from tests.helpers import FOREVER, arenas, idle_stats, script, wait_until
 from tests.serving import scripted_flags, serving
 
+pytestmark = pytest.mark.warm_start
+
 ENDLESS = SamplingParams(max_tokens=FOREVER)
 each_transport = pytest.mark.parametrize("transport", ["zmq", "grpc"])
 
@@ -66,6 +68,7 @@ def test_thousands_of_streams_at_once(server, transport):
         assert asyncio.run(main(llm)) == [[n, n] for n in range(3000)]
 
 
+@pytest.mark.cold_start
 @each_transport
 def test_a_killed_worker_fails_its_attached_clients(transport):
     with serving(*scripted_flags(pace=0.01)) as server, LLM.connect(server.address, transport=transport) as llm:
@@ -127,6 +130,7 @@ def test_a_wrong_key_or_a_missing_scope_is_named(server, tmp_path):
             llm.get_stats()
 
 
+@pytest.mark.cold_start
 def test_connecting_too_early_fails_unless_told_to_wait():
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -156,6 +160,7 @@ def test_tokenize_gives_the_ids_that_generate_uses(echo):
         tokenize(prompt="1" * 1_000_001)
 
 
+@pytest.mark.cold_start
 def test_a_fork_of_a_grpc_client_hangs_neither_in_collecting_nor_in_connecting(server):
     source = """
         import gc, signal
@@ -213,6 +218,7 @@ def test_a_generate_call_that_falls_behind_ends_alone():
         assert not other.finished
 
 
+@pytest.mark.cold_start
 @each_transport
 def test_an_engine_that_raises_is_a_dead_worker_on_either_transport(transport):
     with serving(*scripted_flags()) as server, LLM.connect(server.address, transport=transport) as llm:

@@ -13,6 +13,8 @@ from tailrace_rpc.control.methods import FETCH_STATS
 from tests.helpers import CacheCopy, idle_stats, scripted_llm
 from tests.tiny_models import VOCAB, assert_close
 
+pytestmark = pytest.mark.warm_start
+
 BLOCKS = 24
 
 

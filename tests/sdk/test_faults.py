@@ -289,6 +289,7 @@ def test_the_arena_fits_a_limit_on_file_size_and_fills_without_a_signal():
         assert llm.generate([5] * 100, SamplingParams(return_context_logits=True)).finished
 
 
+@pytest.mark.warm_start
 def test_one_timeline_spans_all_processes_and_leaves_the_collector_as_it_was(tiny_llama, tmp_path):
     callbacks, path = list(gc.callbacks), tmp_path / "trace.json"
     with LLM(tiny_llama, tokenizer="distilbert/distilgpt2", num_postprocess_workers=1, trace=path) as llm:

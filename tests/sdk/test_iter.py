@@ -9,6 +9,8 @@ from tailrace import EngineDeadError, RequestError, SamplingParams
 from tests.engines import CRASH
 from tests.helpers import FOREVER, idle_stats, scripted_llm
 
+pytestmark = pytest.mark.warm_start
+
 ONE = SamplingParams(max_tokens=1)
 
 

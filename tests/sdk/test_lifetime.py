@@ -192,11 +192,13 @@ def test_no_such_model(monkeypatch):
     assert "cannot load model 'no-such/model': it is no folder" in failed_load("no-such/model")
 
 
+@pytest.mark.warm_start
 def test_an_unsupported_architecture(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "t5"}')
     assert "unsupported architecture 't5'" in failed_load(tmp_path)
 
 
+@pytest.mark.warm_start
 def test_too_little_memory_is_found_before_any_weight_is_read(tmp_path, tiny_llama):
     huge = {"model_type": "llama", "hidden_size": 1 << 18, "intermediate_size": 1 << 20, "num_hidden_layers": 4}
     (tmp_path / "config.json").write_text(json.dumps(huge))
@@ -204,10 +206,12 @@ def test_too_little_memory_is_found_before_any_weight_is_read(tmp_path, tiny_lla
     assert "too little memory: a KV cache" in failed_load(tiny_llama, kv_cache_config=KvCacheConfig(max_tokens=1 << 40))
 
 
+@pytest.mark.warm_start
 def test_a_folder_with_no_tokenizer(tiny_llama):
     assert "tokenizer" in failed_load(tiny_llama)
 
 
+@pytest.mark.warm_start
 @pytest.mark.parametrize(
     ("options", "message"),
     [

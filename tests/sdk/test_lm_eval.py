@@ -14,6 +14,8 @@ from tailrace import LLM
 from tailrace.lm_eval import TailraceLM
 from tests.helpers import GPT2
 
+pytestmark = pytest.mark.warm_start
+
 LENGTH = 48  # Short, so that few-shot prompts are cut and long texts take several windows.
 DOCUMENTS = [
     ("What is the capital of France?", ["Paris", "London", "the city of Rome", "a small village in Wales"], 0),
@@ -90,8 +92,17 @@ def test_every_kind_of_request_scores_as_with_hf(folder, reference):
     assert ours["results"]["lastword"]["acc,none"] == 0.25
 
 
+# `python -m tailrace.lm_eval`, except that the harness does not index its own thousands of task files.
+HARNESS = """
+import functools, runpy
+from lm_eval.tasks import TaskManager
+TaskManager.__init__ = functools.partialmethod(TaskManager.__init__, include_defaults=False)
+runpy.run_module("tailrace.lm_eval", run_name="__main__", alter_sys=True)
+"""
+
+
 def test_the_harness_command_knows_the_model(folder):
-    command = [sys.executable, "-m", "tailrace.lm_eval", "--model", "tailrace", "--model_args", f"pretrained={GPT2}"]
+    command = [sys.executable, "-c", HARNESS, "--model", "tailrace", "--model_args", f"pretrained={GPT2}"]
     command += ["--tasks", str(folder / "lastword.yaml")]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0 and "0.25" in result.stdout, result.stderr

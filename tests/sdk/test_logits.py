@@ -12,6 +12,8 @@ from tailrace_shm.writer import WARM_BYTES
 from tailrace_tools.bench.null_engine import VOCAB_SIZE
 from tests.helpers import arenas, names_held, script, scripted_llm, still_there, wait_until
 
+pytestmark = pytest.mark.warm_start
+
 ROW = 4 * VOCAB_SIZE
 
 
@@ -65,6 +67,7 @@ def test_pages_go_back_beyond_a_small_reserve():
         wait_until(lambda: arena_bytes(llm) <= WARM_BYTES)
 
 
+@pytest.mark.cold_start
 @pytest.mark.parametrize("how", ["abort", "drop"])
 def test_case_4_an_aborted_or_dropped_request_leaves_nothing(how):
     gc.collect()
@@ -93,6 +96,7 @@ def test_after_shutdown_a_kept_tensor_holds_only_its_own_pages():
     assert set(arenas()) <= before
 
 
+@pytest.mark.cold_start
 def test_a_forked_childs_tensor_stays_as_it_was():
     """In a program of its own, since pytest's process has the threads of other tests' libraries."""
     with script("from tests.sdk.test_logits import keep_across_fork\nkeep_across_fork()") as process:

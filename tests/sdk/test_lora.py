@@ -27,6 +27,8 @@ from tests.helpers import scripted_llm
 from tests.serving import serving, tailrace, tiny_flags
 from tests.tiny_models import assert_close, reference_answer
 
+pytestmark = pytest.mark.warm_start
+
 PROMPT = list(range(10, 31))
 PARAMS = SamplingParams(max_tokens=5, ignore_eos=True, return_generation_logits=True)
 

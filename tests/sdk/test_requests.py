@@ -11,6 +11,8 @@ from tailrace import BatchError, Logprob, RequestError, SamplingParams
 from tests.engines import REFUSE
 from tests.helpers import FOREVER, SMOL, scripted_llm
 
+pytestmark = pytest.mark.warm_start
+
 
 def tokens(output):
     return output.outputs[0].token_ids

@@ -11,6 +11,8 @@ from tests.helpers import wait_until
 from tests.serving import serving, tiny_flags
 from tests.tiny_models import VOCAB, assert_close, load_reference
 
+pytestmark = pytest.mark.warm_start
+
 CONTEXT = 256
 
 

@@ -12,6 +12,8 @@ import pytest
 from tailrace import SamplingParams
 from tests.helpers import FOREVER, idle_stats, wait_until
 
+pytestmark = pytest.mark.warm_start
+
 ENDLESS = SamplingParams(max_tokens=FOREVER)
 
 

@@ -1,7 +1,11 @@
 import re
 
+import pytest
+
 from tests.helpers import GPT2
 from tests.serving import tailrace
+
+pytestmark = pytest.mark.warm_start
 
 TIMING = r"\[(\d+) tokens, time to first token \d+ ms, \d+\.\d tokens/s\]\n"
 
@@ -18,6 +22,7 @@ def test_generate_with_a_model_that_has_no_template():
     assert (result.returncode, result.stdout) == (0, " four\n")
 
 
+@pytest.mark.cold_start
 def test_an_error_is_one_line_and_a_failing_status():
     result = tailrace("generate", "--device", "abacus", "hi")
     assert (result.returncode, result.stderr) == (1, "Error: device must be auto, cpu, cuda or cuda:N, not 'abacus'\n")

@@ -111,6 +111,7 @@ def test_the_real_workloads():
     assert len(trace) == 12_031 and len(trace[0].prompt(100)) == 6758
 
 
+@pytest.mark.warm_start
 def test_synthetic_datasets(tmp_path):
     def make(*flags):
         return read(tmp_path, tailrace("bench", "dataset", "--num_requests", 500, *flags).stdout)

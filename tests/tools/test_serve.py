@@ -41,6 +41,7 @@ def grpcurl(address, method, *flags, scopes="stats,events"):
     return json.loads("[" + result.stdout.replace("}\n{", "},{") + "]"), result.stderr
 
 
+@pytest.mark.warm_start
 def test_grpcurl_needs_no_proto_file(tiny_llama, tmp_path):
     with serving(*tiny_flags(tiny_llama)) as server:
         request = {
@@ -127,6 +128,7 @@ def test_a_drain_that_is_cut_short_fails_what_is_running(transport, how):
         llm.shutdown()
 
 
+@pytest.mark.warm_start
 def test_tls(tmp_path):
     cert, key = self_signed(tmp_path)
     assert "not a PEM certificate and its" in tailrace("serve", "--tls-cert", key, "--tls-key", key).stderr
@@ -182,6 +184,7 @@ def test_every_option_of_llm_is_a_flag():
     )
 
 
+@pytest.mark.warm_start
 def test_the_key_and_token_commands(tmp_path):
     root, metrics = tmp_path / "root", tmp_path / "metrics"
     assert tailrace("key", "new", root).returncode == 0 and "File exists" in tailrace("key", "new", root).stderr

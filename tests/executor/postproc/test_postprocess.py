@@ -14,6 +14,8 @@ from tests import post_processors
 from tests.helpers import FOREVER, GPT2, idle_stats, is_gone, script, scripted_llm, wait_until
 from tests.post_processors import POST_PROCESSORS
 
+pytestmark = pytest.mark.warm_start
+
 WHOAMI = PostprocParams("whoami")
 
 
@@ -119,6 +121,7 @@ def test_openai_chunks_parse_with_openais_own_types(echo):
     assert (last.usage.prompt_tokens, last.usage.completion_tokens) == (len(expected.prompt_token_ids), 12)
 
 
+@pytest.mark.cold_start
 def test_the_pool_shares_the_work_and_imports_no_torch():
     functions = {"whoami": post_processors.whoami, "openai": POST_PROCESSORS["openai"]}
     with scripted_llm(postprocess_tokenizer_dir=GPT2, num_postprocess_workers=2, post_processors=functions) as llm:
@@ -130,6 +133,7 @@ def test_the_pool_shares_the_work_and_imports_no_torch():
     wait_until(lambda: all(map(is_gone, llm.info.pids)), 2)
 
 
+@pytest.mark.cold_start
 @pytest.mark.parametrize("fate", ["killed", "stopped", "hung"])
 def test_a_postprocess_worker_that_dies_or_hangs_fails_only_its_own_requests_and_is_replaced(fate):
     with scripted_llm(pace=0.01, num_postprocess_workers=2, post_processors=POST_PROCESSORS, stall_timeout=3) as llm:
@@ -158,6 +162,7 @@ def test_a_postprocess_worker_that_dies_or_hangs_fails_only_its_own_requests_and
         wait_until(lambda: not llm.get_totals()["logitsBytes"])
 
 
+@pytest.mark.cold_start
 def test_requests_wait_for_the_replacement_of_the_only_postprocess_worker():
     with scripted_llm(num_postprocess_workers=1, post_processors=POST_PROCESSORS) as llm:
         worker = psutil.Process(llm.info.pids[0])
@@ -166,6 +171,7 @@ def test_requests_wait_for_the_replacement_of_the_only_postprocess_worker():
         assert llm.generate([5], postproc_params=WHOAMI).outputs[0].postprocess_result["pid"] == successor
 
 
+@pytest.mark.cold_start
 def test_a_function_that_the_worker_cannot_import_is_refused_with_advice():
     def nested(*arguments):
         pass

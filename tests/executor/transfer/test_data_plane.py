@@ -18,7 +18,10 @@ from tailrace import RequestError, TailraceError
 from tailrace_executor.transfer import DataPlane
 from tailrace_executor.transfer.peers import Peer
 from tailrace_rpc.auth.keys import Key, write_key
+from tests import warm_start
 from tests.helpers import BACKENDS, script, wait_until
+
+pytestmark = pytest.mark.warm_start
 
 MIB = 1 << 20
 DTYPES = [
@@ -151,6 +154,7 @@ def test_strangers_are_refused(backend, other, tmp_path):
             mismatched.put("t", torch.ones(1), other[1])
 
 
+@pytest.mark.cold_start
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_peer_that_fails_mid_transfer_costs_only_that_transfer(backend, number):
     out = torch.zeros(250 * MIB, dtype=torch.uint8)
@@ -167,7 +171,7 @@ def test_a_peer_that_fails_mid_transfer_costs_only_that_transfer(backend, number
             with pytest.raises(RequestError, match=f"the link to {address} broke during the transfer") as caught:
                 plane.get("t", out.shape, out.dtype, address, out=out)
             assert caught.value.code == StatusCode.UNAVAILABLE and not out.all()
-        with peer_process(backend, port=address.rpartition(":")[2]):
+        with warm_start.enabled(), peer_process(backend, port=address.rpartition(":")[2]):
             plane.put("t", torch.ones(3), address)
             assert plane.get("t", [3], torch.float32, address).sum() == 3
 
@@ -189,6 +193,7 @@ def test_a_restarted_peer_is_met_again_and_closing_leaves_nothing(backend, plane
         plane.get("t", [3], torch.float32, second.address)
 
 
+@pytest.mark.cold_start
 def test_a_process_that_never_closes_its_plane_exits_cleanly(backend, plane):
     with peer_process(backend) as (process, address):
         plane.put("t", torch.ones(3), address)
@@ -213,6 +218,7 @@ def test_a_put_that_comes_too_late_overwrites_nothing(backend, monkeypatch):
         assert owner.get("mine", [MIB], torch.float32).eq(1).all()
 
 
+@pytest.mark.cold_start
 def test_a_forked_child_cannot_use_the_plane():
     source = """
         import torch

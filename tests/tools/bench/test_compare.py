@@ -2,10 +2,14 @@
 
 import re
 
+import pytest
+
 from tests.helpers import GPT2
 from tests.serving import tailrace
 from tests.tiny_models import save_tiny_model
 from tests.tools.bench.test_throughput import write_rows
+
+pytestmark = pytest.mark.warm_start
 
 
 def test_every_contender_gives_the_same_outputs_and_a_ratio(tmp_path):

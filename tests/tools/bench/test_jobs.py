@@ -7,6 +7,8 @@ import pytest
 from tests.helpers import GPT2
 from tests.serving import tailrace
 
+pytestmark = pytest.mark.warm_start
+
 
 @pytest.mark.parametrize(
     "arguments, title",

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import signal
+import struct
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,8 @@ from tailrace_tools.datasets.rows import Row
 from tests.engines import REFUSE
 from tests.helpers import FOREVER, ROOT, SMOL, TAILRACE, scripted_llm, wait_until
 from tests.serving import scripted_flags, serving, tailrace, tiny_flags
+
+pytestmark = pytest.mark.warm_start
 
 CLOCKWORK = ["--model", "m", "--engine", "tests.engines:ClockworkEngine", "--skip-tokenizer-init", "--warmup", 0]
 
@@ -130,9 +133,8 @@ def test_a_sweep_on_a_running_worker_hits_only_within_a_run_and_draws(tmp_path, 
         _, reports, requests, _ = bench(tmp_path, *flags, *dataset, "--concurrency", "1,3,-1")
         assert [report["run"]["concurrency"] for report in reports] == [1, 3, -1]
         assert [sorted(each["cached_tokens"] for each in run) for run in requests] == [[0, 8, 8, 8, 8, 8]] * 3
-        colours = {
-            tuple(pixel) for pixel in (255 * imread(tmp_path / "p.png")[..., :3]).round().reshape(-1, 3).tolist()
-        }
+        pixels = (255 * imread(tmp_path / "p.png")[..., :3]).round().astype("uint8")
+        colours = set(struct.iter_unpack("3B", pixels.tobytes()))
         assert {(31, 119, 180), (255, 127, 14), (44, 160, 44)} <= colours
         assert bench(tmp_path, *flags)[1]["request_info"]["num_requests"] == 16  # The built-in workload.
 
@@ -192,6 +194,7 @@ def test_case_14_failing_rows_are_grouped_and_the_rest_is_kept(tmp_path):
     )
 
 
+@pytest.mark.cold_start
 @pytest.mark.parametrize(("event", "status", "cause"), [("kill", 1, "SIGKILL"), ("ctrl-c", 130, "interrupted")])
 def test_case_14_a_killed_worker_or_ctrl_c_keeps_what_was_measured(tmp_path, event, status, cause):
     dataset, log = write_rows(tmp_path, ([5], 2), ([6], 2), *[([7], FOREVER)] * 5), tmp_path / "log"
@@ -217,6 +220,7 @@ def test_case_14_a_killed_worker_or_ctrl_c_keeps_what_was_measured(tmp_path, eve
     assert json.loads((tmp_path / "report").read_text())["request_info"]["num_requests"] == 2
 
 
+@pytest.mark.cold_start
 def test_generate_writes_a_files_results_as_they_finish(tmp_path):
     rows = [{"task_id": "slow", "prompt": "a", "output_tokens": FOREVER}, {"prompt": "é b"}, {"input_ids": [60_000]}]
     source, results = write_rows(tmp_path, *rows)[1], tmp_path / "results"
@@ -236,6 +240,7 @@ def test_generate_writes_a_files_results_as_they_finish(tmp_path):
     assert "named twice" in tailrace("generate", "--input", source, "--output", source).stderr
 
 
+@pytest.mark.cold_start
 def test_a_worker_that_dies_between_arrivals_is_noticed(tmp_path):
     rows = [{"input_ids": [5], "output_tokens": 1, "timestamp": stamp} for stamp in (0, 3_600_000)]
     with serving(*scripted_flags()) as server, Monitor(server.address) as monitor, ThreadPoolExecutor(1) as pool:
@@ -247,6 +252,7 @@ def test_a_worker_that_dies_between_arrivals_is_noticed(tmp_path):
     assert "is gone" in result.stderr and report["request_info"]["num_requests"] == 1
 
 
+@pytest.mark.cold_start
 @pytest.mark.parametrize("event", ["ctrl-c", "closed pipe"])
 def test_what_happens_between_runs_does_not_cost_the_files(tmp_path, event):
     command = [TAILRACE, "bench", "latency", *scripted_flags(pace=0.002), "--concurrency", "8,4,1", *files(tmp_path)]

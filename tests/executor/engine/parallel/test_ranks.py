@@ -31,6 +31,7 @@ def check_answers(llm, model):
         assert_close(output.outputs[0].generation_logits, generation)
 
 
+@pytest.mark.warm_start
 def test_two_ranks_of_a_llama_with_grouped_heads(tmp_path):
     model = save_tiny_model("llama", tmp_path, attention_bias=True, mlp_bias=True)
     cache = {"max_tokens": 96, "tokens_per_block": 4}  # So that sequences are chunked and preempted too.
@@ -53,6 +54,7 @@ def test_two_ranks_of_a_llama_with_grouped_heads(tmp_path):
     assert all(is_gone(rank.pid) for rank in ranks)
 
 
+@pytest.mark.warm_start
 def test_two_ranks_of_pythia_give_the_single_workers_tokens():
     prompts = ["The capital of France is", "def fibonacci(n):", "Once upon a time, " * 20]
     params = SamplingParams(max_tokens=24)
@@ -61,12 +63,14 @@ def test_two_ranks_of_pythia_give_the_single_workers_tokens():
         assert alone == split and two.info.kernels == one.info.kernels
 
 
+@pytest.mark.warm_start
 def test_four_ranks_on_plain_torch(tmp_path):
     model = save_tiny_model("qwen3", tmp_path, num_attention_heads=8, num_key_value_heads=4)
     with LLM(model, None, True, tensor_parallel_size=4, kernels="torch") as llm:
         check_answers(llm, model)
 
 
+@pytest.mark.warm_start
 @pytest.mark.parametrize(
     "model, cause", [(SMOL, "9 heads, 3 key heads .* can be 1, 3$"), (GPT2, "no plan .* can be 1$")]
 )
@@ -75,6 +79,7 @@ def test_a_model_that_cannot_be_split_is_refused_with_the_sizes_that_work(model,
         LLM(model, tensor_parallel_size=2)
 
 
+@pytest.mark.warm_start
 def test_an_engine_with_no_ranks_is_refused():
     with pytest.raises(LoadError, match="does not support tensor_parallel_size"):
         scripted_llm(tensor_parallel_size=2)

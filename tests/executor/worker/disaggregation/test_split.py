@@ -17,9 +17,12 @@ from safetensors.torch import load_file, save_file
 from tailrace import LLM, DisaggregatedParams, RequestError, SamplingParams
 from tailrace_rpc.auth.keys import Key, default_key_file, load_key, write_key
 from tailrace_rpc.v1.control_pb2 import WORKER_STATE_DRAINING
+from tests import warm_start
 from tests.helpers import BACKENDS, PYTHIA, CacheCopy, idle_stats, scripted_llm, second_half, wait_until
 from tests.serving import self_signed, serving, tiny_flags
 from tests.tiny_models import VOCAB, assert_close, save_tiny_model
+
+pytestmark = pytest.mark.warm_start
 
 CONTEXT = DisaggregatedParams(request_type="context_only")
 PARAMS = SamplingParams(max_tokens=10, ignore_eos=True)
@@ -159,6 +162,7 @@ def test_bad_tickets_fail_alone(pair):
     check_next_one_works(pair.context, pair.generation)
 
 
+@pytest.mark.cold_start
 def test_a_context_worker_that_stalls_expires_leases_and_dies(pair):
     generation = pair.generation
     with workers(pair.options | {"lease_timeout": 2}) as (context,):
@@ -232,10 +236,12 @@ def test_workers_that_differ(tiny_llama, tmp_path):
         assert finish(context, prompt, split).length == 10
 
 
+@pytest.mark.cold_start
 def test_a_draining_context_worker_with_tls_hands_its_leases_over(tiny_llama, tmp_path):
     cert, key = self_signed(tmp_path)
     with (
         serving(*tiny_flags(tiny_llama), "--tls-cert", cert, "--tls-key", key) as server,
+        warm_start.enabled(),
         workers({"model": tiny_llama, "transfer_tls_ca": cert}) as (generation,),
         LLM.connect(server.address, tls=cert) as context,
     ):

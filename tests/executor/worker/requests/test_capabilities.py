@@ -12,6 +12,8 @@ from tailrace_executor.worker.capabilities import capabilities_of
 from tailrace_rpc.sampling_options import RULES
 from tests.serving import serving
 
+pytestmark = pytest.mark.warm_start
+
 ENGINE = "tests.engines:DeclaringEngine"
 NEEDS = [
     ("temperature", 0.5, "sampling"),

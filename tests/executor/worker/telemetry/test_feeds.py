@@ -20,6 +20,8 @@ from tailrace_rpc.control.methods import FETCH_KV_CACHE_EVENTS, FETCH_STATS, WAT
 from tests.helpers import FOREVER, CacheCopy, scripted_llm, wait_until
 from tests.serving import scripted_flags, serving, tailrace
 
+pytestmark = pytest.mark.warm_start
+
 ONE = SamplingParams(max_tokens=1)
 pick = random.Random(0)
 
@@ -147,6 +149,7 @@ def test_a_snapshot_larger_than_4_mib_comes_in_pages_and_live_events_follow(star
     assert sum(sizes) > 4 << 20 > max(sizes) and copy.snapshots == 1 and set(copy.blocks) == worker.cached
 
 
+@pytest.mark.cold_start
 def test_with_200_streams_mostly_unread_abort_answers_and_memory_is_bounded(start):
     worker = start(blocks=400, size=512, log=64)
     process = psutil.Process(worker.server.process.pid)
@@ -171,6 +174,7 @@ def test_with_200_streams_mostly_unread_abort_answers_and_memory_is_bounded(star
         assert worker.server.process.wait(10) == 0
 
 
+@pytest.mark.cold_start
 def test_a_watch_sends_batches_then_heartbeats_and_at_the_end_what_is_left():
     with (
         serving(*scripted_flags()) as server,
