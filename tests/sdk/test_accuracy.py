@@ -80,7 +80,7 @@ def test_from_a_cached_prefix(llm, reference):
     assert llm.generate(PROMPTS[0], SamplingParams(max_tokens=1), cache_salt="another").cached_tokens == 0
 
 
-def test_case_17_all_rows_come_back_for_a_cached_prompt(llm, reference):
+def test_all_rows_come_back_for_a_cached_prompt(llm, reference):
     llm.generate(PROMPTS[0], SamplingParams(max_tokens=1))
     output = llm.generate(PROMPTS[0], SamplingParams(**ALL_LOGITS, return_context_logits=True))
     assert len(output.context_logits) == len(output.prompt_token_ids)

@@ -39,7 +39,7 @@ def totals(llm):
     return llm._proxy.channel.call(FETCH_STATS, FETCH_STATS.request(latest=True)).totals
 
 
-def test_case_9_a_tiny_cache_gives_the_same_tokens_and_whole_events(small, large):
+def test_a_tiny_cache_gives_the_same_tokens_and_whole_events(small, large):
     pick = random.Random(0)
     stems = [[pick.randrange(VOCAB) for _ in range(16)] for _ in range(4)]
     prompts = [pick.choice(stems) + [pick.randrange(VOCAB) for _ in range(pick.randrange(20))] for _ in range(40)]
@@ -54,7 +54,7 @@ def test_case_9_a_tiny_cache_gives_the_same_tokens_and_whole_events(small, large
     assert 0 < len(CacheCopy().apply(events).blocks) <= BLOCKS
 
 
-def test_case_7_a_prompt_longer_than_the_context_or_the_cache(small, large):
+def test_a_prompt_longer_than_the_context_or_the_cache(small, large):
     with pytest.raises(RequestError, match="257 tokens; max_seq_len allows 256"):
         large.generate([5] * 257)
     with pytest.raises(RequestError, match=r"97 tokens; the whole KV cache .* allows 96"):
@@ -68,7 +68,7 @@ def test_case_7_a_prompt_longer_than_the_context_or_the_cache(small, large):
         assert (output.length, output.finish_reason) == (count, "length")
 
 
-def test_case_6_after_aborts_all_blocks_are_free_and_memory_is_flat(small):
+def test_after_aborts_all_blocks_are_free_and_memory_is_flat(small):
     pick, worker = random.Random(1), psutil.Process(small.info.pids[0])
     before = totals(small).finished
 

@@ -23,7 +23,7 @@ from tests.helpers import FOREVER, is_gone, names_held, script, scripted_llm, st
 ENDLESS = SamplingParams(max_tokens=FOREVER)
 
 
-def test_cases_1_and_2_every_waiter_hears_of_a_killed_worker():
+def test_every_waiter_hears_of_a_killed_worker():
     llm = scripted_llm(pace=0.01)
     finished = llm.generate([5], SamplingParams(max_tokens=2, return_generation_logits=True))
 
@@ -58,7 +58,7 @@ def test_cases_1_and_2_every_waiter_hears_of_a_killed_worker():
 
 
 @pytest.mark.parametrize("ending", ["os.kill(llm.info.pids[0], 9); llm.shutdown(); llm.shutdown()", "pass"])
-def test_case_2_a_program_exits_at_once_and_quietly(ending):
+def test_a_program_exits_at_once_and_quietly(ending):
     source = f"""
         llm = scripted_llm(pace=0.01)
         next(llm.generate_async([5], SamplingParams(max_tokens=FOREVER), streaming=True))
@@ -71,7 +71,7 @@ def test_case_2_a_program_exits_at_once_and_quietly(ending):
 
 
 @pytest.mark.parametrize("stage", ["starting", "loading", "idle", "generating", "both killed"])
-def test_cases_3_and_4_nothing_outlives_a_killed_caller(stage):
+def test_nothing_outlives_a_killed_caller(stage):
     source = """
         print("starting")
         llm = scripted_llm(pace=0.01, load_seconds=60 if sys.argv[1] == "loading" else 0)
@@ -96,7 +96,7 @@ def test_cases_3_and_4_nothing_outlives_a_killed_caller(stage):
     assert names or stage in ("starting", "loading")
 
 
-def test_case_3_holds_while_torch_is_being_imported(tiny_llama):
+def test_a_worker_dies_with_its_caller_while_it_imports_torch(tiny_llama):
     with script("LLM(sys.argv[1])", tiny_llama) as program:
         (worker,) = wait_until(psutil.Process(program.pid).children)
         wait_until(lambda: "libtorch" in Path(f"/proc/{worker.pid}/maps").read_text())
@@ -105,7 +105,7 @@ def test_case_3_holds_while_torch_is_being_imported(tiny_llama):
 
 
 @pytest.mark.parametrize("victim", ["worker", "caller"])
-def test_case_3_processes_that_the_engine_started_go_too(victim):
+def test_processes_that_the_engine_started_die_with_the_worker(victim):
     with script(f"llm = scripted_llm(); llm.generate([{SPAWN}]); print(llm.info.pids[0]); time.sleep(60)") as program:
         worker = psutil.Process(int(program.stdout.readline()))
         children = worker.children()

@@ -69,7 +69,7 @@ def test_pages_go_back_beyond_a_small_reserve():
 
 @pytest.mark.cold_start
 @pytest.mark.parametrize("how", ["abort", "drop"])
-def test_case_4_an_aborted_or_dropped_request_leaves_nothing(how):
+def test_an_aborted_or_dropped_request_leaves_nothing(how):
     gc.collect()
     before = set(arenas()), names_held(psutil.Process())
     with scripted_llm(pace=0.001) as llm:

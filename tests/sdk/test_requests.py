@@ -42,7 +42,7 @@ def test_a_list_shows_a_progress_bar(echo, capsys):
     assert "2/2" in capsys.readouterr().err
 
 
-def test_case_16_params_are_copied_when_submitted(echo):
+def test_params_are_copied_when_submitted(echo):
     params, prompt, outputs = SamplingParams(stop_token_ids=[]), [5], []
     for count in (9, 4, 6):
         params.max_tokens = count
@@ -91,7 +91,7 @@ def test_case_16_params_are_copied_when_submitted(echo):
     ],
     ids=lambda value: ascii(value)[:30],
 )
-def test_case_7_a_bad_request_fails_alone_and_names_the_field(echo, prompt, options, message):
+def test_a_bad_request_fails_alone_and_names_the_field(echo, prompt, options, message):
     good = echo.generate_async([5, 6], SamplingParams(max_tokens=3))
     with pytest.raises(RequestError, match=message) as caught:
         echo.generate(prompt, SamplingParams(**options))

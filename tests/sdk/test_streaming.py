@@ -50,7 +50,7 @@ def test_leaving_a_loop_by_break_does_not_abort(echo):
 
 @pytest.mark.parametrize("skip", range(4))
 @pytest.mark.parametrize("count", range(1, 9))
-def test_case_11_an_emoji_split_across_tokens(echo, skip, count):
+def test_an_emoji_split_across_tokens_streams_as_it_decodes(echo, skip, count):
     """Skipping tokens makes the prompt start, and rotating it makes it end, inside a character."""
     ids = echo.tokenizer("🦀é🦀").input_ids
     assert len(ids) > 4
@@ -68,7 +68,7 @@ def test_case_11_an_emoji_split_across_tokens(echo, skip, count):
         (["over", "quick brown dog", "x j"], "the quick brown fo", " jumps"),
     ],
 )
-def test_case_12_no_part_of_a_stop_string_is_streamed(echo, stop, text, last_word):
+def test_no_part_of_a_stop_string_is_streamed(echo, stop, text, last_word):
     prompt = "the quick brown fox jumps over"
     pieces, output = stream(echo, prompt, stop=stop, logprobs=0, return_generation_logits=True)
     assert "".join(pieces) == output.text == text
@@ -89,7 +89,7 @@ def test_a_stop_string_on_the_last_token_and_before_min_tokens(echo):
     idle_stats(echo)
 
 
-def test_case_13_three_outputs_stream_apart(echo):
+def test_three_outputs_stream_apart(echo):
     blocker = [echo.generate_async([5], SamplingParams(max_tokens=5 * n + 5)) for n in range(15)]  # Staggers them.
     output = echo.generate_async("one 🦀 two", SamplingParams(n=3, max_tokens=15), streaming=True)
     texts = ["", "", ""]
@@ -100,7 +100,7 @@ def test_case_13_three_outputs_stream_apart(echo):
     assert all(each.result().finished for each in blocker)
 
 
-def test_case_5_an_aborted_stream_has_as_many_rows_as_tokens(echo):
+def test_an_aborted_stream_has_as_many_rows_as_tokens(echo):
     params = SamplingParams(max_tokens=2000, logprobs=1, return_generation_logits=True)
     output = echo.generate_async([5, 6, 7], params, streaming=True)
     for step in output:
@@ -112,7 +112,7 @@ def test_case_5_an_aborted_stream_has_as_many_rows_as_tokens(echo):
 
 
 @pytest.mark.parametrize("moment", ["at once", "queued", "last token", "twice", "after the end"])
-def test_case_6_an_abort_at_any_moment_ends_the_request_once(echo, moment):
+def test_an_abort_at_any_moment_ends_the_request_once(echo, moment):
     blockers = [echo.generate_async([9], ENDLESS, streaming=True) for _ in range(16 if moment == "queued" else 0)]
     for blocker in blockers:
         next(blocker)
@@ -229,7 +229,7 @@ def test_a_consumer_slower_than_the_stream_can_still_be_cancelled(echo):
     assert output.result(20).outputs[0].finish_reason == "cancelled"
 
 
-def test_case_5_a_request_aborted_before_it_starts_has_no_rows_rather_than_none(echo):
+def test_a_request_aborted_before_it_starts_has_no_rows_rather_than_none(echo):
     for _ in range(20):
         output = echo.generate_async([5], SamplingParams(max_tokens=100, logprobs=0, return_generation_logits=True))
         assert output.outputs[0].generation_logits.shape[1] == echo.info.vocab_size

@@ -95,7 +95,7 @@ def test_results_that_together_pass_the_size_of_a_frame(echo):
         ("give", object(), "postproc_params is not valid", "INVALID_ARGUMENT"),
     ],
 )
-def test_case_10_only_that_request_fails_with_the_traceback(echo, name, args, message, code):
+def test_a_post_processor_that_fails_ends_only_its_request_with_the_traceback(echo, name, args, message, code):
     others = [echo.generate_async("one two", SamplingParams(max_tokens=30)) for _ in range(4)]
     with pytest.raises(RequestError, match=message) as caught:
         results(echo, "one", name, args, max_tokens=FOREVER, n=2)

@@ -114,7 +114,7 @@ def test_ten_thousand_streams_at_once(tmp_path):
 
 
 @pytest.mark.parametrize("streaming", ["--streaming", "--no-streaming"])
-def test_case_15_each_row_gets_its_own_length(tmp_path, streaming):
+def test_each_row_gets_its_own_length(tmp_path, streaming):
     model, *flags = scripted_flags()[1:]
     dataset = write_rows(tmp_path, *[([100 + n], 1 + 7 * n % 11) for n in range(30)])
     flags += [*dataset, "--concurrency", 4, "--num_requests", 20, "--tp", 1, streaming]
@@ -176,13 +176,13 @@ def test_iterations_that_were_lost_are_an_error(tmp_path):
         (["--connect", "127.0.0.1:1"], "has its model and options already"),
     ],
 )
-def test_case_14_a_bad_path_or_flag_is_found_before_the_model_loads(tmp_path, flags, message):
+def test_a_bad_path_or_flag_is_found_before_the_model_loads(tmp_path, flags, message):
     dataset = write_rows(tmp_path, ([5], 1))
     result = tailrace("bench", "throughput", *scripted_flags(load_seconds=1000), *dataset, *flags, cwd=tmp_path)
     assert result.returncode and message in result.stderr and "Traceback" not in result.stderr
 
 
-def test_case_14_failing_rows_are_grouped_and_the_rest_is_kept(tmp_path):
+def test_failing_rows_are_grouped_and_the_rest_is_kept(tmp_path):
     dataset = write_rows(tmp_path, ([5], 2), ([60_000], 2), ([REFUSE], 2), ([70_000], 2), ([5], 200), ([6], 2))
     result, report, _, _ = bench(tmp_path, "throughput", *scripted_flags(), *dataset, "--max_seq_len", 100, status=1)
     assert "2 of 6 requests failed (task_id 1, 3): prompt_token_ids holds 60000" in result.stderr
@@ -196,7 +196,7 @@ def test_case_14_failing_rows_are_grouped_and_the_rest_is_kept(tmp_path):
 
 @pytest.mark.cold_start
 @pytest.mark.parametrize(("event", "status", "cause"), [("kill", 1, "SIGKILL"), ("ctrl-c", 130, "interrupted")])
-def test_case_14_a_killed_worker_or_ctrl_c_keeps_what_was_measured(tmp_path, event, status, cause):
+def test_a_killed_worker_or_ctrl_c_keeps_what_was_measured(tmp_path, event, status, cause):
     dataset, log = write_rows(tmp_path, ([5], 2), ([6], 2), *[([7], FOREVER)] * 5), tmp_path / "log"
     command = [
         TAILRACE,

@@ -1,4 +1,4 @@
-"""Case 8: many readers of a served worker's logs, through gaps, stalls and restarts."""
+"""Many readers of a served worker's logs, through gaps, stalls and restarts."""
 
 import contextlib
 import json
