@@ -7,7 +7,7 @@ import pytest
 from tests.helpers import GPT2
 from tests.serving import tailrace
 from tests.tiny_models import save_tiny_model
-from tests.tools.bench.test_throughput import write_rows
+from tests.tools.bench.serving.test_throughput import write_rows
 
 pytestmark = pytest.mark.warm_start
 

@@ -9,7 +9,7 @@ import pytest
 import zmq
 
 from tailrace import LLM, SamplingParams
-from tests.clients import vllm_events
+from tests.executor.worker.telemetry import vllm_events
 from tests.helpers import CacheCopy, wait_until
 from tests.serving import serving, tailrace, tiny_flags
 
