@@ -58,22 +58,31 @@ def some_prompts(lengths):
     return [(shared + [pick.randrange(3, VOCAB) for _ in range(length)])[:length] for length in lengths]
 
 
+@pytest.fixture(scope="module", params=SUPPORTED)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def solved(family, tmp_path_factory):
+    """A model's folder, some prompts, and transformers' answers to them, which every route must give."""
+    folder = save_tiny_model(family, tmp_path_factory.mktemp(family))
+    prompts, reference = some_prompts([4 * WINDOW, 1, 14, 2 * WINDOW + 1, 5]), load_reference(folder)
+    return folder, prompts, [reference_answer(reference, prompt, COUNT) for prompt in prompts]
+
+
 @pytest.mark.parametrize(("device", "kernels"), ROUTES)
-@pytest.mark.parametrize("family", SUPPORTED)
-def test_a_family_gives_transformers_answers_chunked_cached_and_preempted(family, device, kernels, tmp_path):
-    folder = save_tiny_model(family, tmp_path)
+def test_a_family_gives_transformers_answers_chunked_cached_and_preempted(family, solved, device, kernels):
+    folder, prompts, answers = solved
     cache = {"max_tokens": 72, "tokens_per_block": 4}
     engine = make_engine(folder, device, kernels=kernels, max_num_tokens=11, kv_cache_config=cache)
     fusable = family in ("llama", "mistral", "qwen2", "qwen3") and kernels in usable_builds()
     assert (engine.info.kernels, engine.info.fused) == (kernels, fusable)
     for layer in engine._runner.cache.keys + engine._runner.cache.values:
         layer.fill_(torch.nan)  # Unwritten memory may hold anything.
-    prompts = some_prompts([4 * WINDOW, 1, 14, 2 * WINDOW + 1, 5])
     results, steps = run(engine, prompts, context={0, 1, 3})
 
-    reference = load_reference(folder)
-    for number, (prompt, (tokens, context, generation)) in enumerate(zip(prompts, results, strict=True)):
-        expected = reference_answer(reference, prompt, COUNT)
+    for number, (expected, (tokens, context, generation)) in enumerate(zip(answers, results, strict=True)):
         assert tokens == expected[0]
         assert_close(generation, expected[2])
         if number in (0, 1, 3):
