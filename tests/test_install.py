@@ -20,13 +20,19 @@ def run(*command, cwd):
 
 
 def borrow_bytecode(venv):
-    """Saves compiling torch and transformers again. Python ignores a file whose source differs in size or time."""
+    """Copies the bytecode of the libraries that this process has loaded, which takes seconds to compile again.
+
+    Python ignores a copy whose source differs in size or time.
+    """
     ours = Path(sysconfig.get_path("purelib"))
     theirs = venv / ours.relative_to(sys.prefix)
-    for package in ("numpy", "sympy", "torch", "transformers"):
-        for cache in (ours / package).rglob("__pycache__"):
-            if (copy := theirs / cache.relative_to(ours)).parent.exists():
-                shutil.copytree(cache, copy, dirs_exist_ok=True)
+    for module in list(sys.modules.values()):
+        compiled = Path(getattr(module, "__dict__", {}).get("__cached__") or "")
+        if compiled.is_relative_to(ours) and compiled.exists():
+            copy = theirs / compiled.relative_to(ours)
+            if copy.parent.parent.exists():
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(compiled, copy)
 
 
 @pytest.mark.timeout(900)
