@@ -17,7 +17,10 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 # The files that take longest, which start first so that no core is left idle at the end.
-SLOWEST = ["rust", "ranks", "faults", "two_hosts", "install", "examples", "split", "throughput", "serve", "feeds"]
+SLOWEST = (
+    *("rust", "ranks", "faults", "two_hosts", "install", "examples", "split", "feeds", "serve", "throughput"),
+    *("accuracy", "lifetime", "connect", "data_plane", "commands", "jobs", "kernels", "lm_eval", "postprocess"),
+)
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -1,6 +1,6 @@
 """Starts Python processes as forks of a server that has already imported torch, transformers and Tailrace.
 
-A new worker spends seconds on those imports, and a fork a few milliseconds. After `enable(True)`, each
+A new worker spends seconds on those imports, and a fork a tenth of one. After `enable(True)`, each
 `subprocess.Popen` of this Python or of the `tailrace` command gets such a fork, and so do the processes that the
 fork starts in turn. It is a real child of its caller, with the arguments, folder, environment and descriptors that
 were asked for, so the code under test needs no hook.

@@ -20,6 +20,7 @@ from tailrace_rpc.auth.keys import Key, load_key
 from tailrace_rpc.auth.signing import Verifier, make_token, sign_call
 from tailrace_rpc.control import methods
 from tailrace_tools.serve import serve
+from tests import warm_start
 from tests.helpers import FOREVER, ROOT, TAILRACE, wait_until
 from tests.serving import health, need_tool, scripted_flags, self_signed, serving, tailrace, tiny_flags
 
@@ -74,7 +75,7 @@ def test_grpcurl_needs_no_proto_file(tiny_llama, tmp_path):
 def test_an_empty_worker_waits_for_init_and_survives_a_failed_one(tmp_path):
     assert tailrace("key", "new", tmp_path / "my key").returncode == 0
     key = ("--key-file", tmp_path / "my key")
-    with serving(*key, "--health-listen", "127.0.0.1:0") as server:
+    with serving(*key, "--health-listen", "127.0.0.1:0") as server, warm_start.enabled():
         probes = re.search(r"probes on (\S+)", "".join(server.lines))[1]
         assert paste(server.lines[-1], "/")["info"]["state"] == "WORKER_STATE_EMPTY"
         assert [health(probes, service) for service in ("", "readiness", "liveness")] == [False, False, True]
@@ -113,7 +114,10 @@ def test_sigterm_drains_and_open_streams_do_not_hold_it_up(transport):
 @pytest.mark.parametrize("transport", ["zmq", "grpc"])
 @pytest.mark.parametrize("how", ["timeout", "second signal", "--now", "--drain-timeout=0.1"])
 def test_a_drain_that_is_cut_short_fails_what_is_running(transport, how):
-    with serving(*scripted_flags(pace=0.01), "--drain-timeout", 0.5 if how == "timeout" else 100) as server:
+    with (
+        serving(*scripted_flags(pace=0.01), "--drain-timeout", 0.5 if how == "timeout" else 100) as server,
+        warm_start.enabled(),
+    ):
         llm = LLM.connect(server.address, transport=transport)
         output = llm.generate_async([5], SamplingParams(max_tokens=FOREVER), streaming=True)
         next(output)
@@ -220,6 +224,7 @@ def test_python_signs_as_the_vectors_say_and_the_protocol_page_quotes_them():
     assert vectors["tokens"][0]["header"] in page and vectors["signed_calls"][0]["header"] in page
 
 
+@pytest.mark.warm_start
 def test_top_prints_one_view_into_a_pipe_and_stays_live_on_a_terminal():
     with serving(*scripted_flags(pace=0.01), "--max-batch-size", 2) as server, LLM.connect(server.address) as llm:
         for _ in range(5):
