@@ -20,6 +20,7 @@ from tailrace_rpc.auth.keys import Key, load_key
 from tailrace_rpc.auth.signing import Verifier, make_token, sign_call
 from tailrace_rpc.control import methods
 from tailrace_tools.serve import serve
+from tests import warm_start
 from tests.helpers import FOREVER, ROOT, TAILRACE, wait_until
 from tests.serving import health, need_tool, scripted_flags, self_signed, serving, tailrace, tiny_flags
 
@@ -41,6 +42,7 @@ def grpcurl(address, method, *flags, scopes="stats,events"):
     return json.loads("[" + result.stdout.replace("}\n{", "},{") + "]"), result.stderr
 
 
+@pytest.mark.warm_start
 def test_grpcurl_needs_no_proto_file(tiny_llama, tmp_path):
     with serving(*tiny_flags(tiny_llama)) as server:
         request = {
@@ -73,7 +75,7 @@ def test_grpcurl_needs_no_proto_file(tiny_llama, tmp_path):
 def test_an_empty_worker_waits_for_init_and_survives_a_failed_one(tmp_path):
     assert tailrace("key", "new", tmp_path / "my key").returncode == 0
     key = ("--key-file", tmp_path / "my key")
-    with serving(*key, "--health-listen", "127.0.0.1:0") as server:
+    with serving(*key, "--health-listen", "127.0.0.1:0") as server, warm_start.enabled():
         probes = re.search(r"probes on (\S+)", "".join(server.lines))[1]
         assert paste(server.lines[-1], "/")["info"]["state"] == "WORKER_STATE_EMPTY"
         assert [health(probes, service) for service in ("", "readiness", "liveness")] == [False, False, True]
@@ -112,7 +114,10 @@ def test_sigterm_drains_and_open_streams_do_not_hold_it_up(transport):
 @pytest.mark.parametrize("transport", ["zmq", "grpc"])
 @pytest.mark.parametrize("how", ["timeout", "second signal", "--now", "--drain-timeout=0.1"])
 def test_a_drain_that_is_cut_short_fails_what_is_running(transport, how):
-    with serving(*scripted_flags(pace=0.01), "--drain-timeout", 0.5 if how == "timeout" else 100) as server:
+    with (
+        serving(*scripted_flags(pace=0.01), "--drain-timeout", 0.5 if how == "timeout" else 100) as server,
+        warm_start.enabled(),
+    ):
         llm = LLM.connect(server.address, transport=transport)
         output = llm.generate_async([5], SamplingParams(max_tokens=FOREVER), streaming=True)
         next(output)
@@ -127,6 +132,7 @@ def test_a_drain_that_is_cut_short_fails_what_is_running(transport, how):
         llm.shutdown()
 
 
+@pytest.mark.warm_start
 def test_tls(tmp_path):
     cert, key = self_signed(tmp_path)
     assert "not a PEM certificate and its" in tailrace("serve", "--tls-cert", key, "--tls-key", key).stderr
@@ -182,6 +188,7 @@ def test_every_option_of_llm_is_a_flag():
     )
 
 
+@pytest.mark.warm_start
 def test_the_key_and_token_commands(tmp_path):
     root, metrics = tmp_path / "root", tmp_path / "metrics"
     assert tailrace("key", "new", root).returncode == 0 and "File exists" in tailrace("key", "new", root).stderr
@@ -217,6 +224,7 @@ def test_python_signs_as_the_vectors_say_and_the_protocol_page_quotes_them():
     assert vectors["tokens"][0]["header"] in page and vectors["signed_calls"][0]["header"] in page
 
 
+@pytest.mark.warm_start
 def test_top_prints_one_view_into_a_pipe_and_stays_live_on_a_terminal():
     with serving(*scripted_flags(pace=0.01), "--max-batch-size", 2) as server, LLM.connect(server.address) as llm:
         for _ in range(5):

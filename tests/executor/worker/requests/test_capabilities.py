@@ -14,6 +14,8 @@ from tailrace_rpc.sampling_options import RULES
 from tests.executor.engine.model.test_models import make_engine
 from tests.serving import serving
 
+pytestmark = pytest.mark.warm_start
+
 ENGINE = "tests.engines:DeclaringEngine"
 NEEDS = [
     ("temperature", 0.5, "sampling"),

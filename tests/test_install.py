@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,22 @@ def run(*command, cwd):
     return result.stdout
 
 
+def borrow_bytecode(venv):
+    """Copies the bytecode of the libraries that this process has loaded, which takes seconds to compile again.
+
+    Python ignores a copy whose source differs in size or time.
+    """
+    ours = Path(sysconfig.get_path("purelib"))
+    theirs = venv / ours.relative_to(sys.prefix)
+    for module in list(sys.modules.values()):
+        compiled = Path(getattr(module, "__dict__", {}).get("__cached__") or "")
+        if compiled.is_relative_to(ours) and compiled.exists():
+            copy = theirs / compiled.relative_to(ours)
+            if copy.parent.parent.exists():
+                copy.parent.mkdir(exist_ok=True)
+                shutil.copyfile(compiled, copy)
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_it_installs_and_runs_the_main_job(source, tmp_path):
@@ -30,6 +47,7 @@ def test_it_installs_and_runs_the_main_job(source, tmp_path):
     try:
         run(UV, "venv", "--python", sys.executable, venv, cwd=tmp_path)
         run(UV, "pip", "install", "--python", venv, package, cwd=tmp_path)
+        borrow_bytecode(venv)
         found = run(venv / "bin/python", "-c", "import tailrace.v1 as v1; print(v1.control_pb2.__file__)", cwd=tmp_path)
         assert found.startswith(str(venv))
         reply = run(
