@@ -28,6 +28,8 @@ from tests.docs.pages import PAGES, SHARED_FLAGS, Example, Reader, examples, mat
 from tests.helpers import ROOT, running, script
 from tests.serving import need_tool, serving
 
+pytestmark = pytest.mark.warm_start
+
 # Every example on these pages runs. On the others, the first does, and each that shows its output.
 RUN_IN_FULL = {"getting-started.md", "sdk.md"}
 
@@ -100,6 +102,7 @@ def test_a_pages_examples_print_what_it_shows(page, reader):
         assert base != tuned
 
 
+@pytest.mark.cold_start
 def test_the_readmes_python(tmp_path):
     """This one has a process and a worker of its own, as a new user's first program does."""
     (code,) = (example.code for example in examples("README.md") if example.language == "python")
