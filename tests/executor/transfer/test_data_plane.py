@@ -18,7 +18,6 @@ from tailrace import RequestError, TailraceError
 from tailrace_executor.transfer import DataPlane
 from tailrace_executor.transfer.peers import Peer
 from tailrace_rpc.auth.keys import Key, write_key
-from tests import warm_start
 from tests.helpers import BACKENDS, script, wait_until
 
 pytestmark = pytest.mark.warm_start
@@ -154,7 +153,6 @@ def test_strangers_are_refused(backend, other, tmp_path):
             mismatched.put("t", torch.ones(1), other[1])
 
 
-@pytest.mark.cold_start
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_peer_that_fails_mid_transfer_costs_only_that_transfer(backend, number):
     out = torch.zeros(250 * MIB, dtype=torch.uint8)
@@ -171,7 +169,7 @@ def test_a_peer_that_fails_mid_transfer_costs_only_that_transfer(backend, number
             with pytest.raises(RequestError, match=f"the link to {address} broke during the transfer") as caught:
                 plane.get("t", out.shape, out.dtype, address, out=out)
             assert caught.value.code == StatusCode.UNAVAILABLE and not out.all()
-        with warm_start.enabled(), peer_process(backend, port=address.rpartition(":")[2]):
+        with peer_process(backend, port=address.rpartition(":")[2]):
             plane.put("t", torch.ones(3), address)
             assert plane.get("t", [3], torch.float32, address).sum() == 3
 

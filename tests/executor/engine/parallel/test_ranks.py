@@ -92,7 +92,15 @@ def test_a_load_that_fails_late_leaves_no_rank(tiny_llama):
         wait_until(lambda: not psutil.Process(server.process.pid).children())
 
 
-@pytest.mark.parametrize("rank, busy", [(0, True), (1, True), (1, False)])
+# The others die with rank 0 because it started them, so that case needs new processes. The rest test rank 0's watch.
+@pytest.mark.parametrize(
+    "rank, busy",
+    [
+        (0, True),
+        pytest.param(1, True, marks=pytest.mark.warm_start),
+        pytest.param(1, False, marks=pytest.mark.warm_start),
+    ],
+)
 def test_when_a_rank_dies_waiters_hear_and_every_rank_exits(tiny_llama, rank, busy):
     with LLM(tiny_llama, None, True, tensor_parallel_size=2, max_batch_size=1) as llm:
         pids = llm.info.pids
@@ -104,6 +112,7 @@ def test_when_a_rank_dies_waiters_hear_and_every_rank_exits(tiny_llama, rank, bu
         wait_until(lambda: all(map(is_gone, pids)), 3)
 
 
+@pytest.mark.warm_start
 def test_a_stopped_rank_is_noticed(tiny_llama):
     with LLM(tiny_llama, None, True, tensor_parallel_size=2, stall_timeout=3) as llm:
         os.kill(llm.info.pids[1], signal.SIGSTOP)

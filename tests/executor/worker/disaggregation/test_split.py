@@ -162,7 +162,6 @@ def test_bad_tickets_fail_alone(pair):
     check_next_one_works(pair.context, pair.generation)
 
 
-@pytest.mark.cold_start
 def test_a_context_worker_that_stalls_expires_leases_and_dies(pair):
     generation = pair.generation
     with workers(pair.options | {"lease_timeout": 2}) as (context,):
