@@ -15,6 +15,7 @@ from tailrace._results import RequestOutput
 from tailrace_rpc.datapath.ledger import RequestState
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.limits import ITEM_BYTES
+from tailrace_rpc.sampling_options import RULES
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 
@@ -126,7 +127,8 @@ class _Window:
             length = len(request.prompt_token_ids.ids) or request.ByteSize()  # A token is at least a byte of text.
             rows += -start if start < 0 else max(min(length, longest) - start, 0)
         if params.return_generation_logits:
-            rows += max(params.n, 1) * max(min(params.max_tokens or 32, longest), 0)
+            max_tokens = params.max_tokens or RULES["max_tokens"].default
+            rows += max(params.n, 1) * max(min(max_tokens, longest), 0)
         return rows * info.vocab_size * ITEM_BYTES.get(params.logits_dtype, 4)
 
 

@@ -98,11 +98,12 @@ class ResultDelivery:
         return client.outboxes[candidates[next(self._round_robin) % len(candidates)]]
 
     def mark_pending(self, outbox: Outbox) -> None:
+        """Has the next flush send what is in the outbox."""
         self._pending[outbox] = None
 
     def frame(self, outbox: Outbox, adding: int = 0) -> ResultFrame:
         """The frame to add results to, with room for about `adding` more bytes. It goes out with the next flush."""
-        self._pending[outbox] = None
+        self.mark_pending(outbox)
         if adding and outbox.approximate_bytes and outbox.approximate_bytes + adding > MAX_FRAME_BYTES // 4:
             outbox.seal()
         outbox.approximate_bytes += adding
