@@ -119,8 +119,8 @@ type WorkerConfig struct {
 	EnableIterReqStats bool `protobuf:"varint,16,opt,name=enable_iter_req_stats,json=enableIterReqStats,proto3" json:"enable_iter_req_stats,omitempty"`
 	// How many records the stats log retains. Default: 4096.
 	IterStatsMaxIterations *int32 `protobuf:"varint,17,opt,name=iter_stats_max_iterations,json=iterStatsMaxIterations,proto3,oneof" json:"iter_stats_max_iterations,omitempty"`
-	// The most unfinished requests that one client may have. All Generate calls together count as one client.
-	// Default: 65536.
+	// The most unfinished requests that one client may have. The Generate calls on one connection count as one
+	// client. Default: 65536.
 	MaxQueuedRequests *int32 `protobuf:"varint,18,opt,name=max_queued_requests,json=maxQueuedRequests,proto3,oneof" json:"max_queued_requests,omitempty"`
 	// The most bytes of logits reserved for one client's unfinished requests. Further requests for logits wait
 	// for room. Default: a quarter of the memory that is free once the model has loaded.
@@ -168,9 +168,21 @@ type WorkerConfig struct {
 	// Allow LoRA adapters. When false, every request with a `lora_request` is refused. Default: true.
 	EnableLora *bool `protobuf:"varint,36,opt,name=enable_lora,json=enableLora,proto3,oneof" json:"enable_lora,omitempty"`
 	// The LoRA adapters on offer, and the limits on adapters.
-	LoraConfig    *LoraConfig `protobuf:"bytes,37,opt,name=lora_config,json=loraConfig,proto3" json:"lora_config,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	LoraConfig *LoraConfig `protobuf:"bytes,37,opt,name=lora_config,json=loraConfig,proto3" json:"lora_config,omitempty"`
+	// The most outputs that one client's unfinished requests may have: the sum of their `n`. Default: 524288, or
+	// max_queued_requests if that is more.
+	MaxQueuedOutputs *int64 `protobuf:"varint,38,opt,name=max_queued_outputs,json=maxQueuedOutputs,proto3,oneof" json:"max_queued_outputs,omitempty"`
+	// The most tokens that one client's unfinished requests may have, counted as Limits.max_queued_tokens says.
+	// Default: 67108864.
+	MaxQueuedTokens *int64 `protobuf:"varint,39,opt,name=max_queued_tokens,json=maxQueuedTokens,proto3,oneof" json:"max_queued_tokens,omitempty"`
+	// The most unfinished requests of all clients together. Default: four times max_queued_requests.
+	MaxTotalQueuedRequests *int64 `protobuf:"varint,40,opt,name=max_total_queued_requests,json=maxTotalQueuedRequests,proto3,oneof" json:"max_total_queued_requests,omitempty"`
+	// The most outputs in the unfinished requests of all clients together. Default: four times max_queued_outputs.
+	MaxTotalQueuedOutputs *int64 `protobuf:"varint,41,opt,name=max_total_queued_outputs,json=maxTotalQueuedOutputs,proto3,oneof" json:"max_total_queued_outputs,omitempty"`
+	// The most tokens in the unfinished requests of all clients together. Default: four times max_queued_tokens.
+	MaxTotalQueuedTokens *int64 `protobuf:"varint,42,opt,name=max_total_queued_tokens,json=maxTotalQueuedTokens,proto3,oneof" json:"max_total_queued_tokens,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
 }
 
 func (x *WorkerConfig) Reset() {
@@ -462,6 +474,41 @@ func (x *WorkerConfig) GetLoraConfig() *LoraConfig {
 	return nil
 }
 
+func (x *WorkerConfig) GetMaxQueuedOutputs() int64 {
+	if x != nil && x.MaxQueuedOutputs != nil {
+		return *x.MaxQueuedOutputs
+	}
+	return 0
+}
+
+func (x *WorkerConfig) GetMaxQueuedTokens() int64 {
+	if x != nil && x.MaxQueuedTokens != nil {
+		return *x.MaxQueuedTokens
+	}
+	return 0
+}
+
+func (x *WorkerConfig) GetMaxTotalQueuedRequests() int64 {
+	if x != nil && x.MaxTotalQueuedRequests != nil {
+		return *x.MaxTotalQueuedRequests
+	}
+	return 0
+}
+
+func (x *WorkerConfig) GetMaxTotalQueuedOutputs() int64 {
+	if x != nil && x.MaxTotalQueuedOutputs != nil {
+		return *x.MaxTotalQueuedOutputs
+	}
+	return 0
+}
+
+func (x *WorkerConfig) GetMaxTotalQueuedTokens() int64 {
+	if x != nil && x.MaxTotalQueuedTokens != nil {
+		return *x.MaxTotalQueuedTokens
+	}
+	return 0
+}
+
 // The LoRA adapters that any client may pick by name, and the limits that apply to every adapter.
 type LoraConfig struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -674,9 +721,11 @@ type WorkerInfo struct {
 	Adapters []string `protobuf:"bytes,24,rep,name=adapters,proto3" json:"adapters,omitempty"`
 	// What the engine can do beyond greedy generation, such as "sampling", "logprobs" or "adapters". A request that
 	// needs anything else fails with FAILED_PRECONDITION. Empty from a worker older than this field.
-	Capabilities  []string `protobuf:"bytes,25,rep,name=capabilities,proto3" json:"capabilities,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Capabilities []string `protobuf:"bytes,25,rep,name=capabilities,proto3" json:"capabilities,omitempty"`
+	// Whether prefix caching is on; see KvCacheConfig.enable_block_reuse. Unset from a worker older than this field.
+	EnableBlockReuse *bool `protobuf:"varint,26,opt,name=enable_block_reuse,json=enableBlockReuse,proto3,oneof" json:"enable_block_reuse,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *WorkerInfo) Reset() {
@@ -884,6 +933,13 @@ func (x *WorkerInfo) GetCapabilities() []string {
 	return nil
 }
 
+func (x *WorkerInfo) GetEnableBlockReuse() bool {
+	if x != nil && x.EnableBlockReuse != nil {
+		return *x.EnableBlockReuse
+	}
+	return false
+}
+
 // The limits that a worker enforces. A request past one fails with an error that names it.
 type Limits struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -895,7 +951,8 @@ type Limits struct {
 	MaxSeqLen uint32 `protobuf:"varint,3,opt,name=max_seq_len,json=maxSeqLen,proto3" json:"max_seq_len,omitempty"`
 	// The most tokens in a prompt.
 	MaxInputLen uint32 `protobuf:"varint,4,opt,name=max_input_len,json=maxInputLen,proto3" json:"max_input_len,omitempty"`
-	// The most unfinished requests that one client may have. All Generate calls together count as one client.
+	// The most unfinished requests that one client may have. The Generate calls on one connection count as one
+	// client.
 	MaxQueuedRequests uint32 `protobuf:"varint,5,opt,name=max_queued_requests,json=maxQueuedRequests,proto3" json:"max_queued_requests,omitempty"`
 	// The most bytes in one encoded request, prompt included.
 	MaxRequestBytes uint32 `protobuf:"varint,6,opt,name=max_request_bytes,json=maxRequestBytes,proto3" json:"max_request_bytes,omitempty"`
@@ -914,9 +971,22 @@ type Limits struct {
 	// The most bytes of results that a client, or one Generate call, may leave unread.
 	MaxUnreadBytes uint64 `protobuf:"varint,13,opt,name=max_unread_bytes,json=maxUnreadBytes,proto3" json:"max_unread_bytes,omitempty"`
 	// Seconds without progress after which the worker counts as stuck.
-	StallTimeout  float64 `protobuf:"fixed64,14,opt,name=stall_timeout,json=stallTimeout,proto3" json:"stall_timeout,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	StallTimeout float64 `protobuf:"fixed64,14,opt,name=stall_timeout,json=stallTimeout,proto3" json:"stall_timeout,omitempty"`
+	// The most outputs that one client's unfinished requests may have: the sum of their `n`. This limit and the
+	// four after it are 0 from a worker that is older than they are.
+	MaxQueuedOutputs uint64 `protobuf:"varint,15,opt,name=max_queued_outputs,json=maxQueuedOutputs,proto3" json:"max_queued_outputs,omitempty"`
+	// The most tokens that one client's unfinished requests may have. A request counts its prompt_token_ids, and
+	// one token for every four bytes of the rest of its encoding, which includes a prompt that is text.
+	MaxQueuedTokens uint64 `protobuf:"varint,16,opt,name=max_queued_tokens,json=maxQueuedTokens,proto3" json:"max_queued_tokens,omitempty"`
+	// The most unfinished requests of all clients together. The last quarter of each of the three totals is kept
+	// for clients that would hold at most 1/64 of it.
+	MaxTotalQueuedRequests uint64 `protobuf:"varint,17,opt,name=max_total_queued_requests,json=maxTotalQueuedRequests,proto3" json:"max_total_queued_requests,omitempty"`
+	// The most outputs in the unfinished requests of all clients together.
+	MaxTotalQueuedOutputs uint64 `protobuf:"varint,18,opt,name=max_total_queued_outputs,json=maxTotalQueuedOutputs,proto3" json:"max_total_queued_outputs,omitempty"`
+	// The most tokens in the unfinished requests of all clients together.
+	MaxTotalQueuedTokens uint64 `protobuf:"varint,19,opt,name=max_total_queued_tokens,json=maxTotalQueuedTokens,proto3" json:"max_total_queued_tokens,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
 }
 
 func (x *Limits) Reset() {
@@ -1043,6 +1113,41 @@ func (x *Limits) GetMaxUnreadBytes() uint64 {
 func (x *Limits) GetStallTimeout() float64 {
 	if x != nil {
 		return x.StallTimeout
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxQueuedOutputs() uint64 {
+	if x != nil {
+		return x.MaxQueuedOutputs
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxQueuedTokens() uint64 {
+	if x != nil {
+		return x.MaxQueuedTokens
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxTotalQueuedRequests() uint64 {
+	if x != nil {
+		return x.MaxTotalQueuedRequests
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxTotalQueuedOutputs() uint64 {
+	if x != nil {
+		return x.MaxTotalQueuedOutputs
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxTotalQueuedTokens() uint64 {
+	if x != nil {
+		return x.MaxTotalQueuedTokens
 	}
 	return 0
 }
@@ -2020,7 +2125,7 @@ var File_tailrace_v1_control_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\n" +
-	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xe0\x12\n" +
+	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\x82\x16\n" +
 	"\fWorkerConfig\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12!\n" +
 	"\ttokenizer\x18\x02 \x01(\tH\x00R\ttokenizer\x88\x01\x01\x12.\n" +
@@ -2062,7 +2167,12 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\venable_lora\x18$ \x01(\bH\x1dR\n" +
 	"enableLora\x88\x01\x01\x128\n" +
 	"\vlora_config\x18% \x01(\v2\x17.tailrace.v1.LoraConfigR\n" +
-	"loraConfig\x1aA\n" +
+	"loraConfig\x121\n" +
+	"\x12max_queued_outputs\x18& \x01(\x03H\x1eR\x10maxQueuedOutputs\x88\x01\x01\x12/\n" +
+	"\x11max_queued_tokens\x18' \x01(\x03H\x1fR\x0fmaxQueuedTokens\x88\x01\x01\x12>\n" +
+	"\x19max_total_queued_requests\x18( \x01(\x03H R\x16maxTotalQueuedRequests\x88\x01\x01\x12<\n" +
+	"\x18max_total_queued_outputs\x18) \x01(\x03H!R\x15maxTotalQueuedOutputs\x88\x01\x01\x12:\n" +
+	"\x17max_total_queued_tokens\x18* \x01(\x03H\"R\x14maxTotalQueuedTokens\x88\x01\x01\x1aA\n" +
 	"\x13PostProcessorsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\f\n" +
@@ -2097,7 +2207,12 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x11_transfer_timeoutB\x12\n" +
 	"\x10_transfer_tls_caB\x10\n" +
 	"\x0e_lease_timeoutB\x0e\n" +
-	"\f_enable_lora\"\xaf\x02\n" +
+	"\f_enable_loraB\x15\n" +
+	"\x13_max_queued_outputsB\x14\n" +
+	"\x12_max_queued_tokensB\x1c\n" +
+	"\x1a_max_total_queued_requestsB\x1b\n" +
+	"\x19_max_total_queued_outputsB\x1a\n" +
+	"\x18_max_total_queued_tokens\"\xaf\x02\n" +
 	"\n" +
 	"LoraConfig\x12?\n" +
 	"\blora_dir\x18\x01 \x03(\v2$.tailrace.v1.LoraConfig.LoraDirEntryR\aloraDir\x12'\n" +
@@ -2122,7 +2237,7 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\v_max_tokensB\x1b\n" +
 	"\x19_free_gpu_memory_fractionB\x13\n" +
 	"\x11_tokens_per_blockB\x18\n" +
-	"\x16_event_buffer_max_size\"\xb0\a\n" +
+	"\x16_event_buffer_max_size\"\xfa\a\n" +
 	"\n" +
 	"WorkerInfo\x12\x1f\n" +
 	"\vinstance_id\x18\x01 \x01(\tR\n" +
@@ -2153,10 +2268,12 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x05fused\x18\x16 \x01(\bR\x05fused\x120\n" +
 	"\x14tensor_parallel_size\x18\x17 \x01(\rR\x12tensorParallelSize\x12\x1a\n" +
 	"\badapters\x18\x18 \x03(\tR\badapters\x12\"\n" +
-	"\fcapabilities\x18\x19 \x03(\tR\fcapabilities\x1a;\n" +
+	"\fcapabilities\x18\x19 \x03(\tR\fcapabilities\x121\n" +
+	"\x12enable_block_reuse\x18\x1a \x01(\bH\x00R\x10enableBlockReuse\x88\x01\x01\x1a;\n" +
 	"\rVersionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x9d\x04\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x15\n" +
+	"\x13_enable_block_reuse\"\xa2\x06\n" +
 	"\x06Limits\x12$\n" +
 	"\x0emax_batch_size\x18\x01 \x01(\rR\fmaxBatchSize\x12$\n" +
 	"\x0emax_num_tokens\x18\x02 \x01(\rR\fmaxNumTokens\x12\x1e\n" +
@@ -2172,7 +2289,12 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x0fmax_frame_bytes\x18\v \x01(\rR\rmaxFrameBytes\x12(\n" +
 	"\x10max_logits_bytes\x18\f \x01(\x04R\x0emaxLogitsBytes\x12(\n" +
 	"\x10max_unread_bytes\x18\r \x01(\x04R\x0emaxUnreadBytes\x12#\n" +
-	"\rstall_timeout\x18\x0e \x01(\x01R\fstallTimeout\"F\n" +
+	"\rstall_timeout\x18\x0e \x01(\x01R\fstallTimeout\x12,\n" +
+	"\x12max_queued_outputs\x18\x0f \x01(\x04R\x10maxQueuedOutputs\x12*\n" +
+	"\x11max_queued_tokens\x18\x10 \x01(\x04R\x0fmaxQueuedTokens\x129\n" +
+	"\x19max_total_queued_requests\x18\x11 \x01(\x04R\x16maxTotalQueuedRequests\x127\n" +
+	"\x18max_total_queued_outputs\x18\x12 \x01(\x04R\x15maxTotalQueuedOutputs\x125\n" +
+	"\x17max_total_queued_tokens\x18\x13 \x01(\x04R\x14maxTotalQueuedTokens\"F\n" +
 	"\x11InitWorkerRequest\x121\n" +
 	"\x06config\x18\x01 \x01(\v2\x19.tailrace.v1.WorkerConfigR\x06config\"\xbd\x01\n" +
 	"\x12InitWorkerResponse\x127\n" +
@@ -2324,6 +2446,7 @@ func file_tailrace_v1_control_proto_init() {
 	file_tailrace_v1_control_proto_msgTypes[0].OneofWrappers = []any{}
 	file_tailrace_v1_control_proto_msgTypes[1].OneofWrappers = []any{}
 	file_tailrace_v1_control_proto_msgTypes[2].OneofWrappers = []any{}
+	file_tailrace_v1_control_proto_msgTypes[3].OneofWrappers = []any{}
 	file_tailrace_v1_control_proto_msgTypes[6].OneofWrappers = []any{
 		(*InitWorkerResponse_Progress)(nil),
 		(*InitWorkerResponse_Ready)(nil),

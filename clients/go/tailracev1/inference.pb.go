@@ -1469,9 +1469,11 @@ func (x *LogitsShape) GetDtype() string {
 type PromptComputed struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// How many of the prompt's tokens came from the prefix cache.
-	CachedTokens  uint32 `protobuf:"varint,1,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	CachedTokens uint32 `protobuf:"varint,1,opt,name=cached_tokens,json=cachedTokens,proto3" json:"cached_tokens,omitempty"`
+	// Seconds from when the request left the worker's queue until it had its first token.
+	PrefillSeconds float64 `protobuf:"fixed64,2,opt,name=prefill_seconds,json=prefillSeconds,proto3" json:"prefill_seconds,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *PromptComputed) Reset() {
@@ -1507,6 +1509,13 @@ func (*PromptComputed) Descriptor() ([]byte, []int) {
 func (x *PromptComputed) GetCachedTokens() uint32 {
 	if x != nil {
 		return x.CachedTokens
+	}
+	return 0
+}
+
+func (x *PromptComputed) GetPrefillSeconds() float64 {
+	if x != nil {
+		return x.PrefillSeconds
 	}
 	return 0
 }
@@ -1984,9 +1993,10 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\vLogitsShape\x12\x19\n" +
 	"\bmax_rows\x18\x01 \x01(\rR\amaxRows\x12\x18\n" +
 	"\acolumns\x18\x02 \x01(\rR\acolumns\x12\x14\n" +
-	"\x05dtype\x18\x03 \x01(\tR\x05dtype\"5\n" +
+	"\x05dtype\x18\x03 \x01(\tR\x05dtype\"^\n" +
 	"\x0ePromptComputed\x12#\n" +
-	"\rcached_tokens\x18\x01 \x01(\rR\fcachedTokens\"\x82\x02\n" +
+	"\rcached_tokens\x18\x01 \x01(\rR\fcachedTokens\x12'\n" +
+	"\x0fprefill_seconds\x18\x02 \x01(\x01R\x0eprefillSeconds\"\x82\x02\n" +
 	"\vOutputDelta\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x1b\n" +
 	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\x12\x12\n" +

@@ -169,7 +169,7 @@ class DataPathClient:
             self._accept(sender, accepted)
         for prefilled in frame.prefilled:
             if state := ledger.requests.get(prefilled.request_id):
-                state.cached_tokens = prefilled.cached_tokens
+                state.mark_prefilled(prefilled.cached_tokens, prefilled.prefill_seconds)
         for scores in frame.scores:
             if output := outputs.get(scores.output_id):
                 output.add_scores(scores.rows, prompt=scores.prompt)

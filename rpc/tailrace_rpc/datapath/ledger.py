@@ -11,6 +11,7 @@ import contextlib
 import copy
 import os
 import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -111,6 +112,16 @@ class RequestState:
         self.aborted = False
         self.error: ErrorFactory | None = None
         self.done = False
+        # These three are on this process's monotonic clock.
+        self.submitted_at = time.monotonic()
+        self.first_token_at: float | None = None
+        self.finished_at: float | None = None
+        self.prefill_seconds = 0.0  # From leaving the worker's queue to the first token, as the worker measured it.
+
+    def mark_prefilled(self, cached_tokens: int, prefill_seconds: float) -> None:
+        """The worker says this at once, even where it holds the tokens themselves back."""
+        self.prefill_seconds, self.first_token_at = prefill_seconds, time.monotonic()
+        self.cached_tokens = cached_tokens
 
 
 def _logprob_table(top: int) -> LogprobTable:
@@ -190,7 +201,7 @@ class Ledger:
                 output.logits.memory.mark_filled(len(output.tokens) * output.logits.row_bytes)
         if state.context_logits and state.cached_tokens is not None:
             state.context_logits.memory.mark_filled(state.context_logits.max_rows * state.context_logits.row_bytes)
-        state.error, state.done = error, True
+        state.finished_at, state.error, state.done = time.monotonic(), error, True
         self.queue_wakeups(state.on_update)
         self.queue_wakeups(state.on_done)
 

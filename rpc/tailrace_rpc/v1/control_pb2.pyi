@@ -114,6 +114,11 @@ class WorkerConfig(_message.Message):
     LEASE_TIMEOUT_FIELD_NUMBER: _builtins.int
     ENABLE_LORA_FIELD_NUMBER: _builtins.int
     LORA_CONFIG_FIELD_NUMBER: _builtins.int
+    MAX_QUEUED_OUTPUTS_FIELD_NUMBER: _builtins.int
+    MAX_QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_TOTAL_QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
+    MAX_TOTAL_QUEUED_OUTPUTS_FIELD_NUMBER: _builtins.int
+    MAX_TOTAL_QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A Hugging Face model name, or a folder on the worker's host. Required."""
     tokenizer: _builtins.str
@@ -147,8 +152,8 @@ class WorkerConfig(_message.Message):
     iter_stats_max_iterations: _builtins.int
     """How many records the stats log retains. Default: 4096."""
     max_queued_requests: _builtins.int
-    """The most unfinished requests that one client may have. All Generate calls together count as one client.
-    Default: 65536.
+    """The most unfinished requests that one client may have. The Generate calls on one connection count as one
+    client. Default: 65536.
     """
     max_logits_bytes: _builtins.int
     """The most bytes of logits reserved for one client's unfinished requests. Further requests for logits wait
@@ -200,6 +205,20 @@ class WorkerConfig(_message.Message):
     """
     enable_lora: _builtins.bool
     """Allow LoRA adapters. When false, every request with a `lora_request` is refused. Default: true."""
+    max_queued_outputs: _builtins.int
+    """The most outputs that one client's unfinished requests may have: the sum of their `n`. Default: 524288, or
+    max_queued_requests if that is more.
+    """
+    max_queued_tokens: _builtins.int
+    """The most tokens that one client's unfinished requests may have, counted as Limits.max_queued_tokens says.
+    Default: 67108864.
+    """
+    max_total_queued_requests: _builtins.int
+    """The most unfinished requests of all clients together. Default: four times max_queued_requests."""
+    max_total_queued_outputs: _builtins.int
+    """The most outputs in the unfinished requests of all clients together. Default: four times max_queued_outputs."""
+    max_total_queued_tokens: _builtins.int
+    """The most tokens in the unfinished requests of all clients together. Default: four times max_queued_tokens."""
     @_builtins.property
     def kv_cache_config(self) -> Global___KvCacheConfig:
         """The size and behaviour of the KV cache."""
@@ -254,10 +273,15 @@ class WorkerConfig(_message.Message):
         lease_timeout: _builtins.float | None = ...,
         enable_lora: _builtins.bool | None = ...,
         lora_config: Global___LoraConfig | None = ...,
+        max_queued_outputs: _builtins.int | None = ...,
+        max_queued_tokens: _builtins.int | None = ...,
+        max_total_queued_requests: _builtins.int | None = ...,
+        max_total_queued_outputs: _builtins.int | None = ...,
+        max_total_queued_tokens: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_outputs", b"_max_queued_outputs", "_max_queued_requests", b"_max_queued_requests", "_max_queued_tokens", b"_max_queued_tokens", "_max_seq_len", b"_max_seq_len", "_max_total_queued_outputs", b"_max_total_queued_outputs", "_max_total_queued_requests", b"_max_total_queued_requests", "_max_total_queued_tokens", b"_max_total_queued_tokens", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_seq_len", b"max_seq_len", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_requests", b"_max_queued_requests", "_max_seq_len", b"_max_seq_len", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_seq_len", b"max_seq_len", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_outputs", b"_max_queued_outputs", "_max_queued_requests", b"_max_queued_requests", "_max_queued_tokens", b"_max_queued_tokens", "_max_seq_len", b"_max_seq_len", "_max_total_queued_outputs", b"_max_total_queued_outputs", "_max_total_queued_requests", b"_max_total_queued_requests", "_max_total_queued_tokens", b"_max_total_queued_tokens", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_seq_len", b"max_seq_len", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
@@ -291,10 +315,20 @@ class WorkerConfig(_message.Message):
     _WhichOneofArgType__max_logits_bytes: _TypeAlias = _typing.Literal["_max_logits_bytes", b"_max_logits_bytes"]  # noqa: Y015
     _WhichOneofReturnType__max_num_tokens: _TypeAlias = _typing.Literal["max_num_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_num_tokens: _TypeAlias = _typing.Literal["_max_num_tokens", b"_max_num_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__max_queued_outputs: _TypeAlias = _typing.Literal["max_queued_outputs"]  # noqa: Y015
+    _WhichOneofArgType__max_queued_outputs: _TypeAlias = _typing.Literal["_max_queued_outputs", b"_max_queued_outputs"]  # noqa: Y015
     _WhichOneofReturnType__max_queued_requests: _TypeAlias = _typing.Literal["max_queued_requests"]  # noqa: Y015
     _WhichOneofArgType__max_queued_requests: _TypeAlias = _typing.Literal["_max_queued_requests", b"_max_queued_requests"]  # noqa: Y015
+    _WhichOneofReturnType__max_queued_tokens: _TypeAlias = _typing.Literal["max_queued_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_queued_tokens: _TypeAlias = _typing.Literal["_max_queued_tokens", b"_max_queued_tokens"]  # noqa: Y015
     _WhichOneofReturnType__max_seq_len: _TypeAlias = _typing.Literal["max_seq_len"]  # noqa: Y015
     _WhichOneofArgType__max_seq_len: _TypeAlias = _typing.Literal["_max_seq_len", b"_max_seq_len"]  # noqa: Y015
+    _WhichOneofReturnType__max_total_queued_outputs: _TypeAlias = _typing.Literal["max_total_queued_outputs"]  # noqa: Y015
+    _WhichOneofArgType__max_total_queued_outputs: _TypeAlias = _typing.Literal["_max_total_queued_outputs", b"_max_total_queued_outputs"]  # noqa: Y015
+    _WhichOneofReturnType__max_total_queued_requests: _TypeAlias = _typing.Literal["max_total_queued_requests"]  # noqa: Y015
+    _WhichOneofArgType__max_total_queued_requests: _TypeAlias = _typing.Literal["_max_total_queued_requests", b"_max_total_queued_requests"]  # noqa: Y015
+    _WhichOneofReturnType__max_total_queued_tokens: _TypeAlias = _typing.Literal["max_total_queued_tokens"]  # noqa: Y015
+    _WhichOneofArgType__max_total_queued_tokens: _TypeAlias = _typing.Literal["_max_total_queued_tokens", b"_max_total_queued_tokens"]  # noqa: Y015
     _WhichOneofReturnType__max_unread_bytes: _TypeAlias = _typing.Literal["max_unread_bytes"]  # noqa: Y015
     _WhichOneofArgType__max_unread_bytes: _TypeAlias = _typing.Literal["_max_unread_bytes", b"_max_unread_bytes"]  # noqa: Y015
     _WhichOneofReturnType__num_postprocess_workers: _TypeAlias = _typing.Literal["num_postprocess_workers"]  # noqa: Y015
@@ -352,9 +386,19 @@ class WorkerConfig(_message.Message):
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_num_tokens) -> _WhichOneofReturnType__max_num_tokens | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_queued_outputs) -> _WhichOneofReturnType__max_queued_outputs | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_queued_requests) -> _WhichOneofReturnType__max_queued_requests | None: ...
     @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_queued_tokens) -> _WhichOneofReturnType__max_queued_tokens | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_seq_len) -> _WhichOneofReturnType__max_seq_len | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_total_queued_outputs) -> _WhichOneofReturnType__max_total_queued_outputs | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_total_queued_requests) -> _WhichOneofReturnType__max_total_queued_requests | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_total_queued_tokens) -> _WhichOneofReturnType__max_total_queued_tokens | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_unread_bytes) -> _WhichOneofReturnType__max_unread_bytes | None: ...
     @_typing.overload
@@ -563,6 +607,7 @@ class WorkerInfo(_message.Message):
     TENSOR_PARALLEL_SIZE_FIELD_NUMBER: _builtins.int
     ADAPTERS_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
+    ENABLE_BLOCK_REUSE_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Identifies this run of the worker: random, and new each time it starts. Signed calls and cursors name it."""
     state: Global___WorkerState.ValueType
@@ -603,6 +648,8 @@ class WorkerInfo(_message.Message):
     """
     tensor_parallel_size: _builtins.int
     """How many tensor-parallel ranks the model is sharded over."""
+    enable_block_reuse: _builtins.bool
+    """Whether prefix caching is on; see KvCacheConfig.enable_block_reuse. Unset from a worker older than this field."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids of the worker's processes, rank 0 first."""
@@ -657,12 +704,15 @@ class WorkerInfo(_message.Message):
         tensor_parallel_size: _builtins.int = ...,
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         capabilities: _abc.Iterable[_builtins.str] | None = ...,
+        enable_block_reuse: _builtins.bool | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["limits", b"limits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "enable_block_reuse", b"enable_block_reuse", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["adapters", b"adapters", "address", b"address", "capabilities", b"capabilities", "device", b"device", "dtype", b"dtype", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kernels", b"kernels", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "revision", b"revision", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "adapters", b"adapters", "address", b"address", "capabilities", b"capabilities", "device", b"device", "dtype", b"dtype", "enable_block_reuse", b"enable_block_reuse", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kernels", b"kernels", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "revision", b"revision", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__enable_block_reuse: _TypeAlias = _typing.Literal["enable_block_reuse"]  # noqa: Y015
+    _WhichOneofArgType__enable_block_reuse: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__enable_block_reuse) -> _WhichOneofReturnType__enable_block_reuse | None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
 
@@ -686,6 +736,11 @@ class Limits(_message.Message):
     MAX_LOGITS_BYTES_FIELD_NUMBER: _builtins.int
     MAX_UNREAD_BYTES_FIELD_NUMBER: _builtins.int
     STALL_TIMEOUT_FIELD_NUMBER: _builtins.int
+    MAX_QUEUED_OUTPUTS_FIELD_NUMBER: _builtins.int
+    MAX_QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
+    MAX_TOTAL_QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
+    MAX_TOTAL_QUEUED_OUTPUTS_FIELD_NUMBER: _builtins.int
+    MAX_TOTAL_QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     max_batch_size: _builtins.int
     """The most sequences in one engine step."""
     max_num_tokens: _builtins.int
@@ -695,7 +750,9 @@ class Limits(_message.Message):
     max_input_len: _builtins.int
     """The most tokens in a prompt."""
     max_queued_requests: _builtins.int
-    """The most unfinished requests that one client may have. All Generate calls together count as one client."""
+    """The most unfinished requests that one client may have. The Generate calls on one connection count as one
+    client.
+    """
     max_request_bytes: _builtins.int
     """The most bytes in one encoded request, prompt included."""
     max_stop_strings: _builtins.int
@@ -714,6 +771,22 @@ class Limits(_message.Message):
     """The most bytes of results that a client, or one Generate call, may leave unread."""
     stall_timeout: _builtins.float
     """Seconds without progress after which the worker counts as stuck."""
+    max_queued_outputs: _builtins.int
+    """The most outputs that one client's unfinished requests may have: the sum of their `n`. This limit and the
+    four after it are 0 from a worker that is older than they are.
+    """
+    max_queued_tokens: _builtins.int
+    """The most tokens that one client's unfinished requests may have. A request counts its prompt_token_ids, and
+    one token for every four bytes of the rest of its encoding, which includes a prompt that is text.
+    """
+    max_total_queued_requests: _builtins.int
+    """The most unfinished requests of all clients together. The last quarter of each of the three totals is kept
+    for clients that would hold at most 1/64 of it.
+    """
+    max_total_queued_outputs: _builtins.int
+    """The most outputs in the unfinished requests of all clients together."""
+    max_total_queued_tokens: _builtins.int
+    """The most tokens in the unfinished requests of all clients together."""
     def __init__(
         self,
         *,
@@ -731,10 +804,15 @@ class Limits(_message.Message):
         max_logits_bytes: _builtins.int = ...,
         max_unread_bytes: _builtins.int = ...,
         stall_timeout: _builtins.float = ...,
+        max_queued_outputs: _builtins.int = ...,
+        max_queued_tokens: _builtins.int = ...,
+        max_total_queued_requests: _builtins.int = ...,
+        max_total_queued_outputs: _builtins.int = ...,
+        max_total_queued_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_frame_bytes", b"max_frame_bytes", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_logprobs", b"max_logprobs", "max_n", b"max_n", "max_num_tokens", b"max_num_tokens", "max_queued_requests", b"max_queued_requests", "max_request_bytes", b"max_request_bytes", "max_seq_len", b"max_seq_len", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_unread_bytes", b"max_unread_bytes", "stall_timeout", b"stall_timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_frame_bytes", b"max_frame_bytes", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_logprobs", b"max_logprobs", "max_n", b"max_n", "max_num_tokens", b"max_num_tokens", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_request_bytes", b"max_request_bytes", "max_seq_len", b"max_seq_len", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "stall_timeout", b"stall_timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

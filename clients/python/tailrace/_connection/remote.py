@@ -136,7 +136,7 @@ class RemoteTransport:
                 for output in state.outputs:
                     output.logits = _logits_buffer(accepted.generation_logits)
             elif kind == "computed":
-                state.cached_tokens = response.computed.cached_tokens
+                state.mark_prefilled(response.computed.cached_tokens, response.computed.prefill_seconds)
             elif kind == "prompt_logprobs":
                 rows = message_bytes(response.prompt_logprobs.rows)
                 state.outputs[response.prompt_logprobs.index].add_scores(rows, prompt=True)

@@ -53,8 +53,8 @@ pub struct WorkerConfig {
     /// How many records the stats log retains. Default: 4096.
     #[prost(int32, optional, tag = "17")]
     pub iter_stats_max_iterations: ::core::option::Option<i32>,
-    /// The most unfinished requests that one client may have. All Generate calls together count as one client.
-    /// Default: 65536.
+    /// The most unfinished requests that one client may have. The Generate calls on one connection count as one
+    /// client. Default: 65536.
     #[prost(int32, optional, tag = "18")]
     pub max_queued_requests: ::core::option::Option<i32>,
     /// The most bytes of logits reserved for one client's unfinished requests. Further requests for logits wait
@@ -130,6 +130,23 @@ pub struct WorkerConfig {
     /// The LoRA adapters on offer, and the limits on adapters.
     #[prost(message, optional, tag = "37")]
     pub lora_config: ::core::option::Option<LoraConfig>,
+    /// The most outputs that one client's unfinished requests may have: the sum of their `n`. Default: 524288, or
+    /// max_queued_requests if that is more.
+    #[prost(int64, optional, tag = "38")]
+    pub max_queued_outputs: ::core::option::Option<i64>,
+    /// The most tokens that one client's unfinished requests may have, counted as Limits.max_queued_tokens says.
+    /// Default: 67108864.
+    #[prost(int64, optional, tag = "39")]
+    pub max_queued_tokens: ::core::option::Option<i64>,
+    /// The most unfinished requests of all clients together. Default: four times max_queued_requests.
+    #[prost(int64, optional, tag = "40")]
+    pub max_total_queued_requests: ::core::option::Option<i64>,
+    /// The most outputs in the unfinished requests of all clients together. Default: four times max_queued_outputs.
+    #[prost(int64, optional, tag = "41")]
+    pub max_total_queued_outputs: ::core::option::Option<i64>,
+    /// The most tokens in the unfinished requests of all clients together. Default: four times max_queued_tokens.
+    #[prost(int64, optional, tag = "42")]
+    pub max_total_queued_tokens: ::core::option::Option<i64>,
 }
 /// The LoRA adapters that any client may pick by name, and the limits that apply to every adapter.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -255,6 +272,9 @@ pub struct WorkerInfo {
     /// needs anything else fails with FAILED_PRECONDITION. Empty from a worker older than this field.
     #[prost(string, repeated, tag = "25")]
     pub capabilities: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Whether prefix caching is on; see KvCacheConfig.enable_block_reuse. Unset from a worker older than this field.
+    #[prost(bool, optional, tag = "26")]
+    pub enable_block_reuse: ::core::option::Option<bool>,
 }
 /// The limits that a worker enforces. A request past one fails with an error that names it.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]
@@ -271,7 +291,8 @@ pub struct Limits {
     /// The most tokens in a prompt.
     #[prost(uint32, tag = "4")]
     pub max_input_len: u32,
-    /// The most unfinished requests that one client may have. All Generate calls together count as one client.
+    /// The most unfinished requests that one client may have. The Generate calls on one connection count as one
+    /// client.
     #[prost(uint32, tag = "5")]
     pub max_queued_requests: u32,
     /// The most bytes in one encoded request, prompt included.
@@ -301,6 +322,24 @@ pub struct Limits {
     /// Seconds without progress after which the worker counts as stuck.
     #[prost(double, tag = "14")]
     pub stall_timeout: f64,
+    /// The most outputs that one client's unfinished requests may have: the sum of their `n`. This limit and the
+    /// four after it are 0 from a worker that is older than they are.
+    #[prost(uint64, tag = "15")]
+    pub max_queued_outputs: u64,
+    /// The most tokens that one client's unfinished requests may have. A request counts its prompt_token_ids, and
+    /// one token for every four bytes of the rest of its encoding, which includes a prompt that is text.
+    #[prost(uint64, tag = "16")]
+    pub max_queued_tokens: u64,
+    /// The most unfinished requests of all clients together. The last quarter of each of the three totals is kept
+    /// for clients that would hold at most 1/64 of it.
+    #[prost(uint64, tag = "17")]
+    pub max_total_queued_requests: u64,
+    /// The most outputs in the unfinished requests of all clients together.
+    #[prost(uint64, tag = "18")]
+    pub max_total_queued_outputs: u64,
+    /// The most tokens in the unfinished requests of all clients together.
+    #[prost(uint64, tag = "19")]
+    pub max_total_queued_tokens: u64,
 }
 /// Asks an empty worker to load a model.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -1550,11 +1589,14 @@ pub struct LogitsShape {
     pub dtype: ::prost::alloc::string::String,
 }
 /// A request's prefill is done.
-#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, Copy, PartialEq, ::prost::Message)]
 pub struct PromptComputed {
     /// How many of the prompt's tokens came from the prefix cache.
     #[prost(uint32, tag = "1")]
     pub cached_tokens: u32,
+    /// Seconds from when the request left the worker's queue until it had its first token.
+    #[prost(double, tag = "2")]
+    pub prefill_seconds: f64,
 }
 /// What is new in one output. A slow reader gets fewer, larger deltas.
 #[derive(Clone, PartialEq, ::prost::Message)]

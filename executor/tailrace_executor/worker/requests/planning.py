@@ -21,6 +21,7 @@ from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 # Prompt logprobs of this size or more go through the arena. Smaller ones are cheaper to send in a frame.
 _LARGE_LOGPROBS_BYTES = 64 << 10
+_PROMPT_TAIL_TOKENS = 8  # Enough context to decode the first generated token as it reads after the prompt.
 _SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
 _sampling_values = attrgetter(*_SAMPLING_FIELDS)
 _DEFAULT_SAMPLING_VALUES = _sampling_values(SamplingOptions())
@@ -70,7 +71,7 @@ class Planner:
             prompt_logprobs=options.prompt_logprobs,
             prompt_logits_start=prompt_logits_start,
             logits=self._plan_logits(options, len(prompt) - prompt_logits_start, max_tokens),
-            text=self._text_job(request, options, end_token_ids, len(prompt)),
+            text=self._text_job(request, options, end_token_ids, prompt),
             context_only=split.context_only,
             ticket=self._tickets.accept(split.generation_ticket, prompt) if split.generation_ticket else None,
         )
@@ -103,7 +104,7 @@ class Planner:
         return plan
 
     def _text_job(
-        self, request: GenerateRequest, options: SamplingOptions, end_token_ids: frozenset[int], prompt_length: int
+        self, request: GenerateRequest, options: SamplingOptions, end_token_ids: frozenset[int], prompt: list[int]
     ) -> TextJob | None:
         detokenize = self._can_detokenize and options.detokenize
         if options.stop and not detokenize:
@@ -115,7 +116,8 @@ class Planner:
         return TextJob(
             detokenize=detokenize,
             custom=custom,
-            prompt_length=prompt_length,
+            prompt_length=len(prompt),
+            prompt_tail=() if request.HasField("chat") else prompt[-_PROMPT_TAIL_TOKENS:],
             top_logprobs=options.logprobs or 0,
             n=options.n,
             stop=options.stop,

@@ -46,7 +46,9 @@ class StepSorter:
     def sort(self, step: StepOutput, began: float) -> None:
         fail_unanswered(step, self._requests, self._engine)
         for sequence_id in step.started:
-            self._stats.count_start(began - self._requests[sequence_id].arrived)
+            request = self._requests[sequence_id]
+            request.started = request.started or began
+            self._stats.count_start(began - request.arrived)
         for sequence_id, start in step.wanted.items():
             self._pull_blocks(sequence_id, start)
         for sequence_id, cached_tokens in step.prefilled.items():
@@ -74,8 +76,13 @@ class StepSorter:
         if request.prefilled or (request.context_logits and index_of(sequence_id) > 0):
             return
         request.prefilled = True
-        self._stats.count_prefill(len(request.plan.prompt), cached_tokens, time.monotonic() - request.arrived)
-        self._delivery.frame(request.outbox).prefilled.add(request_id=request.id, cached_tokens=cached_tokens)
+        now = time.monotonic()
+        self._stats.count_prefill(len(request.plan.prompt), cached_tokens, now - request.arrived)
+        self._delivery.frame(request.outbox).prefilled.add(
+            request_id=request.id,
+            cached_tokens=cached_tokens,
+            prefill_seconds=now - (request.started or request.arrived),
+        )
 
     def _add_logprobs(self, sequence_id: int, rows: LogprobRows, *, prompt: bool) -> None:
         request = self._requests[sequence_id]

@@ -105,7 +105,8 @@ class Responder:
         if cached_tokens is not None and not self._computed:
             self._computed = True
             yield from self._logits(None, 0, state.context_logits.max_rows if state.context_logits else 0)
-            yield pb.GenerateResponse(computed=pb.PromptComputed(cached_tokens=cached_tokens))
+            computed = pb.PromptComputed(cached_tokens=cached_tokens, prefill_seconds=state.prefill_seconds)
+            yield pb.GenerateResponse(computed=computed)
         for index, (output, sent, available) in enumerate(zip(state.outputs, self._sent, arrived, strict=True)):
             if available != sent:
                 yield from self._output(index, output, sent, available)

@@ -34,6 +34,7 @@ class Request:
     context_logits: LogitsRows | None = None
     generation_logits: list[LogitsRows] = field(default_factory=list)  # One for each output, or none.
     prompt_logprobs: list[LogitsRows] = field(default_factory=list)  # One for each output, or none.
+    started: float = 0.0  # When the engine first scheduled one of its sequences, on the clock of `arrived`.
     prefilled: bool = False  # The client has been told that the prompt is computed.
     lease_id: str = ""  # Set once a context-only request has finished.
 

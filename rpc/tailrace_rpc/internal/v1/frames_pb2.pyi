@@ -163,6 +163,7 @@ class Submission(_message.Message):
     REQUEST_FIELD_NUMBER: _builtins.int
     UNWATCHED_FIELD_NUMBER: _builtins.int
     FROM_ADMIN_FIELD_NUMBER: _builtins.int
+    CONNECTION_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """The request's id. Within an attachment, ids start at 1 and rise by one."""
     unwatched: _builtins.bool
@@ -172,6 +173,10 @@ class Submission(_message.Message):
     from_admin: _builtins.bool
     """The Generate call that brought this request has admin rights. The worker trusts this only from the gateway,
     which is its own Inference service's attachment.
+    """
+    connection: _builtins.str
+    """Names the connection that the Generate call came on, since each connection counts as a client of its own.
+    The worker trusts this only from the gateway.
     """
     @_builtins.property
     def request(self) -> _inference_pb2.GenerateRequest:
@@ -184,10 +189,11 @@ class Submission(_message.Message):
         request: _inference_pb2.GenerateRequest | None = ...,
         unwatched: _builtins.bool = ...,
         from_admin: _builtins.bool = ...,
+        connection: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["from_admin", b"from_admin", "request", b"request", "request_id", b"request_id", "unwatched", b"unwatched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "from_admin", b"from_admin", "request", b"request", "request_id", b"request_id", "unwatched", b"unwatched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -396,19 +402,23 @@ class Prefilled(_message.Message):
 
     REQUEST_ID_FIELD_NUMBER: _builtins.int
     CACHED_TOKENS_FIELD_NUMBER: _builtins.int
+    PREFILL_SECONDS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """The request's id."""
     cached_tokens: _builtins.int
     """How many of the prompt's tokens came from the prefix cache."""
+    prefill_seconds: _builtins.float
+    """Seconds from when the request left the queue until it had its first token."""
     def __init__(
         self,
         *,
         request_id: _builtins.int = ...,
         cached_tokens: _builtins.int = ...,
+        prefill_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cached_tokens", b"cached_tokens", "prefill_seconds", b"prefill_seconds", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -27,7 +27,7 @@ from tailrace_rpc.v1 import control_pb2 as tailrace_dot_v1_dot_control__pb2
 from tailrace_rpc.v1 import inference_pb2 as tailrace_dot_v1_dot_inference__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$tailrace/internal/v1/processes.proto\x12\x14tailrace.internal.v1\x1a!tailrace/internal/v1/frames.proto\x1a\x19tailrace/v1/control.proto\x1a\x1btailrace/v1/inference.proto\"\x1b\n\x0cWorkerLaunch\x12\x0b\n\x03key\x18\x01 \x01(\t\"\"\n\x0fWorkerListening\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"Y\n\nRankLaunch\x12)\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x19.tailrace.v1.WorkerConfig\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nstore_path\x18\x03 \x01(\t\"x\n\x08\x44\x65livery\x12+\n\x04jobs\x18\x01 \x03(\x0b\x32\x1d.tailrace.internal.v1.TextJob\x12\x30\n\x05\x66rame\x18\x02 \x01(\x0b\x32!.tailrace.internal.v1.ResultFrame\x12\r\n\x05probe\x18\x03 \x01(\x08\"\x82\x02\n\x07TextJob\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\t\n\x01n\x18\x02 \x01(\r\x12\x0c\n\x04stop\x18\x03 \x03(\t\x12\x15\n\rend_token_ids\x18\x04 \x03(\x05\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x14\n\x0cinclude_stop\x18\x06 \x01(\x08\x12\x1b\n\x13skip_special_tokens\x18\x07 \x01(\x08\x12\x12\n\ndetokenize\x18\x08 \x01(\x08\x12+\n\x06\x63ustom\x18\t \x01(\x0b\x32\x1b.tailrace.v1.PostprocParams\x12\x15\n\rprompt_length\x18\n \x01(\r\x12\x14\n\x0ctop_logprobs\x18\x0b \x01(\r\"u\n\x0e\x44\x65liveryReport\x12\x0e\n\x06\x63lient\x18\x01 \x01(\r\x12-\n\x07\x65ndings\x18\x02 \x03(\x0b\x32\x1c.tailrace.internal.v1.Ending\x12\x14\n\x0cunread_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06\x62roken\x18\x04 \x01(\x08\"\xbc\x02\n\x13PostprocessorLaunch\x12\x11\n\tsender_id\x18\x01 \x01(\r\x12\x16\n\x0etokenizer_json\x18\x02 \x01(\t\x12V\n\x0fpost_processors\x18\x03 \x03(\x0b\x32=.tailrace.internal.v1.PostprocessorLaunch.PostProcessorsEntry\x12\x13\n\x0b\x63ommand_key\x18\x04 \x01(\x0c\x12\x12\n\nreport_key\x18\x05 \x01(\x0c\x12\x16\n\x0ereport_address\x18\x06 \x01(\t\x12\x19\n\x11heartbeat_seconds\x18\x07 \x01(\x01\x12\x0f\n\x07tracing\x18\x08 \x01(\x08\x1a\x35\n\x13PostProcessorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"M\n\x14PostprocessorStarted\x12\x19\n\x0f\x63ommand_address\x18\x01 \x01(\tH\x00\x12\x0f\n\x05\x65rror\x18\x02 \x01(\tH\x00\x42\t\n\x07outcome\"\xba\x01\n\x0fPostprocCommand\x12\x0e\n\x06\x63lient\x18\x01 \x01(\r\x12\x30\n\x04open\x18\x02 \x01(\x0b\x32 .tailrace.internal.v1.ResultPipeH\x00\x12\x0f\n\x05\x63lose\x18\x03 \x01(\x08H\x00\x12\x16\n\x0c\x61\x63knowledged\x18\x04 \x01(\x04H\x00\x12\x32\n\x08\x64\x65livery\x18\x05 \x01(\x0b\x32\x1e.tailrace.internal.v1.DeliveryH\x00\x42\x08\n\x06\x61\x63tion\"*\n\nResultPipe\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x0c\"z\n\x13PostprocessorReport\x12\x38\n\ndeliveries\x18\x01 \x03(\x0b\x32$.tailrace.internal.v1.DeliveryReport\x12)\n\x05spans\x18\x02 \x03(\x0b\x32\x1a.tailrace.internal.v1.Spanb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n$tailrace/internal/v1/processes.proto\x12\x14tailrace.internal.v1\x1a!tailrace/internal/v1/frames.proto\x1a\x19tailrace/v1/control.proto\x1a\x1btailrace/v1/inference.proto\"\x1b\n\x0cWorkerLaunch\x12\x0b\n\x03key\x18\x01 \x01(\t\"\"\n\x0fWorkerListening\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\"Y\n\nRankLaunch\x12)\n\x06\x63onfig\x18\x01 \x01(\x0b\x32\x19.tailrace.v1.WorkerConfig\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x12\n\nstore_path\x18\x03 \x01(\t\"x\n\x08\x44\x65livery\x12+\n\x04jobs\x18\x01 \x03(\x0b\x32\x1d.tailrace.internal.v1.TextJob\x12\x30\n\x05\x66rame\x18\x02 \x01(\x0b\x32!.tailrace.internal.v1.ResultFrame\x12\r\n\x05probe\x18\x03 \x01(\x08\"\x97\x02\n\x07TextJob\x12\x12\n\nrequest_id\x18\x01 \x01(\x04\x12\t\n\x01n\x18\x02 \x01(\r\x12\x0c\n\x04stop\x18\x03 \x03(\t\x12\x15\n\rend_token_ids\x18\x04 \x03(\x05\x12\x12\n\nmin_tokens\x18\x05 \x01(\r\x12\x14\n\x0cinclude_stop\x18\x06 \x01(\x08\x12\x1b\n\x13skip_special_tokens\x18\x07 \x01(\x08\x12\x12\n\ndetokenize\x18\x08 \x01(\x08\x12+\n\x06\x63ustom\x18\t \x01(\x0b\x32\x1b.tailrace.v1.PostprocParams\x12\x15\n\rprompt_length\x18\n \x01(\r\x12\x14\n\x0ctop_logprobs\x18\x0b \x01(\r\x12\x13\n\x0bprompt_tail\x18\x0c \x03(\x05\"u\n\x0e\x44\x65liveryReport\x12\x0e\n\x06\x63lient\x18\x01 \x01(\r\x12-\n\x07\x65ndings\x18\x02 \x03(\x0b\x32\x1c.tailrace.internal.v1.Ending\x12\x14\n\x0cunread_bytes\x18\x03 \x01(\x04\x12\x0e\n\x06\x62roken\x18\x04 \x01(\x08\"\xbc\x02\n\x13PostprocessorLaunch\x12\x11\n\tsender_id\x18\x01 \x01(\r\x12\x16\n\x0etokenizer_json\x18\x02 \x01(\t\x12V\n\x0fpost_processors\x18\x03 \x03(\x0b\x32=.tailrace.internal.v1.PostprocessorLaunch.PostProcessorsEntry\x12\x13\n\x0b\x63ommand_key\x18\x04 \x01(\x0c\x12\x12\n\nreport_key\x18\x05 \x01(\x0c\x12\x16\n\x0ereport_address\x18\x06 \x01(\t\x12\x19\n\x11heartbeat_seconds\x18\x07 \x01(\x01\x12\x0f\n\x07tracing\x18\x08 \x01(\x08\x1a\x35\n\x13PostProcessorsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"M\n\x14PostprocessorStarted\x12\x19\n\x0f\x63ommand_address\x18\x01 \x01(\tH\x00\x12\x0f\n\x05\x65rror\x18\x02 \x01(\tH\x00\x42\t\n\x07outcome\"\xba\x01\n\x0fPostprocCommand\x12\x0e\n\x06\x63lient\x18\x01 \x01(\r\x12\x30\n\x04open\x18\x02 \x01(\x0b\x32 .tailrace.internal.v1.ResultPipeH\x00\x12\x0f\n\x05\x63lose\x18\x03 \x01(\x08H\x00\x12\x16\n\x0c\x61\x63knowledged\x18\x04 \x01(\x04H\x00\x12\x32\n\x08\x64\x65livery\x18\x05 \x01(\x0b\x32\x1e.tailrace.internal.v1.DeliveryH\x00\x42\x08\n\x06\x61\x63tion\"*\n\nResultPipe\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0b\n\x03key\x18\x02 \x01(\x0c\"z\n\x13PostprocessorReport\x12\x38\n\ndeliveries\x18\x01 \x03(\x0b\x32$.tailrace.internal.v1.DeliveryReport\x12)\n\x05spans\x18\x02 \x03(\x0b\x32\x1a.tailrace.internal.v1.Spanb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -45,19 +45,19 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DELIVERY']._serialized_start=309
   _globals['_DELIVERY']._serialized_end=429
   _globals['_TEXTJOB']._serialized_start=432
-  _globals['_TEXTJOB']._serialized_end=690
-  _globals['_DELIVERYREPORT']._serialized_start=692
-  _globals['_DELIVERYREPORT']._serialized_end=809
-  _globals['_POSTPROCESSORLAUNCH']._serialized_start=812
-  _globals['_POSTPROCESSORLAUNCH']._serialized_end=1128
-  _globals['_POSTPROCESSORLAUNCH_POSTPROCESSORSENTRY']._serialized_start=1075
-  _globals['_POSTPROCESSORLAUNCH_POSTPROCESSORSENTRY']._serialized_end=1128
-  _globals['_POSTPROCESSORSTARTED']._serialized_start=1130
-  _globals['_POSTPROCESSORSTARTED']._serialized_end=1207
-  _globals['_POSTPROCCOMMAND']._serialized_start=1210
-  _globals['_POSTPROCCOMMAND']._serialized_end=1396
-  _globals['_RESULTPIPE']._serialized_start=1398
-  _globals['_RESULTPIPE']._serialized_end=1440
-  _globals['_POSTPROCESSORREPORT']._serialized_start=1442
-  _globals['_POSTPROCESSORREPORT']._serialized_end=1564
+  _globals['_TEXTJOB']._serialized_end=711
+  _globals['_DELIVERYREPORT']._serialized_start=713
+  _globals['_DELIVERYREPORT']._serialized_end=830
+  _globals['_POSTPROCESSORLAUNCH']._serialized_start=833
+  _globals['_POSTPROCESSORLAUNCH']._serialized_end=1149
+  _globals['_POSTPROCESSORLAUNCH_POSTPROCESSORSENTRY']._serialized_start=1096
+  _globals['_POSTPROCESSORLAUNCH_POSTPROCESSORSENTRY']._serialized_end=1149
+  _globals['_POSTPROCESSORSTARTED']._serialized_start=1151
+  _globals['_POSTPROCESSORSTARTED']._serialized_end=1228
+  _globals['_POSTPROCCOMMAND']._serialized_start=1231
+  _globals['_POSTPROCCOMMAND']._serialized_end=1417
+  _globals['_RESULTPIPE']._serialized_start=1419
+  _globals['_RESULTPIPE']._serialized_end=1461
+  _globals['_POSTPROCESSORREPORT']._serialized_start=1463
+  _globals['_POSTPROCESSORREPORT']._serialized_end=1585
 # @@protoc_insertion_point(module_scope)

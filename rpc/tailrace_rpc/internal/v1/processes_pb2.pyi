@@ -148,6 +148,7 @@ class TextJob(_message.Message):
     CUSTOM_FIELD_NUMBER: _builtins.int
     PROMPT_LENGTH_FIELD_NUMBER: _builtins.int
     TOP_LOGPROBS_FIELD_NUMBER: _builtins.int
+    PROMPT_TAIL_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """The request's id."""
     n: _builtins.int
@@ -176,6 +177,10 @@ class TextJob(_message.Message):
     def custom(self) -> _inference_pb2.PostprocParams:
         """The request's custom post-processor. Unset: none."""
 
+    @_builtins.property
+    def prompt_tail(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The last tokens of a raw prompt, whose text the output continues. Empty for a chat, whose reply starts afresh."""
+
     def __init__(
         self,
         *,
@@ -190,10 +195,11 @@ class TextJob(_message.Message):
         custom: _inference_pb2.PostprocParams | None = ...,
         prompt_length: _builtins.int = ...,
         top_logprobs: _builtins.int = ...,
+        prompt_tail: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom", "detokenize", b"detokenize", "end_token_ids", b"end_token_ids", "include_stop", b"include_stop", "min_tokens", b"min_tokens", "n", b"n", "prompt_length", b"prompt_length", "request_id", b"request_id", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["custom", b"custom", "detokenize", b"detokenize", "end_token_ids", b"end_token_ids", "include_stop", b"include_stop", "min_tokens", b"min_tokens", "n", b"n", "prompt_length", b"prompt_length", "prompt_tail", b"prompt_tail", "request_id", b"request_id", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "top_logprobs", b"top_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
