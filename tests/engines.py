@@ -67,6 +67,12 @@ class GatheringEngine(ScriptedEngine):
 
 
 class BackwardEngine(ScriptedEngine):
+    """Starts the newest sequence first. It says that it schedules by itself, so as to be given them all."""
+
+    def __init__(self, config, context):
+        super().__init__(config, context)
+        self.info = replace(self.info, schedules_fairly=True)
+
     def add(self, request):
         super().add(request)
         self._waiting.move_to_end(request.id, last=False)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hmac
+import math
 import mmap
 import os
 
@@ -94,6 +95,8 @@ def requests(data):
         for part in data.split(b"\xfe\xfe"):
             with contextlib.suppress(DecodeError):
                 loop._intake.receive(client, RequestFrame.FromString(part))
+            loop._intake.catch_up(client, math.inf)
+            loop._admission.fill_engine()
             loop._step()
             for outbox in client.outboxes:
                 ResultFrame.FromString(outbox.command.delivery.frame.SerializeToString())

@@ -13,6 +13,7 @@ from tailrace_tools.bench.jobs.adapters import adapters
 from tailrace_tools.bench.jobs.distill import distill
 from tailrace_tools.bench.jobs.scoring import scoring
 from tailrace_tools.bench.peers.compare import compare
+from tailrace_tools.bench.serving.neighbours import neighbours
 from tailrace_tools.bench.serving.routing import routing
 from tailrace_tools.bench.serving.throughput import latency, throughput
 from tailrace_tools.bench.serving.watchers import watchers
@@ -62,5 +63,5 @@ for command in (generate, serve, top, admin.key, admin.token, admin.init, admin.
     main.add_command(command)
 for command in (throughput, latency, dataset, compare, distill, scoring, adapters):
     bench.add_command(command)
-for command in (transport, transfer, postprocess, watchers, routing):
+for command in (transport, transfer, postprocess, watchers, routing, neighbours):
     bench.add_command(command)

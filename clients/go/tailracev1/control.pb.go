@@ -979,7 +979,7 @@ type Limits struct {
 	// one token for every four bytes of the rest of its encoding, which includes a prompt that is text.
 	MaxQueuedTokens uint64 `protobuf:"varint,16,opt,name=max_queued_tokens,json=maxQueuedTokens,proto3" json:"max_queued_tokens,omitempty"`
 	// The most unfinished requests of all clients together. The last quarter of each of the three totals is kept
-	// for clients that would hold at most 1/64 of it.
+	// for clients that hold nothing yet, or would hold at most 1/64 of it.
 	MaxTotalQueuedRequests uint64 `protobuf:"varint,17,opt,name=max_total_queued_requests,json=maxTotalQueuedRequests,proto3" json:"max_total_queued_requests,omitempty"`
 	// The most outputs in the unfinished requests of all clients together.
 	MaxTotalQueuedOutputs uint64 `protobuf:"varint,18,opt,name=max_total_queued_outputs,json=maxTotalQueuedOutputs,proto3" json:"max_total_queued_outputs,omitempty"`

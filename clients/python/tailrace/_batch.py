@@ -1,11 +1,14 @@
 """Runs many inputs, called rows, with a bounded number in flight. One row's failure does not stop the others."""
 
+import heapq
 import queue
+import sys
 from collections import OrderedDict
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from tqdm.auto import tqdm
 
@@ -15,7 +18,9 @@ from tailrace._results import RequestOutput
 from tailrace_rpc.datapath.ledger import RequestState
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.limits import ITEM_BYTES
+from tailrace_rpc.queue_limits import Load, client_limit, is_queue_full, load_of, total_limit
 from tailrace_rpc.sampling_options import RULES
+from tailrace_rpc.v1.control_pb2 import Limits
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 
@@ -38,31 +43,50 @@ Outcome = RequestOutput | RequestError
 _Row = tuple[Any, Options]
 
 
-class _PendingRow(NamedTuple):
+@dataclass(slots=True)
+class _PendingRow:
     state: RequestState | RequestError  # An error, if no request could be built from the row.
-    logits_bytes: int  # An upper bound.
+    request: GenerateRequest | None = None
+    load: Load = field(default_factory=Load)
+    logits_bytes: int = 0  # An upper bound.
+    was_sent_alone: bool = False
+
+
+def _half_of_limits(limits: Limits) -> Load:
+    """The client's other threads share its limits. An older worker gives 0 for those that it lacks."""
+    both = zip(client_limit(limits), total_limit(limits), strict=True)
+    return Load(*(min(own or sys.maxsize, total or sys.maxsize) // 2 for own, total in both))
 
 
 class _Window:
-    """The rows that have been read and not yet handed to the caller."""
+    """The rows that have been read and not yet handed to the caller.
+
+    Other clients can fill the worker's queue, however few rows these are. A row that is refused for that reason is
+    sent again as others end, and fails only if it is refused while no other row is in flight.
+    """
 
     def __init__(self, proxy: Proxy, max_rows: int | None, ordered: bool) -> None:
         limits = proxy.info.limits
         self._proxy = proxy
-        # By default, enough rows to keep the engine's batch full. At most half of max_queued_requests, which
-        # all of this client's threads share.
-        self._max_rows = max(min(max_rows or 4 * limits.max_batch_size, limits.max_queued_requests // 2), 1)
+        self._max_rows = max_rows or 4 * limits.max_batch_size  # By default, enough to keep the engine's batch full.
+        self._max_load = _half_of_limits(limits)
         self._ordered = ordered
         self._next_row = 0
+        self._load = Load()
         self._logits_bytes = 0
+        self._in_flight = 0
         self.rows: OrderedDict[int, _PendingRow] = OrderedDict()
-        self._unsent: list[tuple[RequestState, GenerateRequest]] = []
+        self._unsent: list[int] = []
+        self._refused: list[int] = []  # A heap.
         self._newly_ended: queue.SimpleQueue[int] = queue.SimpleQueue()  # Any thread may add to it.
         self._ended: set[int] = set()  # Taken from `_newly_ended`, and not yet yielded.
 
     def has_room(self, *, count_logits: bool) -> bool:
-        full = count_logits and self._logits_bytes >= self._proxy.info.limits.max_logits_bytes
-        return len(self.rows) < self._max_rows and not full
+        if self._refused or (count_logits and self._logits_bytes >= self._proxy.info.limits.max_logits_bytes):
+            return False
+        return not self.rows or (
+            len(self.rows) < self._max_rows and self._load.plus(Load(1, 1, 1)).fits(self._max_load)
+        )
 
     def add(self, prompt: Any, options: Options) -> None:
         row = self._next_row
@@ -70,21 +94,27 @@ class _Window:
         try:
             request = build_request(prompt, options, streaming=False)
         except RequestError as error:
-            self.rows[row] = _PendingRow(error.with_traceback(None), 0)
+            self.rows[row] = _PendingRow(error.with_traceback(None))
             self._newly_ended.put(row)
             return
-        state = RequestState(request, streaming=False)
-        state.unwatched = True
-        state.on_done.append(partial(self._newly_ended.put, row))
-        logits_bytes = self._max_logits_bytes(request)
-        self.rows[row] = _PendingRow(state, logits_bytes)
-        self._logits_bytes += logits_bytes
-        self._unsent.append((state, request))
+        state = self._new_state(row, request)
+        pending = self.rows[row] = _PendingRow(state, request, load_of(request), self._max_logits_bytes(request))
+        self._load = self._load.plus(pending.load)
+        self._logits_bytes += pending.logits_bytes
+        self._unsent.append(row)
 
     def send(self) -> None:
-        if self._unsent:
-            unsent, self._unsent = self._unsent, []
-            self._proxy.submit(unsent)
+        if self._refused and not (self._in_flight or self._unsent):
+            self._retry(1)
+        submissions = []
+        for pending in map(self.rows.__getitem__, self._unsent):
+            assert isinstance(pending.state, RequestState) and pending.request
+            pending.was_sent_alone = not self._in_flight
+            self._in_flight += 1
+            submissions.append((pending.state, pending.request))
+        self._unsent = []
+        if submissions:
+            self._proxy.submit(submissions)
 
     def take(self, *, wait: bool) -> Iterator[Outcome]:
         """Yields the rows that have ended, in input order if that was asked for.
@@ -92,7 +122,7 @@ class _Window:
         With `wait`, it first blocks until one more row has ended.
         """
         for _ in range(max(self._newly_ended.qsize(), 1 if wait else 0)):
-            self._ended.add(self._newly_ended.get())
+            self._note_end(self._newly_ended.get())
             while self._ended:
                 row = next(iter(self.rows if self._ordered else self._ended))
                 if row not in self._ended:  # The oldest row is still running.
@@ -100,12 +130,38 @@ class _Window:
                 yield self._pop_outcome(row)
 
     def abort(self) -> None:
-        self._proxy.abort([state for state, _ in self.rows.values() if isinstance(state, RequestState)])
+        self._proxy.abort([each.state for each in self.rows.values() if isinstance(each.state, RequestState)])
+
+    def _new_state(self, row: int, request: GenerateRequest) -> RequestState:
+        state = RequestState(request, streaming=False)
+        state.unwatched = True
+        state.on_done.append(partial(self._newly_ended.put, row))
+        return state
+
+    def _note_end(self, row: int) -> None:
+        pending = self.rows[row]
+        if isinstance(pending.state, RequestState):
+            self._in_flight -= 1
+            if pending.state.error and not pending.was_sent_alone and is_queue_full(pending.state.error()):
+                heapq.heappush(self._refused, row)
+                return
+            self._retry(2)  # One more than has ended, so that the list speeds up again once there is room.
+        self._ended.add(row)
+
+    def _retry(self, count: int) -> None:
+        for _ in range(min(count, len(self._refused))):
+            pending = self.rows[row := heapq.heappop(self._refused)]
+            assert isinstance(pending.state, RequestState) and pending.request
+            submitted_at, pending.state = pending.state.submitted_at, self._new_state(row, pending.request)
+            pending.state.submitted_at = submitted_at
+            self._unsent.append(row)
 
     def _pop_outcome(self, row: int) -> Outcome:
         self._ended.remove(row)
-        state, logits_bytes = self.rows.pop(row)
-        self._logits_bytes -= logits_bytes
+        pending = self.rows.pop(row)
+        state = pending.state
+        self._load = self._load.minus(pending.load)
+        self._logits_bytes -= pending.logits_bytes
         outcome: Outcome
         if isinstance(state, RequestError):
             outcome = state

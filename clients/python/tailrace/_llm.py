@@ -13,6 +13,7 @@ from tailrace._connection.launch import connect_channel, launch
 from tailrace._connection.proxy import Proxy
 from tailrace._info import WorkerInfo, describe_worker
 from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs
+from tailrace._lease_room import check_lease_room
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
 from tailrace._results import RequestOutput
 from tailrace._telemetry.monitor import LogReader
@@ -353,6 +354,8 @@ class LLM(LogReader):
     ) -> RequestOutput | list[RequestOutput]:
         options.check_rows(len(rows))
         self._proxy.ledger.check_alive()
+        if options.disaggregated_params is not None and len(rows) > 1:
+            check_lease_room(self._proxy, options.with_rows(rows))
         results, errors = run_rows(self._proxy, len(rows), options.with_rows(rows), use_tqdm and not single)
         if errors:
             raise errors.pop(0) if single else BatchError(results, errors)

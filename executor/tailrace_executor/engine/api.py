@@ -14,6 +14,9 @@ from tailrace_rpc.logprobs import LogprobRows
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_rpc.v1.telemetry_pb2 import KvCacheEvent
 
+# Marks both ends of the rows that an engine is handed. In every type of logits it is NaNs that no arithmetic gives.
+_UNWRITTEN = bytes.fromhex("a5ffc3ffb6ffd2ff")
+
 
 @dataclass(frozen=True, kw_only=True)
 class EngineContext:
@@ -57,6 +60,9 @@ class EngineInfo:
     # None is for engines older than this field: they are taken to sample, penalize, ban tokens, and give logits
     # and logprobs.
     capabilities: Set[Capability] | None = None
+    # The engine itself shares its batch between clients, by `SequenceRequest.client`, so the worker lets it see more
+    # sequences than it can run. Any other engine has at most `max_batch_size` at a time, which the worker chooses.
+    schedules_fairly: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -83,6 +89,7 @@ class LogitsRows:
         self._memory = memory
         self._row_bytes = row_bytes
         self.filled_bytes = 0
+        self._marked: list[slice] = []  # Where `_UNWRITTEN` was put since the last call of `count_written`.
 
     @property
     def is_full(self) -> bool:
@@ -93,7 +100,18 @@ class LogitsRows:
         start = self.filled_bytes
         self.filled_bytes += count * self._row_bytes
         assert self.filled_bytes <= len(self._memory)
+        if self.filled_bytes - start >= len(_UNWRITTEN):
+            for mark in (start, self.filled_bytes - len(_UNWRITTEN)):
+                self._marked.append(slice(mark, mark + len(_UNWRITTEN)))
+                self._memory[self._marked[-1]] = _UNWRITTEN
         return self._memory[start : self.filled_bytes]
+
+    def count_written(self) -> int | None:
+        """For the worker: how many rows were handed out, or None if the engine has left some of them unwritten."""
+        marked, self._marked = self._marked, []
+        if any(self._memory[mark] == _UNWRITTEN for mark in marked):
+            return None
+        return self.filled_bytes // self._row_bytes
 
 
 class AdapterSource(NamedTuple):
@@ -124,6 +142,7 @@ class SequenceRequest:
     keep_blocks: bool = False  # Context-only: after it has finished, keep its blocks until it is aborted.
     # Generation-only: another engine has computed the prompt, and chosen this token. See `StepOutput.wanted`.
     first_token: int | None = None
+    client: int = 0  # The same for all of one client's sequences that are in the engine.
 
 
 class SequenceState(NamedTuple):

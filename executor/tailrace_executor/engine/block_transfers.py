@@ -11,7 +11,8 @@ from torch import Tensor
 
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.step_input import Span
-from tailrace_executor.engine.scheduling.scheduler import Chunk, Scheduler
+from tailrace_executor.engine.scheduling.scheduler import Scheduler
+from tailrace_executor.engine.scheduling.sequence import Chunk
 
 
 class BlockTransfers:

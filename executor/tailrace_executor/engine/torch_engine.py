@@ -24,7 +24,8 @@ from tailrace_executor.engine.runner import Runner, check_checkpoint, load_runne
 from tailrace_executor.engine.sampling.sampler import NO_TOKEN, SamplerState, sample
 from tailrace_executor.engine.sampling.scores import write_generation_scores, write_prompt_scores
 from tailrace_executor.engine.scheduling.block_pool import BlockPool
-from tailrace_executor.engine.scheduling.scheduler import Batch, Chunk, Scheduler
+from tailrace_executor.engine.scheduling.scheduler import Batch, Scheduler
+from tailrace_executor.engine.scheduling.sequence import Chunk
 from tailrace_rpc.capabilities import Capability
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
@@ -70,6 +71,7 @@ class TorchEngine:
         self._pick_tokens = self._traced("sample", sample)
 
     def add(self, request: SequenceRequest) -> None:
+        self._samplers[request.id] = SamplerState(request)
         self._scheduler.add(request)
 
     def abort(self, sequence_id: int) -> None:
@@ -120,9 +122,6 @@ class TorchEngine:
         output.blocked = not (batch.chunks or batch.preempted or self._transfers.has_imports or self._adapters.failed)
         for sequence_id, error in list(self._adapters.failed.items()):
             self._fail(sequence_id, error, output)
-        for sequence_id in batch.started:
-            sequence = self._scheduler.running.get(sequence_id) or self._scheduler.receiving[sequence_id]
-            self._samplers[sequence_id] = SamplerState(sequence.request)
         return batch, output
 
     def _run_model(self, chunks: list[Chunk]) -> Tensor:
@@ -266,6 +265,7 @@ def _describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) 
         # Tensor parallelism has neither: other ranks are sent no adapters, and hold a part of every KV block.
         capabilities=frozenset(Capability) - {Capability.ADAPTERS, Capability.KV_TRANSFER},
         takes_adapters=not group,
+        schedules_fairly=True,
         fingerprint="" if group else runner.fingerprint,
     )
 

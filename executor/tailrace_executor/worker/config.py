@@ -6,6 +6,7 @@ import re
 
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.limits import HUB_NAME
+from tailrace_rpc.queue_limits import Load
 from tailrace_rpc.v1.control_pb2 import KvCacheConfig, LoraConfig, WorkerConfig
 
 _DEFAULTS = WorkerConfig(
@@ -18,6 +19,7 @@ _DEFAULTS = WorkerConfig(
     enable_iter_perf_stats=True,
     iter_stats_max_iterations=4096,
     max_queued_requests=65536,
+    max_queued_tokens=1 << 26,
     max_unread_bytes=256 << 20,
     stall_timeout=60,
     tensor_parallel_size=1,
@@ -38,6 +40,7 @@ _DTYPES = ("auto", "float32", "bfloat16", "float16")
 _MAY_BE_ZERO = {"event_buffer_max_size", "num_postprocess_workers"}
 _MAX_POSTPROCESS_WORKERS = 64
 _MAX_LORA_RANK = 1024
+_QUEUED_OUTPUTS = 1 << 19
 
 
 def resolve_config(given: WorkerConfig) -> WorkerConfig:
@@ -63,6 +66,7 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
         raise LoadError("enable_iter_req_stats needs enable_iter_perf_stats")
     if config.kv_events_endpoint and not config.kv_cache_config.event_buffer_max_size:
         raise LoadError("kv_events_endpoint needs KV events, and event_buffer_max_size is 0")
+    _resolve_queue_limits(config)
     _resolve_adapters(config)
     return config
 
@@ -73,6 +77,13 @@ def _check_numbers_are_positive(config: WorkerConfig) -> None:
             may_be_zero = field.name in _MAY_BE_ZERO
             if type(value) in (int, float) and not (0 < value < math.inf or (may_be_zero and value == 0)):
                 raise LoadError(f"{field.name} must be {'0 or more' if may_be_zero else 'above 0'}, not {value}")
+
+
+def _resolve_queue_limits(config: WorkerConfig) -> None:
+    config.max_queued_outputs = config.max_queued_outputs or max(_QUEUED_OUTPUTS, config.max_queued_requests)
+    for unit in Load._fields:
+        if not config.HasField(name := f"max_total_queued_{unit}"):  # type: ignore[arg-type]
+            setattr(config, name, min(4 * getattr(config, f"max_queued_{unit}"), 2**63 - 1))
 
 
 def _resolve_adapters(config: WorkerConfig) -> None:

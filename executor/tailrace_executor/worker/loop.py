@@ -6,8 +6,9 @@ It blocks only when there is nothing to run, and never waits for a client.
 import logging
 import math
 import os
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import zmq
@@ -24,11 +25,13 @@ from tailrace_executor.worker.requests.admission import Admission
 from tailrace_executor.worker.requests.intake import Intake
 from tailrace_executor.worker.requests.logits_budget import LogitsBudget
 from tailrace_executor.worker.requests.planning import Planner
+from tailrace_executor.worker.requests.planning_threads import PlanningThreads
 from tailrace_executor.worker.requests.prompts import Prompts
-from tailrace_executor.worker.requests.validation import Validator
+from tailrace_executor.worker.requests.quota import Quota
 from tailrace_executor.worker.results.delivery import ResultDelivery
 from tailrace_executor.worker.results.running import RunningSequences
 from tailrace_executor.worker.results.step_sorter import StepSorter
+from tailrace_executor.worker.state.accounts import Accounts
 from tailrace_executor.worker.state.attachment import Attachment
 from tailrace_executor.worker.state.outbox import INLINE
 from tailrace_executor.worker.state.sequence_ids import make_sequence_id
@@ -43,8 +46,11 @@ from tailrace_rpc.limits import MAX_WAIT_SECONDS
 
 logger = logging.getLogger("tailrace.worker")
 
-# How long one client's frames may be read between two steps, so that a flood of requests stalls no stream.
+# How long the clients' requests and aborts may take between two steps, so that a flood of them stalls no stream.
 _INTAKE_SECONDS = 0.05
+# A step gives up the GIL at every call into torch or the kernels, and then waits this long for a busy thread, such as
+# one that renders a chat template, to give it back. Python's default of 5 ms would stretch a step to seconds.
+_GIL_SWITCH_SECONDS = 0.0002
 # A client that is this far past `max_unread_bytes` is not even reading its errors, and is detached.
 _UNREAD_GRACE_BYTES = 256 << 20
 
@@ -59,6 +65,7 @@ class EngineLoop:
         self.loaded = loaded
         self.context = new_context()
         self.prompts = Prompts(loaded)
+        self.planning_threads = PlanningThreads()
         self.stats = Stats(loaded.config, loaded.info)
         self.kv_transfer = KvTransfer(loaded, identity, loop_calls, self.stats)
         capacity = loaded.config.kv_cache_config.event_buffer_max_size
@@ -84,20 +91,23 @@ class EngineLoop:
             self._on_postprocessor_lost,
         )
         self._running = RunningSequences(engine, self._delivery, self.kv_transfer, self.stats)
-        self._sorter = StepSorter(engine, self._running, self._delivery, self.kv_transfer, self.stats)
+        self._sorter = StepSorter(self._running, self._delivery, self.kv_transfer, self.stats)
         # The way in.
+        accounts = Accounts()
         budget = LogitsBudget(self._clients, limits.max_logits_bytes, engine.info.vocab_size)
+        self._admission = Admission(loaded, accounts, budget, self._running, self._delivery)
         self._intake = Intake(
-            Validator(loaded),
+            accounts,
+            Quota(limits),
             Planner(loaded, self.prompts, self.kv_transfer.tickets),
-            Admission(budget, self._running, self._delivery),
+            self.planning_threads,
+            self._admission,
             self._running,
             self._delivery,
-            self.stats,
-            limits.max_queued_requests,
+            loop_calls,
         )
 
-        self._read = timeline.tracer.wrap("intake", self._read_frames)
+        self._read = timeline.tracer.wrap("intake", self._catch_up)
         self._max_unread_bytes = limits.max_unread_bytes
         self._poller = zmq.Poller()
         self._poller.register(loop_calls.descriptor, zmq.POLLIN)
@@ -109,12 +119,15 @@ class EngineLoop:
         return [os.getpid(), *self.loaded.engine.info.other_pids, *self._delivery.pids]
 
     def run(self) -> None:
+        sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         running, delivery, stats = self._running.requests, self._delivery, self.stats
         while True:
             next_expiry = self.kv_transfer.clean_up()
             # An abort changes the stats, so it is followed by a step even if nothing is left to run.
             can_step = (running and not self._engine_is_blocked) or stats.is_stale
-            self._receive(timeout=0 if can_step else next_expiry)
+            is_busy = can_step or self._intake.behind or self._admission.is_busy
+            self._receive(timeout=0 if is_busy else next_expiry)
+            self._admission.fill_engine()
             if delivery.is_urgent and running:
                 delivery.flush()
             if running or stats.is_stale:
@@ -134,11 +147,13 @@ class EngineLoop:
 
     def detach(self, client: Attachment) -> None:
         if self._timeline.tracer.enabled and client.id in self._by_id:
-            self._read(client)  # Its last frames carry its last spans for the timeline.
+            self._read(
+                client, time.monotonic() + _INTAKE_SECONDS
+            )  # Its last frames carry its last spans for the timeline.
         self._drop(client, "the client has left")
         client.close()
 
-    def abort(self, attachment_id: str, request_ids: list[int]) -> None:
+    def abort(self, attachment_id: str, request_ids: Iterable[int]) -> None:
         if client := self._by_id.get(attachment_id):
             self._intake.abort(client, request_ids)
 
@@ -172,14 +187,14 @@ class EngineLoop:
         self._progress.advance()
         if ready.pop(self._loop_calls.descriptor, None):
             self._loop_calls.run_pending()
-        for socket in ready:
-            if client := self._by_socket.get(socket):
-                self._read(client)
+        clients = self._intake.behind | dict.fromkeys(filter(None, map(self._by_socket.get, ready)))
+        for client in clients:
+            self._read(client, time.monotonic() + _INTAKE_SECONDS / len(clients))
 
-    def _read_frames(self, client: Attachment) -> None:
-        deadline = time.monotonic() + _INTAKE_SECONDS
+    def _catch_up(self, client: Attachment, deadline: float) -> None:
+        """Acts on what the client has sent, until the deadline. A frame is read only once the last is dealt with."""
         checker = client.pipe.checker
-        while time.monotonic() < deadline and (frame := client.pipe.receive()):
+        while self._intake.catch_up(client, deadline) and (frame := client.pipe.receive()):
             try:
                 message = RequestFrame.FromString(frame.payload)
             except DecodeError:
@@ -191,6 +206,8 @@ class EngineLoop:
                 self._running.fail_all(client, error, forget=True)
             self._intake.receive(client, message)
             self._timeline.add("client", message.spans)
+            if time.monotonic() > deadline:
+                break
         self.stats.logits_bytes[client.number] = client.arena.used_bytes
         self.stats.dropped_frames += checker.dropped
         checker.dropped = 0
@@ -203,7 +220,7 @@ class EngineLoop:
         # The logs are written before the results are flushed, so a caller with a result finds its step in them.
         if step.kv_events and self.events:
             self.events.append(step.kv_events)
-        self.stats.record(step, time.monotonic() - began)
+        self.stats.record(step, time.monotonic() - began, self._admission.queued_outputs)
 
     def _on_delivery_report(self, report: DeliveryReport) -> None:
         for ending in report.endings:
@@ -235,6 +252,7 @@ class EngineLoop:
         if self._by_id.pop(client.id, None):
             logger.info("client %d is detached: %s", client.number, reason)
             self._running.drop_all(client)
+            self._intake.forget(client)
             del self._clients[client.number], self._by_socket[client.pipe.socket]
             self._delivery.close(client)
             self.stats.logits_bytes.pop(client.number, None)

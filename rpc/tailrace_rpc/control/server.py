@@ -20,7 +20,7 @@ from tailrace_rpc.auth.signing import Grant, Verifier
 from tailrace_rpc.control.channel import FROM_WORKER, KEEPALIVE
 from tailrace_rpc.control.methods import SERVICES, Method
 from tailrace_rpc.errors import EngineDeadError, RequestError, TailraceError, describe
-from tailrace_rpc.limits import MAX_REQUEST_BYTES
+from tailrace_rpc.limits import MAX_REQUEST_BYTES, MAX_WAIT_SECONDS
 
 logger = logging.getLogger("tailrace.server")
 
@@ -29,6 +29,7 @@ Context = grpc.aio.ServicerContext[Any, Any]
 Handler = Callable[[Any], Awaitable[Message] | AsyncGenerator[Message, None]]
 
 caller: ContextVar[Grant] = ContextVar("caller")  # Within a handler: what its call's credential allows.
+connection: ContextVar[str] = ContextVar("connection")  # Within a handler: the address that its call came from.
 
 _NO_REUSEPORT = ("grpc.so_reuseport", 0)  # Otherwise two servers bind one port with no error.
 _OPTIONS = [
@@ -37,6 +38,7 @@ _OPTIONS = [
     # By default, calls are cancelled at random once 1,000 wait for the event loop to pick them up.
     ("grpc.server.max_pending_requests", 1 << 17),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 17),
+    ("grpc.server_max_unrequested_time_in_server", MAX_WAIT_SECONDS),  # And so are those that have waited 30 s.
     ("grpc.http2.min_ping_interval_without_data_ms", 1000),
 ]
 
@@ -111,6 +113,7 @@ def _guard(
         grant = verifier.verify(header if isinstance(header, str) else None, method.path, body, time.time())
         grant.require(method.scope)
         caller.set(grant)
+        connection.set(context.peer())
         try:
             request: Message = method.request.FromString(body)
         except DecodeError:

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+from array import array
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
@@ -72,7 +73,11 @@ class DataPathClient:
                     size = 0
                 self._ledger.open(state)
                 self._next_frame.submissions.add(
-                    request_id=state.id, request=request, unwatched=state.unwatched, from_admin=state.from_admin
+                    request_id=state.id,
+                    request=request,
+                    unwatched=state.unwatched,
+                    from_admin=state.from_admin,
+                    connection=state.connection,
                 )
                 size += request.ByteSize()
             self._flush()
@@ -196,7 +201,7 @@ class DataPathClient:
             return
         state.sender = sender
         if accepted.prompt_token_ids:
-            state.prompt_token_ids = accepted.prompt_token_ids[:]
+            state.prompt_token_ids = array("i", accepted.prompt_token_ids[:])
         if accepted.HasField("context_logits"):
             state.context_logits = self._logits_buffer(accepted.context_logits)
         for output, region in zip(state.outputs, accepted.generation_logits, strict=False):

@@ -12,6 +12,7 @@ import copy
 import os
 import threading
 import time
+from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -88,10 +89,12 @@ class RequestState:
         self.id = 0  # Assigned by `Ledger.open`.
         self.streaming = streaming
         self.unwatched = False  # True if the caller sees only the final result, so the worker may hold tokens back.
-        self.from_admin = False  # Set by the worker's Inference service, for a call with admin rights.
+        # The worker's Inference service sets these two, which are described in `Submission`.
+        self.from_admin = False
+        self.connection = ""
         self.context_only = request.disaggregated_params.context_only
         self.prompt = request.prompt if request.HasField("prompt") else None
-        self.prompt_token_ids = list(request.prompt_token_ids.ids)
+        self.prompt_token_ids = array("i", request.prompt_token_ids.ids[:])  # A tenth of the size of a list.
         self.on_update: list[Waiter] = []  # Woken by a new token, or by the end of an output or of the request.
         self.on_done: list[Waiter] = []
         # The worker refuses options that are out of range. Until it does, any safe value serves here.

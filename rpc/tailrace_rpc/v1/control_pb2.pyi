@@ -781,7 +781,7 @@ class Limits(_message.Message):
     """
     max_total_queued_requests: _builtins.int
     """The most unfinished requests of all clients together. The last quarter of each of the three totals is kept
-    for clients that would hold at most 1/64 of it.
+    for clients that hold nothing yet, or would hold at most 1/64 of it.
     """
     max_total_queued_outputs: _builtins.int
     """The most outputs in the unfinished requests of all clients together."""

@@ -1,24 +1,17 @@
 """The same-host transport: requests and results over zmq, logits in shared memory."""
 
-import logging
 import secrets
 from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
 
-import grpc
-
-from tailrace_rpc.control import methods
-from tailrace_rpc.control.channel import CALL_SECONDS, Channel
+from tailrace._connection.aborts import AbortSender
+from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.datapath.client import DataPathClient
 from tailrace_rpc.datapath.ledger import Ledger, RequestState
 from tailrace_rpc.datapath.pipes import FRAME_VERSION, AttachmentKeys, Receiver, new_context
 from tailrace_rpc.trace import Tracer
-from tailrace_rpc.v1.control_pb2 import AbortRequest, Attached, DataPathOffer
+from tailrace_rpc.v1.control_pb2 import Attached, DataPathOffer
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 from tailrace_shm import ArenaReader, take_descriptor
-
-logger = logging.getLogger("tailrace.client")
 
 
 class LocalTransport:
@@ -26,9 +19,10 @@ class LocalTransport:
 
     name = "zmq"
 
-    def __init__(self, channel: Channel, ledger: Ledger, on_broken: Callable[[str], None]) -> None:
+    def __init__(self, channel: Channel, ledger: Ledger, aborts: AbortSender, on_broken: Callable[[str], None]) -> None:
         self._channel = channel
         self._ledger = ledger
+        self._aborts = aborts
         self._on_broken = on_broken
         self._context = new_context()
         self._results = Receiver(self._context)
@@ -42,7 +36,7 @@ class LocalTransport:
         keys = AttachmentKeys.derive(self._channel.key, attached.attachment_id, self.offer.nonce)
         if (descriptor := take_descriptor(attached.arena_address, keys.arena)) is None:
             return False
-        self._attachment_id = attached.attachment_id
+        self._aborts.attachment_id = attached.attachment_id
         arena, tracer = ArenaReader(descriptor), Tracer(attached.info.tracing)
         self._datapath = DataPathClient(
             self._ledger, self._results, attached.request_address, keys, arena, self._on_broken, tracer
@@ -54,15 +48,8 @@ class LocalTransport:
         self._datapath.submit(requests)
 
     def abort(self, states: list[RequestState]) -> None:
-        request = AbortRequest(attachment_id=self._attachment_id, request_ids=[state.id for state in states])
-        call = self._channel.start(methods.ABORT, request, CALL_SECONDS)
-        call.add_done_callback(partial(self._abort_answered, states))
-
-    def _abort_answered(self, states: list[RequestState], call: "grpc.Future[Any]") -> None:
-        if not call.cancelled() and call.exception() and not self._ledger.death_reason:
-            logger.warning("an abort did not reach the worker: %s", call.exception())
-            for state in states:
-                state.aborted = False  # So that it can be tried again.
+        for state in states:
+            self._aborts.abort(state.id)
 
     def tick(self) -> None:
         assert self._datapath

@@ -11,6 +11,7 @@ from typing import Protocol
 
 from grpc import StatusCode
 
+from tailrace._connection.aborts import AbortSender
 from tailrace._connection.local import LocalTransport
 from tailrace._connection.remote import RemoteTransport
 from tailrace_rpc.control import methods
@@ -21,7 +22,6 @@ from tailrace_rpc.host.process import Child
 from tailrace_rpc.host.silence import SilenceTimer
 from tailrace_rpc.limits import heartbeat_period
 from tailrace_rpc.v1.control_pb2 import (
-    AbortRequest,
     Attached,
     AttachRequest,
     AttachResponse,
@@ -55,6 +55,7 @@ class Proxy:
         self.ledger = Ledger()
         self.llm_was_collected = False  # Once true, the attachment ends when its last request has finished.
         self._child = child
+        self._aborts = AbortSender(channel)
         self._name = f"the worker (pid {child.pid})" if child else f"the worker at {channel.address}"
         self._last_heartbeat = Heartbeat()
         self._heartbeat_count = 0
@@ -87,8 +88,7 @@ class Proxy:
             self.ledger.check_process()
             for state in running:
                 state.aborted = True
-            with contextlib.suppress(RequestError):  # The connection has closed, which ends the requests too.
-                self.transport.abort(running)
+            self.transport.abort(running)
 
     def shutdown(self) -> None:
         """In a forked child this does nothing: the worker is the parent's."""
@@ -107,16 +107,14 @@ class Proxy:
         raise error
 
     def _end_leases(self, states: list[RequestState]) -> None:
-        finishes = (state.outputs[0].finish for state in states if state.done)
-        tickets = [finish.ticket for finish in finishes if finish and finish.ticket]
-        if tickets and not self.ledger.death_reason:
-            with contextlib.suppress(RequestError):  # If this is lost, the leases run out by themselves.
-                self.channel.start(methods.ABORT, AbortRequest(tickets=tickets), CALL_SECONDS)
+        for state in states:
+            if state.done and (finish := state.outputs[0].finish) and finish.ticket:
+                self._aborts.abort(finish.ticket)
 
     def _attach(self, wanted: str) -> Transport:
         if wanted != "grpc":
             with contextlib.ExitStack() as undo:
-                local = LocalTransport(self.channel, self.ledger, self._on_connection_lost)
+                local = LocalTransport(self.channel, self.ledger, self._aborts, self._on_connection_lost)
                 undo.callback(local.close)
                 try:
                     if not local.open(self._open_stream(AttachRequest(data_path=local.offer))):
@@ -129,7 +127,7 @@ class Proxy:
                         raise
                     logger.info("using gRPC for results: %s", error)
         self._open_stream(AttachRequest())
-        return RemoteTransport(self.channel, self.ledger)
+        return RemoteTransport(self.channel, self.ledger, self.info.limits.max_batch_size)
 
     def _open_stream(self, request: AttachRequest) -> Attached:
         self._stream: Stream[AttachResponse] = self.channel.stream(methods.ATTACH, request)
@@ -192,6 +190,7 @@ class Proxy:
         self._ending.set()
 
     def _close_channel_and_worker(self) -> None:
+        self._aborts.close()
         if self._child and self._orderly:
             with contextlib.suppress(RequestError):
                 self.channel.call(methods.SHUTDOWN, ShutdownRequest(), _EXIT_SECONDS)

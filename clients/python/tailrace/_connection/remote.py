@@ -1,9 +1,15 @@
-"""The transport for other hosts: one Generate call for each request, with logits inline."""
+"""The transport for other hosts: one Generate call for each request, with logits inline.
+
+A gRPC server takes up all its calls in one line, so a burst of thousands would hold up every caller's control calls.
+Only enough calls to keep the worker's batch full are therefore open at once, and further requests wait here.
+"""
 
 import asyncio
 import concurrent.futures
 import contextlib
 import mmap
+from array import array
+from collections import OrderedDict
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +29,7 @@ from tailrace_rpc.v1.inference_pb2 import GenerateRequest, GenerateResponse, Log
 # After a call breaks, the heartbeat stream has this long to show that the worker is dead. If it does, the request
 # fails with EngineDeadError rather than RequestError.
 _DEATH_CHECK_SECONDS = 3.0
+_MIN_OPEN_CALLS = 512
 
 
 class _PrivateMemory:
@@ -45,18 +52,21 @@ def _logits_buffer(shape: LogitsShape) -> LogitsBuffer | None:
 class RemoteTransport:
     name = "grpc"
 
-    def __init__(self, channel: Channel, ledger: Ledger) -> None:
+    def __init__(self, channel: Channel, ledger: Ledger, max_batch_size: int) -> None:
         self._channel = channel
         self._ledger = ledger
         self._loop = shared_loop()
-        self._calls: dict[int, asyncio.Task[None]] = {}  # By request id. Only the event loop's thread uses it.
+        self._max_open_calls = max(2 * max_batch_size, _MIN_OPEN_CALLS)
+        # Both are by request id, and only the event loop's thread uses them.
+        self._calls: dict[int, asyncio.Task[None]] = {}
+        self._unsent: OrderedDict[int, tuple[RequestState, GenerateRequest]] = OrderedDict()
         self._connection = asyncio.run_coroutine_threadsafe(self._connect(), self._loop).result()
 
     def submit(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
         with self._ledger.lock:
             for state, _ in requests:
                 self._ledger.open(state)
-            self._loop.call_soon_threadsafe(self._start, requests)
+            self._loop.call_soon_threadsafe(self._enqueue, requests)
 
     def abort(self, states: list[RequestState]) -> None:
         """Ends the requests without waiting for the worker.
@@ -82,18 +92,30 @@ class RemoteTransport:
         return self._channel.open_async()
 
     async def _close(self) -> None:
+        self._unsent.clear()
         if self._calls:  # A draining worker's last results may arrive just after it closes the attachment.
             await asyncio.wait(self._calls.values(), timeout=0.2)
         self._cancel(list(self._calls))
         await self._connection.close()
 
-    def _start(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
-        for state, request in requests:
-            task = self._calls[state.id] = self._loop.create_task(self._run(state, request))
-            task.add_done_callback(partial(self._calls.pop, state.id))
+    def _enqueue(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
+        self._unsent.update((state.id, (state, request)) for state, request in requests)
+        self._start_calls()
+
+    def _start_calls(self) -> None:
+        while self._unsent and len(self._calls) < self._max_open_calls:
+            request_id, (state, request) = self._unsent.popitem(last=False)
+            if not state.done:
+                task = self._calls[request_id] = self._loop.create_task(self._run(state, request))
+                task.add_done_callback(partial(self._call_ended, request_id))
+
+    def _call_ended(self, request_id: int, task: "asyncio.Task[None]") -> None:
+        del self._calls[request_id]
+        self._start_calls()
 
     def _cancel(self, request_ids: list[int]) -> None:
         for request_id in request_ids:
+            self._unsent.pop(request_id, None)
             if task := self._calls.get(request_id):
                 task.cancel()
 
@@ -131,7 +153,7 @@ class RemoteTransport:
                 return
             if kind == "accepted":
                 accepted = response.accepted
-                state.prompt_token_ids = accepted.prompt_token_ids[:] or state.prompt_token_ids
+                state.prompt_token_ids = array("i", accepted.prompt_token_ids[:]) or state.prompt_token_ids
                 state.context_logits = _logits_buffer(accepted.context_logits)
                 for output in state.outputs:
                     output.logits = _logits_buffer(accepted.generation_logits)

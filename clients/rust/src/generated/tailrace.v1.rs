@@ -331,7 +331,7 @@ pub struct Limits {
     #[prost(uint64, tag = "16")]
     pub max_queued_tokens: u64,
     /// The most unfinished requests of all clients together. The last quarter of each of the three totals is kept
-    /// for clients that would hold at most 1/64 of it.
+    /// for clients that hold nothing yet, or would hold at most 1/64 of it.
     #[prost(uint64, tag = "17")]
     pub max_total_queued_requests: u64,
     /// The most outputs in the unfinished requests of all clients together.

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from tailrace_executor.engine.api import AdapterSource
 from tailrace_executor.engine.lora.adapter_files import BaseModel, Factors, file_version, read_adapter
-from tailrace_executor.engine.scheduling.scheduler import Readiness, Sequence
+from tailrace_executor.engine.scheduling.scheduler import Readiness
+from tailrace_executor.engine.scheduling.sequence import Sequence
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.v1.control_pb2 import LoraConfig
 

@@ -6,6 +6,7 @@ with the last one kept is kept too.
 
 import math
 from collections import Counter
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -23,19 +24,19 @@ class SamplerState:
         self.options = options = request.sampling
         self.greedy = options.temperature == 0 or options.top_k == 1
         self.penalizes = bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
-        # How often each token occurs in the output. The repetition penalty also covers the prompt, whose
-        # tokens start here with a count of 0.
-        self.counts = Counter(dict.fromkeys(request.prompt, 0) if options.repetition_penalty != 1 else {})
-        self._end_token_ids = tuple(request.end_token_ids)
+        self.counts: Counter[int] = Counter()  # How often each token occurs in the output.
+        # These can hold tens of thousands of ids, so they become tensors once, and not in every step.
+        self.penalized_prompt = _distinct(request.prompt if options.repetition_penalty != 1 else ())
+        self._bad = _distinct(options.bad_token_ids)
+        self._bad_or_ending = _distinct((*options.bad_token_ids, *request.end_token_ids) if options.min_tokens else ())
         self._generated = 0
         self._first_token = request.first_token
         if not self.greedy:
             self.random = np.random.default_rng(None if options.seed is None else [request.index, options.seed])
 
     @property
-    def banned(self) -> tuple[int, ...]:
-        too_early = self._generated < self.options.min_tokens
-        return self.options.bad_token_ids + (self._end_token_ids if too_early else ())
+    def banned(self) -> Tensor | None:
+        return self._bad_or_ending if self._generated < self.options.min_tokens else self._bad
 
     def accept(self, token: int) -> int:
         """Records a sampled token, and returns the token to use.
@@ -53,7 +54,7 @@ class SamplerState:
 
 def sample(logits: Tensor, states: list[SamplerState]) -> list[int]:
     """One token for each row. `logits` is left as it is."""
-    if any(state.penalizes or state.banned for state in states):
+    if any(state.penalizes or state.banned is not None for state in states):
         logits = _penalize(logits.clone(), states)
     best, tokens = logits.max(-1)
     usable = best.isfinite()
@@ -65,6 +66,11 @@ def sample(logits: Tensor, states: list[SamplerState]) -> list[int]:
         tokens[random_rows] = _draw(_truncate(weights, random_states), random_states)
     picked: list[int] = tokens.where(usable, NO_TOKEN).tolist()
     return [state.accept(token) for state, token in zip(states, picked, strict=True)]
+
+
+def _distinct(token_ids: Collection[int]) -> Tensor | None:
+    """The ids as an index, or None if there are none."""
+    return torch.from_numpy(np.fromiter(set(token_ids), np.int64)) if token_ids else None
 
 
 def _column(like: Tensor, values: list[float]) -> Tensor:
@@ -86,11 +92,21 @@ def _penalize(logits: Tensor, states: list[SamplerState]) -> Tensor:
         [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in options]
     )
     repetition, presence, frequency = penalties[rows].unbind(1)
-    seen = logits[rows, columns]
-    seen = torch.where(seen > 0, seen / repetition, seen * repetition)
-    logits[rows, columns] = seen - presence * (counts > 0) - frequency * counts
-    logits[_indices(logits.device, [list(state.banned) for state in states])] = -torch.inf
+    # Read before the prompt's tokens are penalized, so that a token in both prompt and output is penalized once.
+    in_output = _discourage(logits[rows, columns], repetition) - presence - frequency * counts
+    for row, state in enumerate(states):
+        if state.penalized_prompt is not None:
+            ids = state.penalized_prompt.to(logits.device)
+            logits[row].index_copy_(0, ids, _discourage(logits[row].index_select(0, ids), penalties[row, 0]))
+    logits[rows, columns] = in_output
+    for row, state in enumerate(states):
+        if state.banned is not None:
+            logits[row].index_fill_(0, state.banned.to(logits.device), -torch.inf)
     return logits
+
+
+def _discourage(logits: Tensor, repetition_penalty: Tensor) -> Tensor:
+    return torch.where(logits > 0, logits / repetition_penalty, logits * repetition_penalty)
 
 
 def _truncate(weights: Tensor, states: list[SamplerState]) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.api import LogitsRows, SequenceRequest, StepOutput
-from tailrace_executor.engine.scheduling.scheduler import Chunk
+from tailrace_executor.engine.scheduling.sequence import Chunk
 from tailrace_rpc.logprobs import LogprobRows, logprob_rows
 
 _LOGITS_AT_A_TIME = 1 << 20  # On a CPU, so that temporary tensors stay in the processor's cache.

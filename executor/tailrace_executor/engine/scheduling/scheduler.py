@@ -1,44 +1,26 @@
 """Continuous batching: which tokens of which sequences run in the next step.
 
-Sequences start in order of arrival. When blocks run out, the newest is preempted: it gives up its blocks and
-is recomputed later. The worker accepts only sequences that fit the pool alone, so the oldest always advances.
+One client's sequences start in order of arrival, and fairness.py decides between clients. When blocks run out, or
+a client is owed a slot, a sequence is preempted: it gives up its blocks and is recomputed later. The oldest running
+sequence is never chosen, and the worker accepts only sequences that fit the pool alone, so the oldest always ends.
 
 In split prefill and decode, `kept` and `receiving` sequences hold blocks for a transfer. They cannot be
 preempted, so other sequences may have to wait until that transfer ends.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable
+import heapq
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import islice
-from typing import NamedTuple
 
 from tailrace_executor.engine.api import SequenceRequest, SequenceState
-from tailrace_executor.engine.scheduling.block_pool import BlockPool, BlockTable
+from tailrace_executor.engine.scheduling.block_pool import BlockPool
+from tailrace_executor.engine.scheduling.fairness import Shares, Turns
+from tailrace_executor.engine.scheduling.sequence import Chunk, Sequence, StepBudget
 
 _MAX_WAITING_STATES = 1024  # The most queued sequences that one step's stats list.
-# The most queued sequences that a step skips while their adapters load. It bounds the cost of a long queue.
-_MAX_SKIPPED = 1024
-
-
-class Sequence:
-    """The scheduler's state for one output of a request."""
-
-    def __init__(self, request: SequenceRequest) -> None:
-        self.request = request
-        self.prompt_length = len(request.prompt)
-        self.tokens = request.prompt  # Prompt and output. Copied when it starts, so queued ones share the list.
-        self.table = BlockTable(request.cache_salt)
-        self.computed = 0  # How many tokens have their keys and values in its blocks.
-        self.cached_tokens: int | None = None  # Prompt tokens that hit the prefix cache. None until it starts.
-        # The first position whose logits are still wanted. From there on, tokens must be computed even if cached.
-        scores_prompt = request.context_logits is not None or request.prompt_logprobs is not None
-        self.next_logit_position = request.prompt_logits_start if scores_prompt else self.prompt_length - 1
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - self.prompt_length
 
 
 class Readiness(Enum):
@@ -47,38 +29,19 @@ class Readiness(Enum):
     READY = auto()
     LOADING = auto()  # Later sequences may start before this one.
     FAILED = auto()  # The scheduler skips it, and the engine fails it in the same step.
-    # `max_loras` other adapters are in use. No later sequence may start first, or this one could starve.
+    # `max_loras` other adapters are in use. No later sequence may take up an adapter first, or this one could starve.
     NO_SLOT = auto()
-
-
-class Chunk(NamedTuple):
-    """Positions `start` up to `stop` of a sequence. Logits are wanted for the last `logit_count` of them."""
-
-    sequence: Sequence
-    start: int
-    stop: int
-    logit_count: int
-
-    @property
-    def samples(self) -> bool:
-        """Whether the chunk reaches the end of its sequence, so that a token is sampled from its last logits."""
-        return self.stop == len(self.sequence.tokens)
-
-    @property
-    def is_decode(self) -> bool:
-        return self.start >= self.sequence.prompt_length and self.start == len(self.sequence.tokens) - 1
 
 
 @dataclass
 class Batch:
     """The scheduler's decisions for one step."""
 
-    token_budget: int  # Tokens that the step may still take.
-    row_budget: int  # Rows of prompt logits that it may still take.
     chunks: list[Chunk] = field(default_factory=list)
     started: list[int] = field(default_factory=list)  # As in `StepOutput`.
     preempted: int = 0
     wanted: dict[int, int] = field(default_factory=dict)  # As in `StepOutput`.
+    preempted_clients: set[int] = field(default_factory=set)  # They start nothing in this step.
 
 
 class Scheduler:
@@ -97,19 +60,22 @@ class Scheduler:
         self.running: dict[int, Sequence] = {}  # Oldest first.
         self.receiving: dict[int, Sequence] = {}  # Given blocks, which wait for a context worker's keys and values.
         self.kept: dict[int, Sequence] = {}  # Finished, with blocks that a generation worker is yet to pull.
-        self._max_batch_size = max_batch_size
+        self._slots = min(max_batch_size, max_num_tokens)  # Every running sequence needs a token in each step.
         self._max_num_tokens = max_num_tokens
         self._max_prompt_rows = max_prompt_rows
         self._chunked = chunked
         self._prepare = prepare
+        self._turns = Turns()
 
     def add(self, request: SequenceRequest) -> None:
         self.waiting[request.id] = Sequence(request)
+        self._turns.sequence_arrived(request.client)
 
     def remove(self, sequence_id: int) -> None:
-        if self.waiting.pop(sequence_id, None) is None:
-            holder = next(each for each in (self.running, self.receiving, self.kept) if sequence_id in each)
-            self.pool.release(holder.pop(sequence_id).table)
+        holder = next(each for each in (self.running, self.waiting, self.receiving, self.kept) if sequence_id in each)
+        sequence = holder.pop(sequence_id)
+        self.pool.release(sequence.table)
+        self._turns.sequence_ended(sequence.client)
 
     def keep(self, sequence_id: int) -> None:
         """Retires a finished sequence, but leaves it its blocks until `remove`."""
@@ -121,12 +87,11 @@ class Scheduler:
         return Chunk(sequence, sequence.computed, sequence.prompt_length, 1)
 
     def schedule(self) -> Batch:
-        batch = Batch(self._max_num_tokens, self._max_prompt_rows)
-        for sequence in list(self.running.values()):
-            if batch.token_budget and self._make_room(sequence, batch):
-                self._add_chunk(sequence, batch)
-        if self.waiting and not batch.preempted:
+        batch = Batch()
+        self._grow_running(batch)
+        if self.waiting:
             self._start_waiting(batch)
+        self._cut_chunks(batch)
         return batch
 
     def commit(self, chunk: Chunk) -> None:
@@ -153,72 +118,134 @@ class Scheduler:
             states.append(SequenceState(sequence_id, stage, position, sequence.generated, sequence_id in ran, paused))
         return states
 
-    def _make_room(self, sequence: Sequence, batch: Batch) -> bool:
-        """Preempts the newest sequences until this one has its blocks. False if it was preempted itself."""
-        while sequence.request.id in self.running:
-            if self.pool.grow(sequence.table, len(sequence.tokens)):
-                return True
-            sequence_id, newest = self.running.popitem()
-            self.pool.release(newest.table)
-            newest.computed = 0
-            self.waiting[sequence_id] = newest
-            self.waiting.move_to_end(sequence_id, last=False)
-            batch.preempted += 1
-        return False
+    def _grow_running(self, batch: Batch) -> None:
+        """Gives every running sequence a block for its newest token, and preempts until that is possible."""
+        for sequence_id, sequence in list(self.running.items()):
+            while sequence_id in self.running and not self.pool.grow(sequence.table, len(sequence.tokens)):
+                shares = self._shares()
+                self._preempt(shares.most_expendable() or next(reversed(self.running.values())), shares, batch)
 
     def _start_waiting(self, batch: Batch) -> None:
-        # If another sequence is computing the very block that this one lacks, this one waits, and hits the cache later.
-        being_computed = {self._next_digest(chunk.sequence) for chunk in batch.chunks if not chunk.is_decode}
-        room = self._max_batch_size - len(self.running) - len(self.receiving)
-        admitted = []
-        for sequence in islice(self.waiting.values(), room + _MAX_SKIPPED):
-            if not (room and batch.token_budget):
+        shares = self._shares()
+        free_slots = self._slots - len(self.running) - len(self.receiving)
+        prefills = [sequence for sequence in self.running.values() if sequence.is_prefilling]
+        budgets = self._budgets_for_starting(prefills)
+        # If another sequence is computing the very block that one lacks, that one waits, and hits the cache later.
+        being_computed = set(map(self._next_digest, prefills))
+        adapter_slots_are_full = False
+        for sequence in self._waiting_in_turn(shares, budgets, batch):
+            budget, length = budgets[sequence.client], len(sequence.tokens)
+            victim = None if free_slots > 0 else shares.victim_for(sequence.client, self.pool.blocks_for(length))
+            if free_slots <= 0 and victim is None:
                 break
+            if sequence.needs_adapter_slot and adapter_slots_are_full:
+                continue
             readiness = self._prepare(sequence)
-            if readiness is Readiness.NO_SLOT:
-                break
+            sequence.needs_adapter_slot = readiness is Readiness.NO_SLOT
+            adapter_slots_are_full |= sequence.needs_adapter_slot
             if readiness is not Readiness.READY:
                 continue
-            room -= 1
-            length = len(sequence.tokens)
             hits, first_miss = self.pool.match(sequence.table, sequence.tokens, sequence.next_logit_position)
             if first_miss is not None and first_miss in being_computed:
+                free_slots = max(free_slots - 1, 0)  # It keeps its place.
                 continue
             cached = len(hits) * self.pool.tokens_per_block
-            if not self._chunked and batch.chunks and length - cached > batch.token_budget:
+            if not self._chunked and self.running and length - cached > budget.tokens:
                 break
-            if not self.pool.admit(sequence.table, hits, length):
-                break
-            sequence.computed = cached
-            sequence_id = sequence.request.id
-            admitted.append(sequence_id)
-            is_new = sequence.cached_tokens is None  # Otherwise it comes back from a preemption.
-            if is_new:
-                sequence.cached_tokens = cached
-                sequence.tokens = list(sequence.tokens)
-                batch.started.append(sequence_id)
-            if is_new and sequence.request.first_token is not None:
+            preempted_before = batch.preempted
+            if victim:
+                self._preempt(victim, shares, batch)
+            if not self._allocate(sequence, hits, shares, batch):
+                break  # Nothing behind it may start, or a long prompt could wait for ever.
+            free_slots += batch.preempted - preempted_before - 1
+            runs_now = self._start(sequence, cached, batch)
+            shares.add(sequence, preemptible=runs_now)
+            if runs_now:
+                budget.take_chunk(sequence)
+                being_computed.add(first_miss)
+
+    def _budgets_for_starting(self, prefills: list[Sequence]) -> defaultdict[int, StepBudget]:
+        """By client, what a step would have left after that client's running prompts, if no other had any.
+
+        A client starts sequences until it could fill a step by itself. So one client's long prompt keeps no other
+        from starting. Without chunked prefill a prompt runs in the step that starts it, so all have one budget.
+        """
+        tokens = max(self._max_num_tokens - len(self.running) + len(prefills), 1)
+        common = None if self._chunked else StepBudget(tokens, self._max_prompt_rows)
+        budgets: defaultdict[int, StepBudget] = defaultdict(lambda: common or StepBudget(tokens, self._max_prompt_rows))
+        for sequence in prefills:
+            budgets[sequence.client].take_chunk(sequence)
+        return budgets
+
+    def _waiting_in_turn(self, shares: Shares, budgets: dict[int, StepBudget], batch: Batch) -> Iterator[Sequence]:
+        """Yields the next sequence of whichever client has the smallest share by then, and can still start one."""
+        queues: defaultdict[int, deque[Sequence]] = defaultdict(deque)
+        for sequence in self.waiting.values():
+            queues[sequence.client].append(sequence)
+
+        def place_of(client: int) -> tuple[float, int, int]:
+            return shares.of(client), self._turns.for_slot(client), client
+
+        line = sorted(map(place_of, queues))
+        while line:
+            *_, client = heapq.heappop(line)
+            if queues[client] and budgets[client].tokens and client not in batch.preempted_clients:
+                yield queues[client].popleft()
+                heapq.heappush(line, place_of(client))
+
+    def _allocate(self, sequence: Sequence, hits: list[int], shares: Shares, batch: Batch) -> bool:
+        """Gives a waiting sequence its blocks, if need be those of a client with a larger share."""
+        length = len(sequence.tokens)
+        while not self.pool.admit(sequence.table, hits, length):
+            if (victim := shares.victim_for(sequence.client, self.pool.blocks_for(length))) is None:
+                return False
+            self._preempt(victim, shares, batch)
+        return True
+
+    def _start(self, sequence: Sequence, cached: int, batch: Batch) -> bool:
+        """Takes a sequence that has its blocks out of the queue. False if it must first receive their contents."""
+        sequence_id = sequence.request.id
+        del self.waiting[sequence_id]
+        sequence.computed = cached
+        if sequence.cached_tokens is None:  # Otherwise it comes back from a preemption.
+            sequence.cached_tokens = cached
+            sequence.tokens = list(sequence.tokens)
+            batch.started.append(sequence_id)
+            if sequence.request.first_token is not None:
                 self.receiving[sequence_id] = sequence
                 batch.wanted[sequence_id] = cached
+                return False
+        self.running[sequence_id] = sequence
+        return True
+
+    def _preempt(self, sequence: Sequence, shares: Shares, batch: Batch) -> None:
+        sequence_id = sequence.request.id
+        shares.remove(sequence)
+        self.pool.release(sequence.table)
+        sequence.computed = 0
+        self.waiting[sequence_id] = self.running.pop(sequence_id)
+        self.waiting.move_to_end(sequence_id, last=False)
+        batch.preempted += 1
+        batch.preempted_clients.add(sequence.client)
+
+    def _cut_chunks(self, batch: Batch) -> None:
+        """Every decoding sequence gets its token. Clients take turns to go first with the rest of the budget."""
+        decodes, prefills = [], []
+        for sequence in self.running.values():
+            if sequence.is_prefilling:
+                prefills.append(sequence)
             else:
-                self.running[sequence_id] = sequence
-                self._add_chunk(sequence, batch)
-                being_computed.add(first_miss)
-        for sequence_id in admitted:
-            del self.waiting[sequence_id]
+                decodes.append(sequence)
+        if prefills:
+            prefills.sort(key=lambda sequence: (self._turns.for_prefill(sequence.client), sequence.client))
+            self._turns.prefilled_first(prefills[0].client)
+        budget = StepBudget(self._max_num_tokens, self._max_prompt_rows)
+        batch.chunks += filter(None, map(budget.take_chunk, decodes + prefills))
+
+    def _shares(self) -> Shares:
+        return Shares(self.running.values(), self.receiving.values(), self._slots, self.pool.num_blocks)
 
     def _next_digest(self, sequence: Sequence) -> bytes | None:
         """The digest of the first block that the sequence has not finished computing, where that is known."""
         digests, index = sequence.table.digests, sequence.computed // self.pool.tokens_per_block
         return digests[index] if index < len(digests) else None
-
-    def _add_chunk(self, sequence: Sequence, batch: Batch) -> None:
-        """Adds as much of the sequence to the batch as the budgets allow."""
-        start, length = sequence.computed, len(sequence.tokens)
-        stop = min(length, start + batch.token_budget)
-        if sequence.next_logit_position < length - 1:  # It wants prompt logits.
-            stop = min(stop, sequence.next_logit_position + batch.row_budget)
-            batch.row_budget -= max(stop - sequence.next_logit_position, 0)
-        if stop > start:
-            batch.token_budget -= stop - start
-            batch.chunks.append(Chunk(sequence, start, stop, max(stop - sequence.next_logit_position, 0)))

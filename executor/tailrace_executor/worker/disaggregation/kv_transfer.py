@@ -5,7 +5,7 @@ takes the ticket to the generation worker, which pulls the blocks over the Trans
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import cast
@@ -66,7 +66,7 @@ class KvTransfer:
         self._tls = identity.tls
         self._beyond_loopback = not (is_loopback(host) and is_loopback(config.transfer_host))
 
-    def issue_ticket(self, sequence_id: int, prompt: list[int], first_token: int) -> tuple[str, bytes]:
+    def issue_ticket(self, sequence_id: int, prompt: Sequence[int], first_token: int) -> tuple[str, bytes]:
         """On the context worker: pins a finished sequence's blocks, and returns the lease's id and its ticket."""
         lease, expiry = self.leases.grant(sequence_id, len(prompt)), time.time() + self.leases.seconds
         ticket = Ticket(address=self._address, tls=self._tls, lease_id=lease, expiry=expiry, first_token=first_token)

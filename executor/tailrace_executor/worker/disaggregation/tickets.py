@@ -4,6 +4,7 @@ import hashlib
 import hmac
 import time
 from array import array
+from collections.abc import Sequence
 
 from grpc import StatusCode
 
@@ -16,7 +17,7 @@ from tailrace_rpc.internal.v1.ticket_pb2 import Ticket
 _MAC_BYTES = 32
 
 
-def _digest(prompt: list[int]) -> bytes:
+def _digest(prompt: Sequence[int]) -> bytes:
     return hashlib.sha256(array("i", prompt)).digest()
 
 
@@ -35,7 +36,7 @@ class Tickets:
             "model": info.fingerprint,
         }
 
-    def sign(self, ticket: Ticket, prompt: list[int]) -> bytes:
+    def sign(self, ticket: Ticket, prompt: Sequence[int]) -> bytes:
         ticket.MergeFrom(Ticket(prompt_digest=_digest(prompt), terms=self._terms, model=self._model))
         body = ticket.SerializeToString()
         return body + hmac.digest(self._key, body, "sha256")
@@ -46,7 +47,7 @@ class Tickets:
             raise RequestError("the ticket is altered, or from a worker with another key: give both the same key_file")
         return Ticket.FromString(body)
 
-    def accept(self, signed: bytes, prompt: list[int]) -> Ticket:
+    def accept(self, signed: bytes, prompt: Sequence[int]) -> Ticket:
         """Verifies a ticket, and checks that this worker can generate from its blocks."""
         ticket = self.verify(signed)
         for name, ours in self._terms.items():

@@ -21,20 +21,21 @@ class LogitsBudget:
         self._max_logits_bytes = max_logits_bytes
         self._vocab_size = vocab_size
 
-    def has_room(self, request: Request) -> bool:
-        """False if the request must wait for its client's earlier ones. Raises if there is nothing to wait for."""
-        client, wanted = request.client, request.plan.logits.total_bytes
-        if client.logits_bytes + wanted > self._max_logits_bytes:
-            return False
+    def client_has_room(self, request: Request) -> bool:
+        return request.account.logits_bytes + request.plan.logits.total_bytes <= self._max_logits_bytes
+
+    def host_has_room(self, request: Request) -> bool:
+        """False if the request must wait for others, of any client. Raises if their memory would not be enough."""
+        wanted, reserved = request.plan.logits.total_bytes, sum(each.logits_bytes for each in self._clients.values())
         try:
-            # Reserved pages take memory only once they are written, so the system still counts them as free.
-            free = available_memory() - sum(other.logits_bytes for other in self._clients.values())
+            free = available_memory()
         except OSError as error:
             raise MemoryError(f"the worker cannot tell how much memory is free: {error}") from None
-        if wanted > free and not client.logits_bytes:
-            cause = f"the logits may take {format_bytes(wanted)}; free memory is {format_bytes(max(free, 0))}"
+        if wanted > free + reserved:
+            cause = f"the logits may take {format_bytes(wanted)}; free memory is {format_bytes(free)}"
             raise RequestError(cause, StatusCode.RESOURCE_EXHAUSTED)
-        return wanted <= free
+        # Reserved pages take memory only once they are written, so the system may still count them as free.
+        return wanted <= free - reserved
 
     def reserve(self, request: Request, accepted: Accepted) -> None:
         """Gives the request its regions, and describes them in `accepted`. A MemoryError leaves none reserved."""
@@ -56,6 +57,7 @@ class LogitsBudget:
                 request.client.arena.free(offset)
             raise
         request.client.logits_bytes += logits.total_bytes
+        request.account.logits_bytes += logits.total_bytes
 
     def _reserve_logits(self, request: Request, region: Region, rows: int) -> LogitsRows:
         region.columns, region.dtype = self._vocab_size, request.plan.logits.dtype

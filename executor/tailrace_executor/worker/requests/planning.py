@@ -1,5 +1,6 @@
-"""Turns a valid request into a `Plan`: tokenizes its prompt, and works out all that depends on the prompt."""
+"""Turns a request into a `Plan`: validates it, tokenizes its prompt, and works out all that depends on the prompt."""
 
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from operator import attrgetter
 
@@ -11,25 +12,39 @@ from tailrace_executor.worker.disaggregation.tickets import Tickets
 from tailrace_executor.worker.loader import LoadedModel
 from tailrace_executor.worker.requests.adapter_names import find_adapter
 from tailrace_executor.worker.requests.prompts import Prompts
-from tailrace_executor.worker.state.plan import LogitsPlan, Plan
+from tailrace_executor.worker.requests.validation import Validator
+from tailrace_executor.worker.state.plan import LogitsPlan, Plan, token_array
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
 from tailrace_rpc.limits import ITEM_BYTES
 from tailrace_rpc.logprobs import row_type
+from tailrace_rpc.queue_limits import Load
 from tailrace_rpc.sampling_options import SamplingOptions
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 # Prompt logprobs of this size or more go through the arena. Smaller ones are cheaper to send in a frame.
 _LARGE_LOGPROBS_BYTES = 64 << 10
 _PROMPT_TAIL_TOKENS = 8  # Enough context to decode the first generated token as it reads after the prompt.
-_SAMPLING_FIELDS = [field.name for field in fields(Sampling)]
+_SAMPLING_FIELDS = [field.name for field in fields(Sampling) if field.name != "bad_token_ids"]
 _sampling_values = attrgetter(*_SAMPLING_FIELDS)
 _DEFAULT_SAMPLING_VALUES = _sampling_values(SamplingOptions())
 _GREEDY = Sampling()
+# The largest requests that take about a millisecond to plan.
+_QUICK_TOKEN_IDS, _QUICK_TEXT_TOKENS, _QUICK_MESSAGES = 8192, 512, 16
+
+
+def is_quick_to_plan(request: GenerateRequest, load: Load) -> bool:
+    """Whether the engine loop should plan the request itself, since handing it to a thread would save nothing."""
+    if request.HasField("prompt_token_ids"):
+        return load.tokens <= _QUICK_TOKEN_IDS
+    return load.tokens <= _QUICK_TEXT_TOKENS and len(request.chat.messages) <= _QUICK_MESSAGES
 
 
 class Planner:
+    """Thread-safe."""
+
     def __init__(self, loaded: LoadedModel, prompts: Prompts, tickets: Tickets) -> None:
+        self._validator = Validator(loaded)
         self._prompts = prompts
         self._tickets = tickets
         self._model = loaded.engine.info
@@ -37,8 +52,9 @@ class Planner:
         self._can_detokenize = loaded.postprocess_tokenizer is not None
         self._max_logits_bytes = loaded.info.limits.max_logits_bytes
 
-    def plan(self, request: GenerateRequest, options: SamplingOptions, *, admin: bool) -> Plan:
-        """Raises `RequestError` for what validation cannot see, such as a prompt that is too long."""
+    def plan(self, request: GenerateRequest, *, admin: bool) -> Plan:
+        """Raises `RequestError` for a request that the worker cannot run."""
+        options = self._validator.validate(request)
         adapter = None
         if request.HasField("lora_request"):
             adapter = find_adapter(request.lora_request, self._lora_dir, admin=admin)
@@ -54,15 +70,16 @@ class Planner:
             options = replace(options, max_tokens=1, stop=())
         # A prompt that fills the context still gets one token, since the last token needs no position of its own.
         max_tokens = min(options.max_tokens, max(self._prompts.max_total_tokens - len(prompt), 1))
-        stop_token_ids = frozenset(options.stop_token_ids)
-        end_token_ids = stop_token_ids.union(self._model_end_tokens(options))
+        stop_token_ids = _distinct(options.stop_token_ids)
+        end_token_ids = _distinct([*stop_token_ids, *self._model_end_tokens(options)])
         prompt_logits_start = _resolve_position(options.prompt_logits_start, len(prompt))
         return Plan(
-            prompt=prompt,
+            prompt=token_array(prompt),
             returns_prompt=len(prompt) < len(whole_prompt) or not request.HasField("prompt_token_ids"),
             n=options.n,
             max_tokens=max_tokens,
             sampling=_sampling(options),
+            bad_token_ids=_distinct(options.bad_token_ids),
             end_token_ids=end_token_ids,
             stop_token_ids=stop_token_ids,
             cache_salt=request.cache_salt,
@@ -104,7 +121,7 @@ class Planner:
         return plan
 
     def _text_job(
-        self, request: GenerateRequest, options: SamplingOptions, end_token_ids: frozenset[int], prompt: list[int]
+        self, request: GenerateRequest, options: SamplingOptions, end_token_ids: Sequence[int], prompt: list[int]
     ) -> TextJob | None:
         detokenize = self._can_detokenize and options.detokenize
         if options.stop and not detokenize:
@@ -133,8 +150,12 @@ def _sampling(options: SamplingOptions) -> Sampling:
     if _sampling_values(options) == _DEFAULT_SAMPLING_VALUES:  # The usual case, which need not build a new object.
         return _GREEDY
     values = {name: value for name in _SAMPLING_FIELDS if (value := getattr(options, name)) is not None}
-    values.update(temperature=options.effective_temperature, bad_token_ids=tuple(set(options.bad_token_ids)))
+    values["temperature"] = options.effective_temperature
     return Sampling(**values)
+
+
+def _distinct(token_ids: Sequence[int]) -> Sequence[int]:
+    return token_array(set(token_ids)) if token_ids else ()
 
 
 def _resolve_position(start: int, length: int) -> int:

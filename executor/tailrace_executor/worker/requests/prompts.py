@@ -1,7 +1,10 @@
 """Turns a request's text, chat messages or token ids into a prompt, and checks that the model can take it."""
 
+import contextlib
 import json
-from collections.abc import Sequence
+import sys
+import time
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tailrace_executor.worker.loader import LoadedModel
@@ -10,12 +13,13 @@ from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
 
 
 class Prompts:
-    """Thread-safe: the Tokenize RPC uses it outside the engine loop."""
+    """Thread-safe."""
 
     def __init__(self, loaded: LoadedModel) -> None:
         model, limits = loaded.engine.info, loaded.info.limits
         self._tokenizer = loaded.tokenizer
         self._vocab_size = model.vocab_size
+        self._render_seconds = limits.stall_timeout
         cache_tokens = model.num_blocks * model.tokens_per_block or model.max_seq_len
         self.max_total_tokens = min(model.max_seq_len, cache_tokens)  # Of a prompt and its output together.
         prompt_limits = [
@@ -37,8 +41,8 @@ class Prompts:
             raise RequestError(f"{kind} needs a tokenizer, and skip_tokenizer_init is set; send prompt_token_ids")
         text = self._render(request.chat) if kind == "chat" else request.prompt
         most, name = self._prompt_limit
-        # Megabytes take seconds to tokenize, during which no stream would move, so text that cannot possibly fit
-        # is refused first. The cheap test comes before `longest_token`, which scans the vocabulary.
+        # Megabytes take seconds to tokenize, so text that cannot possibly fit is refused first. The cheap test
+        # comes before `longest_token`, which scans the vocabulary.
         if must_fit and len(text) > 8 * most and len(text) > most * self._tokenizer.longest_token:
             raise RequestError(
                 f"the prompt has {len(text)} characters, too many for the {most} tokens that {name} allows"
@@ -67,9 +71,30 @@ class Prompts:
         variables = _json_object("template_kwargs_json", chat.template_kwargs_json)
         add_generation_prompt = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
         try:
-            return self._tokenizer.render_chat(messages, add_generation_prompt, variables)
+            with _time_limit(self._render_seconds):
+                return self._tokenizer.render_chat(messages, add_generation_prompt, variables)
         except Exception as error:  # Templates raise whatever they like.
             raise RequestError(f"the chat template refused the messages: {describe(error)}") from error
+
+
+@contextlib.contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Interrupts this thread's Python code at its first function call after the deadline.
+
+    Some templates compare every message with every other, and would hold a planning thread for hours. A thread cannot
+    be killed, but an exception from its trace function is raised in the code that is being traced.
+    """
+    deadline, previous = time.monotonic() + seconds, sys.gettrace()
+
+    def check(*_: object) -> None:
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"it was still running after stall_timeout ({seconds:g} s)")
+
+    sys.settrace(check)
+    try:
+        yield
+    finally:
+        sys.settrace(previous)
 
 
 def check_token_ids(name: str, ids: Sequence[int], vocab_size: int) -> None:

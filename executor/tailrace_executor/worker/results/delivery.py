@@ -111,7 +111,6 @@ class ResultDelivery:
 
     def accept(self, request: Request, accepted: Accepted) -> None:
         self.frame(request.outbox, adding=4 * len(accepted.prompt_token_ids)).accepted.append(accepted)
-        self.start_text(request)
 
     def start_text(self, request: Request) -> None:
         """Tells the postprocessor how to turn the request's tokens into text. It must precede those tokens."""

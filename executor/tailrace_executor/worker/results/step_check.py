@@ -1,44 +1,107 @@
-"""Catches an engine that was asked for logits or logprobs and gave none.
+"""Catches an engine that gives a token without the logits or logprobs that were asked for.
 
-Its caller would otherwise read whatever the shared memory held before. Validation has refused such requests
-unless the engine has the capability, but a declaration can be wrong, and older engines make none.
+The caller would otherwise read whatever the shared memory held before, or rows that belong to other tokens. Validation
+refuses such requests unless the engine has the capability, but a declaration can be wrong, and older engines make none.
 """
 
-from collections.abc import Mapping
+from collections import Counter
+from dataclasses import dataclass
 
+import numpy as np
 from grpc import StatusCode
 
-from tailrace_executor.engine import Engine, StepOutput
-from tailrace_executor.worker.state.attachment import Request
+from tailrace_executor.engine import Engine, SequenceRequest, StepOutput
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.output_ids import index_of
+from tailrace_rpc.logprobs import LogprobRows, row_type
 
 
-def fail_unanswered(step: StepOutput, requests: Mapping[int, Request], engine: Engine) -> None:
-    """Rewrites `step` so that each sequence whose first token lacks what was asked for has failed instead."""
-    for sequence_id in list(step.prefilled):
-        request = requests[sequence_id]
-        if not (option := _unanswered_option(step, sequence_id, request)):
-            continue
+@dataclass(slots=True)
+class _Tally:
+    """What the engine has given so far for one sequence."""
+
+    sequence: SequenceRequest
+    tokens: int = 0
+    logprob_rows: int = 0
+    prompt_logprob_rows: int = 0
+
+
+class StepCheck:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._tallies: dict[int, _Tally] = {}  # By sequence id, of only those that asked for logits or logprobs.
+
+    def watch(self, sequence: SequenceRequest) -> None:
+        wants_logprobs = sequence.logprobs is not None or sequence.prompt_logprobs is not None
+        if wants_logprobs or sequence.context_logits or sequence.generation_logits:
+            self._tallies[sequence.id] = _Tally(sequence)
+
+    def forget(self, sequence_id: int) -> None:
+        self._tallies.pop(sequence_id, None)
+
+    def fail_unanswered(self, step: StepOutput) -> None:
+        """Rewrites `step` so that each sequence whose tokens lack what was asked for has failed instead."""
+        if not self._tallies:
+            return
+        new_tokens = Counter(step.ids)
+        for sequence_id in self._tallies.keys() & {*new_tokens, *step.logprobs, *step.prompt_logprobs, *step.prefilled}:
+            tally = self._tallies[sequence_id]
+            if new_tokens[sequence_id] and not tally.tokens:  # The client needs this to know its context logits.
+                step.prefilled.setdefault(sequence_id, 0)
+            tally.tokens += new_tokens[sequence_id]
+            if fault := _malformed(tally, step) or _missing(tally, step):
+                self._fail(tally.sequence, step, f"this worker's engine {fault}")
+
+    def _fail(self, sequence: SequenceRequest, step: StepOutput, cause: str) -> None:
         # The engine still has a sequence that is unfinished, or that keeps its blocks for a transfer.
-        if sequence_id not in step.finished or request.plan.context_only:
-            engine.abort(sequence_id)
+        if sequence.id not in step.failed and (sequence.id not in step.finished or sequence.keep_blocks):
+            self._engine.abort(sequence.id)
         for table in (step.prefilled, step.finished, step.logprobs, step.prompt_logprobs):
-            table.pop(sequence_id, None)
-        step.tokens = [token for owner, token in zip(step.ids, step.tokens, strict=True) if owner != sequence_id]
-        step.ids = [owner for owner in step.ids if owner != sequence_id]
-        cause = f"this worker's engine ignores {option}"
-        step.failed[sequence_id] = RequestError(cause, StatusCode.FAILED_PRECONDITION)
+            table.pop(sequence.id, None)
+        step.tokens = [token for owner, token in zip(step.ids, step.tokens, strict=True) if owner != sequence.id]
+        step.ids = [owner for owner in step.ids if owner != sequence.id]
+        step.failed.setdefault(sequence.id, RequestError(cause, StatusCode.FAILED_PRECONDITION))
 
 
-def _unanswered_option(step: StepOutput, sequence_id: int, request: Request) -> str | None:
-    plan, index = request.plan, index_of(sequence_id)
-    if request.context_logits and index == 0 and not request.context_logits.is_full:
-        return "return_context_logits"
-    if request.generation_logits and not request.generation_logits[index].filled_bytes:
-        return "return_generation_logits"
-    if plan.logprobs is not None and sequence_id not in step.logprobs:
-        return "logprobs"
-    if plan.prompt_logprobs is not None and sequence_id not in step.prompt_logprobs:
-        return "prompt_logprobs"
+def _malformed(tally: _Tally, step: StepOutput) -> str | None:
+    """Counts the step's rows of logprobs, and says what is wrong with them, if anything."""
+    sequence = tally.sequence
+    if (rows := step.logprobs.get(sequence.id)) is not None:
+        if not _has_width(rows, sequence.logprobs):
+            return f"gave rows that do not fit logprobs={sequence.logprobs}"
+        tally.logprob_rows += len(rows)
+    if (rows := step.prompt_logprobs.get(sequence.id)) is not None:
+        if not _has_width(rows, sequence.prompt_logprobs):
+            return f"gave rows that do not fit prompt_logprobs={sequence.prompt_logprobs}"
+        tally.prompt_logprob_rows += len(rows)
+        if tally.prompt_logprob_rows > _prompt_rows(sequence):
+            return f"gave {tally.prompt_logprob_rows} rows of prompt_logprobs for {_prompt_rows(sequence)} positions"
     return None
+
+
+def _missing(tally: _Tally, step: StepOutput) -> str | None:
+    sequence = tally.sequence
+    counts: list[tuple[str, int | None, int]] = []  # Each option, with the rows that it has and those that it needs.
+    if sequence.id in step.prefilled:
+        if sequence.context_logits:
+            counts.append(("return_context_logits", sequence.context_logits.count_written(), _prompt_rows(sequence)))
+        if sequence.prompt_logprobs is not None:
+            counts.append(("prompt_logprobs", tally.prompt_logprob_rows, _prompt_rows(sequence)))
+    if sequence.generation_logits:
+        counts.append(("return_generation_logits", sequence.generation_logits.count_written(), tally.tokens))
+    if sequence.logprobs is not None:
+        counts.append(("logprobs", tally.logprob_rows, tally.tokens))
+    for option, given, needed in counts:
+        if given is None:
+            return f"took rows for {option}, and left them unwritten"
+        if given < needed:
+            return f"gave only {given} of {needed} rows for {option}" if given else f"ignores {option}"
+    return None
+
+
+def _prompt_rows(sequence: SequenceRequest) -> int:
+    return len(sequence.prompt) - sequence.prompt_logits_start
+
+
+def _has_width(rows: LogprobRows, top: int | None) -> bool:
+    """Rows that were not asked for are harmless, since the client drops them."""
+    return top is None or (isinstance(rows, np.ndarray) and rows.dtype == row_type(top))

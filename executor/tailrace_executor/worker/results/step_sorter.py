@@ -4,11 +4,10 @@ import time
 from functools import partial
 from typing import NamedTuple
 
-from tailrace_executor.engine import Engine, StepOutput
+from tailrace_executor.engine import StepOutput
 from tailrace_executor.worker.disaggregation.kv_transfer import KvTransfer
 from tailrace_executor.worker.results.delivery import ResultDelivery
 from tailrace_executor.worker.results.running import RunningSequences
-from tailrace_executor.worker.results.step_check import fail_unanswered
 from tailrace_executor.worker.state.outbox import Outbox
 from tailrace_executor.worker.state.sequence_ids import output_id_of
 from tailrace_executor.worker.telemetry.stats import Stats
@@ -30,9 +29,8 @@ class _Share(NamedTuple):
 
 class StepSorter:
     def __init__(
-        self, engine: Engine, running: RunningSequences, delivery: ResultDelivery, kv_transfer: KvTransfer, stats: Stats
+        self, running: RunningSequences, delivery: ResultDelivery, kv_transfer: KvTransfer, stats: Stats
     ) -> None:
-        self._engine = engine
         self._running = running
         self._requests = running.requests
         self._delivery = delivery
@@ -44,7 +42,7 @@ class StepSorter:
         self._all_defer_tokens = False
 
     def sort(self, step: StepOutput, began: float) -> None:
-        fail_unanswered(step, self._requests, self._engine)
+        self._running.check.fail_unanswered(step)
         for sequence_id in step.started:
             request = self._requests[sequence_id]
             request.started = request.started or began
@@ -119,6 +117,8 @@ class StepSorter:
             first_token = step.tokens[step.ids.index(sequence_id)]
             request.lease_id, ticket = self._kv_transfer.issue_ticket(sequence_id, request.plan.prompt, first_token)
             return Finish(reason=FINISH_REASON_NOT_FINISHED, ticket=ticket)
+        if end_token is None:
+            return _LENGTH
         if end_token in request.plan.stop_token_ids:
             return Finish(reason=FINISH_REASON_STOP, stop_token_id=end_token)
-        return _LENGTH if end_token is None else _STOP
+        return _STOP

@@ -45,7 +45,7 @@ class ControlService:
 
     async def abort(self, request: pb.AbortRequest) -> pb.AbortResponse:
         loop = self._lifecycle.loop
-        self._lifecycle.loop_calls.call_soon(lambda: loop.abort(request.attachment_id, list(request.request_ids)))
+        self._lifecycle.loop_calls.call_soon(lambda: loop.abort(request.attachment_id, request.request_ids[:]))
         for ticket in request.tickets:
             await loop.kv_transfer.leases.release(loop.kv_transfer.tickets.verify(ticket).lease_id)
         return pb.AbortResponse()

@@ -8,6 +8,7 @@ import asyncio
 import os
 import secrets
 from collections.abc import AsyncGenerator
+from functools import partial
 
 from grpc import StatusCode
 
@@ -16,13 +17,14 @@ from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.services.responses import Responder
 from tailrace_executor.worker.state.attachment import Attachment
 from tailrace_rpc.auth.keys import Key
-from tailrace_rpc.control.server import caller
+from tailrace_rpc.control.server import caller, connection
 from tailrace_rpc.datapath.client import DataPathClient
 from tailrace_rpc.datapath.ledger import Ledger, RequestState
 from tailrace_rpc.datapath.pipes import Receiver
 from tailrace_rpc.errors import EngineDeadError, RequestError
 from tailrace_rpc.host.descriptors import check_descriptors
 from tailrace_rpc.limits import heartbeat_period
+from tailrace_rpc.queue_limits import load_of
 from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1 import inference_pb2 as pb
 from tailrace_rpc.wire import check_request_size
@@ -97,7 +99,11 @@ class InferenceService:
             raise RequestError("the request needs a prompt or chat")
         as_generate = pb.GenerateRequest(**{kind: getattr(request, kind)})
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
-        ids = await asyncio.to_thread(self._lifecycle.loop.prompts.tokenize, as_generate, special)
+        loop = self._lifecycle.loop
+        job = partial(loop.prompts.tokenize, as_generate, special)
+        ids = await asyncio.wrap_future(
+            loop.planning_threads.submit(connection.get(), load_of(as_generate).tokens, job)
+        )
         if len(ids) > _MAX_TOKENIZED:
             raise RequestError(f"the text has {len(ids)} tokens; Tokenize returns at most {_MAX_TOKENIZED}")
         return pb.TokenizeResponse(token_ids=ids)
@@ -110,7 +116,7 @@ class InferenceService:
         if self._gateway is None or self._gateway.ledger.death_reason:
             self._gateway = _Gateway(lifecycle, self._key)
         gateway, state = self._gateway, RequestState(request, streaming=True)
-        state.from_admin = caller.get().is_admin
+        state.from_admin, state.connection = caller.get().is_admin, connection.get()
         responder = Responder(state, gateway.ledger)
 
         gateway.datapath.submit([(state, request)])

@@ -31,7 +31,7 @@ class Responder:
         self.abandoned = ""  # The cause, once `abandon` is called.
         self._state = state
         self._ledger = ledger
-        # The ids that the caller sent. If the worker's prompt differs, the state gets a new list.
+        # The ids that the caller sent. If the worker's prompt differs, the state gets a new array.
         self._given_prompt = state.prompt_token_ids
         self._accepted = self._computed = False
         self._sent = [_Progress() for _ in state.outputs]

@@ -2,17 +2,21 @@
 
 import itertools
 import secrets
-from collections import OrderedDict
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import zmq
 
 from tailrace_executor.engine import LogitsRows
+from tailrace_executor.worker.state.accounts import Account
 from tailrace_executor.worker.state.outbox import Outbox
-from tailrace_executor.worker.state.plan import Plan
+from tailrace_executor.worker.state.plan import UNPLANNED, Plan, SequenceInputs
 from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.datapath.pipes import AttachmentKeys, Receiver
 from tailrace_rpc.host.descriptors import check_descriptors
+from tailrace_rpc.queue_limits import Load
 from tailrace_shm import ArenaWriter
 
 _client_numbers = itertools.count()
@@ -24,11 +28,19 @@ class Request:
 
     id: int
     client: "Attachment"
+    account: Account
+    load: Load  # What it counts against the limits on queued work.
     outbox: Outbox  # All its results go through this one, so they stay in order.
-    plan: Plan
     arrived: float
+    unstarted: int  # How many of its outputs have neither reached the engine nor ended. They are the last ones.
     # Nobody reads its tokens before it ends, so they can wait in the outbox until some other result is sent.
     defers_tokens: bool
+    is_aborted: bool
+    planning: Future[Plan] | None = None  # Set while a planning thread has it.
+    # Even if it is aborted, its custom post-processor must be called or its ticket released, which takes its plan.
+    needs_plan_to_end: bool = False
+    plan: Plan = field(default_factory=lambda: UNPLANNED)
+    inputs: SequenceInputs | None = None  # Set from when its first output reaches the engine until its last does.
     running: set[int] = field(default_factory=set)  # The ids of its sequences that are in the engine.
     regions: list[tuple[int, LogitsRows]] = field(default_factory=list)  # The offset and rows of each region.
     context_logits: LogitsRows | None = None
@@ -40,7 +52,12 @@ class Request:
 
     @property
     def is_unfinished(self) -> bool:
-        return bool(self.running) or self.id in self.client.waiting
+        return bool(self.running or self.unstarted)
+
+    @property
+    def next_index(self) -> int:
+        """The index of its first output that has not started."""
+        return self.load.outputs - self.unstarted
 
 
 class Attachment:
@@ -63,11 +80,12 @@ class Attachment:
             raise
         self.is_admin = False
         # The Inference service's own attachment, which carries all Generate calls. For this one, admin rights and
-        # `max_unread_bytes` apply to each call, and not to the attachment as a whole.
+        # `max_unread_bytes` apply to each call, and each connection has an account of its own.
         self.is_gateway = False
         self.outboxes: list[Outbox] = []  # One for each postprocessor, once the client is attached.
         self.requests: dict[int, Request] = {}  # Every request that the client has not settled.
-        self.waiting: OrderedDict[int, Request] = OrderedDict()  # Those of them that wait for room for their logits.
+        self.inbox: deque[Callable[[], None]] = deque()  # What is left to do for the requests that it has sent.
+        self.aborts: deque[int] = deque()  # The ids of requests to abort.
         self.logits_bytes = 0  # Reserved in the arena for `requests`.
         self.last_request_id = 0
         # Aborts come over gRPC, so one can overtake its request. These ids are above `last_request_id`.
@@ -80,8 +98,10 @@ class Attachment:
         With `keep_regions` its logits pass to the client, and stop counting against `max_logits_bytes`.
         """
         del self.requests[request.id]
+        request.account.book.refund(request.account, request.load)
         if request.regions:
             self.logits_bytes -= request.plan.logits.total_bytes
+            request.account.logits_bytes -= request.plan.logits.total_bytes
         for offset, rows in request.regions:
             if keep_regions:
                 self.arena.shrink(offset, rows.filled_bytes)

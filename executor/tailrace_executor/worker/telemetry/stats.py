@@ -41,6 +41,7 @@ class Record:
     started: int
     queue_seconds: float
     completed: int
+    queued_in_worker: int
     resident_memory: int
     engine: StepStats
     transfers: dict[int, pb.DisServingStats]  # By sequence id.
@@ -54,7 +55,7 @@ class Record:
             new_active_requests_queue_latency_ms=self.queue_seconds * 1000,
             num_new_active_requests=self.started,
             num_active_requests=engine.active,
-            num_queued_requests=engine.queued,
+            num_queued_requests=engine.queued + self.queued_in_worker,
             num_completed_requests=self.completed,
             max_num_active_requests=info.limits.max_batch_size,
             gpu_mem_usage=engine.device_memory,
@@ -134,7 +135,8 @@ class Stats:
     def count_ending(self, reason: int) -> None:
         self.finished[FINISH_REASONS.get(reason, "error")] += 1
 
-    def record(self, step: StepOutput, seconds: float) -> None:
+    def record(self, step: StepOutput, seconds: float, queued: int) -> None:
+        """`queued` counts the outputs that wait in the worker, beyond those that wait in the engine."""
         self._generated_tokens += len(step.tokens)
         self._preemptions += step.stats.preempted
         self._step_latency.observe(seconds)
@@ -142,7 +144,7 @@ class Stats:
         shown = {each.id: self._transfers[each.id] for each in step.stats.sequences if each.id in self._transfers}
         self._transfers = dict(shown)
         if self.log:
-            counts = (self._started, self._queue_seconds, self.completed, resident_memory())
+            counts = (self._started, self._queue_seconds, self.completed, queued, resident_memory())
             self.log.add(Record(self._info, self.steps, time.time_ns(), seconds, *counts, step.stats, shown))
         self.steps += 1
         self._started, self._queue_seconds, self.completed, self.changed = 0, 0.0, 0, False

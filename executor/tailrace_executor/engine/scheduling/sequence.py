@@ -1,0 +1,71 @@
+"""A sequence as the scheduler sees it, and the chunks of it that a step runs."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tailrace_executor.engine.api import SequenceRequest
+from tailrace_executor.engine.scheduling.block_pool import BlockTable
+
+
+class Sequence:
+    """The scheduler's state for one output of a request."""
+
+    def __init__(self, request: SequenceRequest) -> None:
+        self.request = request
+        self.client = request.client
+        self.prompt_length = len(request.prompt)
+        self.tokens = request.prompt  # Prompt and output. Copied when it starts, so queued ones share the list.
+        self.table = BlockTable(request.cache_salt)
+        self.computed = 0  # How many tokens have their keys and values in its blocks.
+        self.cached_tokens: int | None = None  # Prompt tokens that hit the prefix cache. None until it starts.
+        self.needs_adapter_slot = request.adapter is not None  # False once it holds one of the `max_loras`.
+        # The first position whose logits are still wanted. From there on, tokens must be computed even if cached.
+        scores_prompt = request.context_logits is not None or request.prompt_logprobs is not None
+        self.next_logit_position = request.prompt_logits_start if scores_prompt else self.prompt_length - 1
+
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - self.prompt_length
+
+    @property
+    def is_prefilling(self) -> bool:
+        """Whether it has more than its newest token to compute."""
+        return len(self.tokens) - self.computed > 1
+
+
+class Chunk(NamedTuple):
+    """Positions `start` up to `stop` of a sequence. Logits are wanted for the last `logit_count` of them."""
+
+    sequence: Sequence
+    start: int
+    stop: int
+    logit_count: int
+
+    @property
+    def samples(self) -> bool:
+        """Whether the chunk reaches the end of its sequence, so that a token is sampled from its last logits."""
+        return self.stop == len(self.sequence.tokens)
+
+    @property
+    def is_decode(self) -> bool:
+        return self.start >= self.sequence.prompt_length and self.start == len(self.sequence.tokens) - 1
+
+
+@dataclass(slots=True)
+class StepBudget:
+    """What a step may still take."""
+
+    tokens: int
+    prompt_rows: int  # Rows of prompt logits, which take far more memory than tokens.
+
+    def take_chunk(self, sequence: Sequence) -> Chunk | None:
+        """As much of the sequence as the budget allows, if it allows any."""
+        start, length = sequence.computed, len(sequence.tokens)
+        stop = min(length, start + self.tokens)
+        if sequence.next_logit_position < length - 1:  # It wants prompt logits.
+            stop = min(stop, sequence.next_logit_position + self.prompt_rows)
+            self.prompt_rows -= max(stop - sequence.next_logit_position, 0)
+        if stop <= start:
+            return None
+        self.tokens -= stop - start
+        return Chunk(sequence, start, stop, max(stop - sequence.next_logit_position, 0))

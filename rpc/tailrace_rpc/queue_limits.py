@@ -1,0 +1,51 @@
+"""What a request counts against the limits on queued work. The worker enforces them, and the SDK keeps to them."""
+
+from typing import NamedTuple
+
+from grpc import StatusCode
+
+from tailrace_rpc.errors import RequestError
+from tailrace_rpc.limits import MAX_N
+from tailrace_rpc.v1.control_pb2 import Limits
+from tailrace_rpc.v1.inference_pb2 import GenerateRequest
+
+QUEUE_IS_FULL = "the queue is full"  # How a refusal starts if the request could fit once others have ended.
+_BYTES_PER_TOKEN = 4
+
+
+class Load(NamedTuple):
+    """An amount of unfinished work, or a limit on one."""
+
+    requests: int = 0
+    outputs: int = 0
+    tokens: int = 0
+
+    def plus(self, other: "Load") -> "Load":
+        return Load(self.requests + other.requests, self.outputs + other.outputs, self.tokens + other.tokens)
+
+    def minus(self, other: "Load") -> "Load":
+        return Load(self.requests - other.requests, self.outputs - other.outputs, self.tokens - other.tokens)
+
+    def fits(self, limit: "Load") -> bool:
+        return self.requests <= limit.requests and self.outputs <= limit.outputs and self.tokens <= limit.tokens
+
+
+def load_of(request: GenerateRequest) -> Load:
+    """It needs no tokenizer, so a client gets the same figures as the worker, and before any work is done."""
+    n, token_ids = request.sampling_params.n, request.prompt_token_ids
+    other_bytes = request.ByteSize() - token_ids.ByteSize()
+    return Load(1, n if 0 < n <= MAX_N else 1, len(token_ids.ids) + other_bytes // _BYTES_PER_TOKEN)
+
+
+def client_limit(limits: Limits) -> Load:
+    return Load(limits.max_queued_requests, limits.max_queued_outputs, limits.max_queued_tokens)
+
+
+def total_limit(limits: Limits) -> Load:
+    return Load(limits.max_total_queued_requests, limits.max_total_queued_outputs, limits.max_total_queued_tokens)
+
+
+def is_queue_full(error: Exception) -> bool:
+    """Whether the worker refused a request only because of other unfinished requests, so that it may fit later."""
+    is_refusal = isinstance(error, RequestError) and error.code == StatusCode.RESOURCE_EXHAUSTED
+    return is_refusal and str(error).startswith(QUEUE_IS_FULL)

@@ -1,0 +1,70 @@
+"""Clients that are bad neighbours on a shared worker. Each function does one round of its noise.
+
+They ask the model for almost nothing, so that any delay to other clients comes from handling the requests.
+"""
+
+import contextlib
+import multiprocessing
+from collections.abc import Callable, Iterator
+from multiprocessing.synchronize import Event
+from pathlib import Path
+
+from tailrace import LLM, SamplingParams, TailraceError
+
+Noise = Callable[[LLM], object]
+
+
+def huge_prompt(llm: LLM) -> None:
+    text = "The water leaves the wheel. " * (4_000_000 // 28)
+    llm.generate(text, SamplingParams(max_tokens=1, truncate_prompt_tokens=4))
+
+
+def huge_chat(llm: LLM) -> None:
+    messages = [{"role": "assistant" if turn % 2 else "user", "content": "Hi"} for turn in range(100_001)]
+    llm.chat(messages, SamplingParams(max_tokens=1, truncate_prompt_tokens=4))
+
+
+def huge_salt(llm: LLM) -> None:
+    llm.generate([5], SamplingParams(max_tokens=1, n=256, temperature=1), cache_salt="s" * 3_000_000)
+
+
+def many_stop_ids(llm: LLM) -> None:
+    llm.generate([5], SamplingParams(max_tokens=1, n=256, temperature=1, stop_token_ids=_most_ids(llm)))
+
+
+def many_bad_ids(llm: LLM) -> None:
+    llm.generate([5], SamplingParams(max_tokens=1, n=256, temperature=1, bad_token_ids=_most_ids(llm)))
+
+
+def _most_ids(llm: LLM) -> list[int]:
+    return list(range(min(llm.info.vocab_size - 1, 49_000)))
+
+
+@contextlib.contextmanager
+def neighbour(noise: Noise, address: str, key_file: Path | None) -> Iterator[Callable[[], bool]]:
+    """Makes the noise over and over, in a process of its own. Yields a test of whether a whole round has passed."""
+    context = multiprocessing.get_context("spawn")
+    connected, round_done = context.Event(), context.Event()
+    process = context.Process(target=_repeat, args=(noise, address, key_file, connected, round_done), daemon=True)
+
+    def has_done_a_round() -> bool:
+        if not process.is_alive():
+            raise TailraceError(f"the neighbour {noise.__name__} has failed")
+        return round_done.is_set()
+
+    process.start()
+    try:
+        while not connected.wait(0.1):
+            has_done_a_round()
+        yield has_done_a_round
+    finally:
+        process.kill()
+        process.join()
+
+
+def _repeat(noise: Noise, address: str, key_file: Path | None, connected: Event, round_done: Event) -> None:
+    with LLM.connect(address, key_file=key_file) as llm:
+        connected.set()
+        while True:
+            noise(llm)
+            round_done.set()
