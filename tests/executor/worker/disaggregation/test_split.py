@@ -141,6 +141,21 @@ def test_a_request_behind_a_lease_waits_without_spinning_until_an_abort(pair):
         finish(pair.generation, prompt, second_half(held))
 
 
+def test_a_list_whose_leases_the_cache_cannot_hold_is_refused_and_one_that_just_fits_runs(pair):
+    stem = fresh_prompt(64)  # 16 of the 32 blocks, which all prompts share.
+    prompts = [stem + fresh_prompt(7) for _ in range(8)]
+    for too_many in ([*prompts, fresh_prompt(1)], [*prompts, stem]):
+        with pytest.raises(RequestError, match="only up to row 7, .* use generate_iter") as caught:  # noqa: RUF043
+            pair.context.generate(too_many, PARAMS, disaggregated_params=CONTEXT)
+        assert caught.value.code == StatusCode.RESOURCE_EXHAUSTED
+    with pytest.raises(RequestError, match="only up to row 0"):
+        pair.context.generate(prompts[:2], PARAMS, disaggregated_params=CONTEXT, cache_salt=["a", "b"])
+    results = pair.context.generate(prompts, PARAMS, disaggregated_params=CONTEXT, use_tqdm=False)
+    assert idle_stats(pair.context)["kvCacheStats"]["freeNumBlocks"] == 0
+    for result in results:
+        result.abort()
+
+
 def test_bad_tickets_fail_alone(pair):
     split = begin(pair.context, prompt := fresh_prompt())
     altered = bytes([split.opaque_state[0] ^ 1]) + split.opaque_state[1:]

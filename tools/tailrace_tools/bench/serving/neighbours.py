@@ -133,10 +133,8 @@ def _abort_all(llm: LLM, outputs: list[RequestOutput]) -> None:
 
 
 def _wait_until_idle(llm: LLM) -> None:
-    """Reads the stats log up to its newest record, and on until a record shows no work."""
-    is_idle = False
-    while not is_idle:
-        if records := llm.get_stats(timeout=1):
-            is_idle = not (records[-1]["numActiveRequests"] or records[-1]["numQueuedRequests"])
-        else:
-            is_idle = True
+    """Follows the stats until the newest record shows no work. The worker must have run since the last call."""
+    while True:
+        newest = llm.get_stats(timeout=None)[-1]
+        if not (newest["numActiveRequests"] or newest["numQueuedRequests"]):
+            return
