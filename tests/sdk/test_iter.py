@@ -46,6 +46,24 @@ def test_errors_come_in_their_rows_places(echo):
     assert [each.row for each in results] == [0, 1, 2, 3] and "empty" in str(results[1])
 
 
+def test_conversations_may_be_mixed_with_prompts(echo):
+    talk = [{"role": "user", "content": "Hi"}]
+    rows = [talk, "text", tuple(talk), [5], [{"content": "no role"}], {"prompt": "text"}]
+    results = list(echo.generate_iter(iter(rows), ONE))
+    assert "a role and content" in str(results.pop(4))
+    chat, text = echo.chat(talk, ONE).prompt_token_ids, echo.generate("text", ONE).prompt_token_ids
+    assert [each.prompt_token_ids for each in results] == [chat, text, chat, [5], text]
+
+
+def test_the_templates_arguments_apply_to_conversations(echo):
+    talk = [{"role": "user", "content": "Hi"}]
+    (bare,) = echo.generate_iter([talk], ONE, add_generation_prompt=False)
+    assert bare.prompt_token_ids == echo.chat(talk, ONE, add_generation_prompt=False).prompt_token_ids
+    assert bare.prompt_token_ids != echo.chat(talk, ONE).prompt_token_ids
+    cut, plain = echo.generate_iter([talk, "text"], ONE, chat_template_kwargs={"value": object()})
+    assert "not JSON serializable" in str(cut) and plain.finished
+
+
 def test_rows_before_a_failing_input_are_not_lost(echo):
     def prompts():
         yield from [[5], [6]]

@@ -14,6 +14,7 @@ from tailrace._params import (
     write_disaggregated_params,
     write_sampling_params,
 )
+from tailrace._shapes import is_conversation, misplaced_conversation, misplaced_prompt
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
 from tailrace_rpc.wire import check_request_size
@@ -41,6 +42,13 @@ def split_inputs(inputs: Any) -> tuple[list[Any], bool]:
     if rows and isinstance(rows[0], Number):  # One prompt, as token ids.
         return [rows], True
     return rows, False
+
+
+def with_conversations(
+    rows: Iterable[Any], add_generation_prompt: bool, template_kwargs: Mapping[str, Any] | None
+) -> Iterator[Any]:
+    """Yields the rows, with each list of chat messages as a `Conversation`."""
+    return (Conversation(row, add_generation_prompt, template_kwargs) if is_conversation(row) else row for row in rows)
 
 
 class Options(NamedTuple):
@@ -114,7 +122,12 @@ def build_request(prompt: Any, options: Options, streaming: bool) -> GenerateReq
             request.prompt_token_ids.SetInParent()
             request.prompt_token_ids.ids.extend(value.tolist() if hasattr(value, "tolist") else value)
     except (TypeError, ValueError, OverflowError) as error:
-        raise RequestError(f"{field} is not valid: {error}") from None
+        advice = None
+        if field == "messages":
+            advice = misplaced_conversation(prompt.messages)
+        elif field in ("prompt", "prompt_token_ids"):
+            advice = misplaced_prompt(prompt)
+        raise RequestError(advice or f"{field} is not valid: {error}") from None
     check_request_size(request)
     return request
 
@@ -128,10 +141,12 @@ def _classify(prompt: Any) -> tuple[str, Any]:
     if isinstance(prompt, Mapping):
         given = [(name, value) for name, value in prompt.items() if value is not None]
         if len(given) != 1 or given[0][0] not in ("prompt", "prompt_token_ids"):
-            raise RequestError(f"an input dict takes either prompt or prompt_token_ids; this has {list(prompt)}")
+            problem = f"an input dict takes either prompt or prompt_token_ids; this has {list(prompt)}"
+            raise RequestError(misplaced_prompt(prompt) or problem)
         return given[0]
     if isinstance(prompt, bytes) or not isinstance(prompt, Iterable):
-        raise RequestError(f"a prompt is a string, a list of token ids or a dict, not {type(prompt).__name__}")
+        problem = f"a prompt is a string, a list of token ids or a dict, not {type(prompt).__name__}"
+        raise RequestError(misplaced_prompt(prompt) or problem)
     return "prompt_token_ids", prompt
 
 

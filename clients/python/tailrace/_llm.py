@@ -12,7 +12,7 @@ from tailrace._config import KvCacheConfig, LoraConfig, worker_config
 from tailrace._connection.launch import connect_channel, launch
 from tailrace._connection.proxy import Proxy
 from tailrace._info import WorkerInfo, describe_worker
-from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs
+from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs, with_conversations
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
 from tailrace._results import RequestOutput
 from tailrace._telemetry.monitor import LogReader
@@ -207,31 +207,36 @@ class LLM(LogReader):
 
     def generate_iter(
         self,
-        inputs: Iterable[Prompt],
+        inputs: Iterable[Prompt | Messages],
         sampling_params: SamplingParams | Iterable[SamplingParams | None] | None = None,
         *,
         ordered: bool = True,
         max_in_flight: int | None = None,
+        add_generation_prompt: bool = True,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | Iterable[LoRARequest | None] | None = None,
         disaggregated_params: DisaggregatedParams | Iterable[DisaggregatedParams | None] | None = None,
         cache_salt: str | Iterable[str | None] | None = None,
         postproc_params: PostprocParams | Iterable[PostprocParams | None] | None = None,
     ) -> Generator[RequestOutput | RequestError, None, None]:
-        """Runs an iterable of prompts, of any length, and yields a `RequestOutput` or a `RequestError` for each.
+        """Runs an iterable of inputs, of any length, and yields a `RequestOutput` or a `RequestError` for each.
 
-        They come in input order, or with `ordered=False` as they finish. Both kinds have the input's index as `row`.
+        An input is a prompt or a conversation, and the two may be mixed. `add_generation_prompt` and
+        `chat_template_kwargs` apply to the conversations, as in `chat`.
+
+        Results come in input order, or with `ordered=False` as they finish. Both kinds have the input's index as `row`.
         At most `max_in_flight` inputs are read ahead: by default twice `max_batch_size`, and fewer if their logits
         could exceed `max_logits_bytes`. Closing the generator aborts the requests in flight.
         """
         if isinstance(inputs, str | bytes | Mapping):
-            raise TypeError("generate_iter takes an iterable of prompts, not one prompt")
+            raise TypeError("generate_iter takes an iterable of prompts, not one prompt; call generate(prompt)")
         if max_in_flight is not None and max_in_flight < 1:
             raise ValueError(f"max_in_flight must be at least 1, not {max_in_flight}")
         self._proxy.ledger.check_alive()
         options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
         if isinstance(inputs, Sequence):
             options.check_rows(len(inputs))
-        rows = options.with_rows(iter(inputs))
+        rows = options.with_rows(with_conversations(inputs, add_generation_prompt, chat_template_kwargs))
         max_rows = max_in_flight or 2 * self._proxy.info.limits.max_batch_size
 
         # An inner generator lets the checks above run at the call. Its argument keeps the LLM alive while it runs.
