@@ -742,7 +742,7 @@ type SamplingParams struct {
 	// Divides the logits before sampling; 0 or more, and 0 is greedy. Unset: 1 if top_k or top_p is set, and
 	// otherwise greedy.
 	Temperature *float64 `protobuf:"fixed64,3,opt,name=temperature,proto3,oneof" json:"temperature,omitempty"`
-	// Sample among this many likeliest tokens. 0 or unset: all.
+	// Sample among this many likeliest tokens. 0, -1 or unset: all.
 	TopK *int32 `protobuf:"varint,4,opt,name=top_k,json=topK,proto3,oneof" json:"top_k,omitempty"`
 	// Sample among the likeliest tokens whose probabilities add up to this. Default: 1.
 	TopP *float64 `protobuf:"fixed64,5,opt,name=top_p,json=topP,proto3,oneof" json:"top_p,omitempty"`
@@ -1866,6 +1866,109 @@ func (x *TokenizeResponse) GetTokenIds() []int32 {
 	return nil
 }
 
+// Picks a page of the vocabulary.
+type GetVocabularyRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The page's first token id, at most the size of the vocabulary. Start at 0, and add the length of each page.
+	FirstTokenId  uint32 `protobuf:"varint,1,opt,name=first_token_id,json=firstTokenId,proto3" json:"first_token_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetVocabularyRequest) Reset() {
+	*x = GetVocabularyRequest{}
+	mi := &file_tailrace_v1_inference_proto_msgTypes[20]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetVocabularyRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetVocabularyRequest) ProtoMessage() {}
+
+func (x *GetVocabularyRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_inference_proto_msgTypes[20]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetVocabularyRequest.ProtoReflect.Descriptor instead.
+func (*GetVocabularyRequest) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{20}
+}
+
+func (x *GetVocabularyRequest) GetFirstTokenId() uint32 {
+	if x != nil {
+		return x.FirstTokenId
+	}
+	return 0
+}
+
+// One page of the vocabulary, of about 1 MiB at most.
+type GetVocabularyResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The text of each token from first_token_id on, as it reads in the middle of a text, so with its leading
+	// space. Special tokens have their text too. Bytes that are only part of a character read as U+FFFD, and an id
+	// that the tokenizer lacks has an empty text.
+	Texts []string `protobuf:"bytes,1,rep,name=texts,proto3" json:"texts,omitempty"`
+	// Whether there are token ids after this page.
+	More          bool `protobuf:"varint,2,opt,name=more,proto3" json:"more,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *GetVocabularyResponse) Reset() {
+	*x = GetVocabularyResponse{}
+	mi := &file_tailrace_v1_inference_proto_msgTypes[21]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *GetVocabularyResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*GetVocabularyResponse) ProtoMessage() {}
+
+func (x *GetVocabularyResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_inference_proto_msgTypes[21]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use GetVocabularyResponse.ProtoReflect.Descriptor instead.
+func (*GetVocabularyResponse) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{21}
+}
+
+func (x *GetVocabularyResponse) GetTexts() []string {
+	if x != nil {
+		return x.Texts
+	}
+	return nil
+}
+
+func (x *GetVocabularyResponse) GetMore() bool {
+	if x != nil {
+		return x.More
+	}
+	return false
+}
+
 var File_tailrace_v1_inference_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_inference_proto_rawDesc = "" +
@@ -2018,16 +2121,22 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\x05inputB\x15\n" +
 	"\x13_add_special_tokens\"/\n" +
 	"\x10TokenizeResponse\x12\x1b\n" +
-	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds*\x9c\x01\n" +
+	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\"<\n" +
+	"\x14GetVocabularyRequest\x12$\n" +
+	"\x0efirst_token_id\x18\x01 \x01(\rR\ffirstTokenId\"A\n" +
+	"\x15GetVocabularyResponse\x12\x14\n" +
+	"\x05texts\x18\x01 \x03(\tR\x05texts\x12\x12\n" +
+	"\x04more\x18\x02 \x01(\bR\x04more*\x9c\x01\n" +
 	"\fFinishReason\x12\x1d\n" +
 	"\x19FINISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12FINISH_REASON_STOP\x10\x01\x12\x18\n" +
 	"\x14FINISH_REASON_LENGTH\x10\x02\x12\x1b\n" +
 	"\x17FINISH_REASON_CANCELLED\x10\x03\x12\x1e\n" +
-	"\x1aFINISH_REASON_NOT_FINISHED\x10\x042\x9f\x01\n" +
+	"\x1aFINISH_REASON_NOT_FINISHED\x10\x042\xf7\x01\n" +
 	"\tInference\x12I\n" +
 	"\bGenerate\x12\x1c.tailrace.v1.GenerateRequest\x1a\x1d.tailrace.v1.GenerateResponse0\x01\x12G\n" +
-	"\bTokenize\x12\x1c.tailrace.v1.TokenizeRequest\x1a\x1d.tailrace.v1.TokenizeResponseB\x8f\x01\n" +
+	"\bTokenize\x12\x1c.tailrace.v1.TokenizeRequest\x1a\x1d.tailrace.v1.TokenizeResponse\x12V\n" +
+	"\rGetVocabulary\x12!.tailrace.v1.GetVocabularyRequest\x1a\".tailrace.v1.GetVocabularyResponseB\x8f\x01\n" +
 	"\x0fcom.tailrace.v1B\x0eInferenceProtoP\x01Z\x1fexample.com/tailrace/tailracev1\xa2\x02\x03TXX\xaa\x02\vTailrace.V1\xca\x02\vTailrace\\V1\xe2\x02\x17Tailrace\\V1\\GPBMetadata\xea\x02\fTailrace::V1b\x06proto3"
 
 var (
@@ -2043,29 +2152,31 @@ func file_tailrace_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_tailrace_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 22)
 var file_tailrace_v1_inference_proto_goTypes = []any{
-	(FinishReason)(0),           // 0: tailrace.v1.FinishReason
-	(*GenerateRequest)(nil),     // 1: tailrace.v1.GenerateRequest
-	(*LoraRequest)(nil),         // 2: tailrace.v1.LoraRequest
-	(*DisaggregatedParams)(nil), // 3: tailrace.v1.DisaggregatedParams
-	(*PostprocParams)(nil),      // 4: tailrace.v1.PostprocParams
-	(*PostprocResult)(nil),      // 5: tailrace.v1.PostprocResult
-	(*TokenIds)(nil),            // 6: tailrace.v1.TokenIds
-	(*Chat)(nil),                // 7: tailrace.v1.Chat
-	(*ChatMessage)(nil),         // 8: tailrace.v1.ChatMessage
-	(*SamplingParams)(nil),      // 9: tailrace.v1.SamplingParams
-	(*Finish)(nil),              // 10: tailrace.v1.Finish
-	(*Logprobs)(nil),            // 11: tailrace.v1.Logprobs
-	(*GenerateResponse)(nil),    // 12: tailrace.v1.GenerateResponse
-	(*PromptAccepted)(nil),      // 13: tailrace.v1.PromptAccepted
-	(*LogitsShape)(nil),         // 14: tailrace.v1.LogitsShape
-	(*PromptComputed)(nil),      // 15: tailrace.v1.PromptComputed
-	(*OutputDelta)(nil),         // 16: tailrace.v1.OutputDelta
-	(*LogitsChunk)(nil),         // 17: tailrace.v1.LogitsChunk
-	(*PromptLogprobs)(nil),      // 18: tailrace.v1.PromptLogprobs
-	(*TokenizeRequest)(nil),     // 19: tailrace.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),    // 20: tailrace.v1.TokenizeResponse
+	(FinishReason)(0),             // 0: tailrace.v1.FinishReason
+	(*GenerateRequest)(nil),       // 1: tailrace.v1.GenerateRequest
+	(*LoraRequest)(nil),           // 2: tailrace.v1.LoraRequest
+	(*DisaggregatedParams)(nil),   // 3: tailrace.v1.DisaggregatedParams
+	(*PostprocParams)(nil),        // 4: tailrace.v1.PostprocParams
+	(*PostprocResult)(nil),        // 5: tailrace.v1.PostprocResult
+	(*TokenIds)(nil),              // 6: tailrace.v1.TokenIds
+	(*Chat)(nil),                  // 7: tailrace.v1.Chat
+	(*ChatMessage)(nil),           // 8: tailrace.v1.ChatMessage
+	(*SamplingParams)(nil),        // 9: tailrace.v1.SamplingParams
+	(*Finish)(nil),                // 10: tailrace.v1.Finish
+	(*Logprobs)(nil),              // 11: tailrace.v1.Logprobs
+	(*GenerateResponse)(nil),      // 12: tailrace.v1.GenerateResponse
+	(*PromptAccepted)(nil),        // 13: tailrace.v1.PromptAccepted
+	(*LogitsShape)(nil),           // 14: tailrace.v1.LogitsShape
+	(*PromptComputed)(nil),        // 15: tailrace.v1.PromptComputed
+	(*OutputDelta)(nil),           // 16: tailrace.v1.OutputDelta
+	(*LogitsChunk)(nil),           // 17: tailrace.v1.LogitsChunk
+	(*PromptLogprobs)(nil),        // 18: tailrace.v1.PromptLogprobs
+	(*TokenizeRequest)(nil),       // 19: tailrace.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),      // 20: tailrace.v1.TokenizeResponse
+	(*GetVocabularyRequest)(nil),  // 21: tailrace.v1.GetVocabularyRequest
+	(*GetVocabularyResponse)(nil), // 22: tailrace.v1.GetVocabularyResponse
 }
 var file_tailrace_v1_inference_proto_depIdxs = []int32{
 	6,  // 0: tailrace.v1.GenerateRequest.prompt_token_ids:type_name -> tailrace.v1.TokenIds
@@ -2090,10 +2201,12 @@ var file_tailrace_v1_inference_proto_depIdxs = []int32{
 	7,  // 19: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
 	1,  // 20: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
 	19, // 21: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
-	12, // 22: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
-	20, // 23: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
-	22, // [22:24] is the sub-list for method output_type
-	20, // [20:22] is the sub-list for method input_type
+	21, // 22: tailrace.v1.Inference.GetVocabulary:input_type -> tailrace.v1.GetVocabularyRequest
+	12, // 23: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
+	20, // 24: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
+	22, // 25: tailrace.v1.Inference.GetVocabulary:output_type -> tailrace.v1.GetVocabularyResponse
+	23, // [23:26] is the sub-list for method output_type
+	20, // [20:23] is the sub-list for method input_type
 	20, // [20:20] is the sub-list for extension type_name
 	20, // [20:20] is the sub-list for extension extendee
 	0,  // [0:20] is the sub-list for field type_name
@@ -2142,7 +2255,7 @@ func file_tailrace_v1_inference_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tailrace_v1_inference_proto_rawDesc), len(file_tailrace_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   20,
+			NumMessages:   22,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

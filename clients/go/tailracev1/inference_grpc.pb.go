@@ -19,8 +19,9 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	Inference_Generate_FullMethodName = "/tailrace.v1.Inference/Generate"
-	Inference_Tokenize_FullMethodName = "/tailrace.v1.Inference/Tokenize"
+	Inference_Generate_FullMethodName      = "/tailrace.v1.Inference/Generate"
+	Inference_Tokenize_FullMethodName      = "/tailrace.v1.Inference/Tokenize"
+	Inference_GetVocabulary_FullMethodName = "/tailrace.v1.Inference/GetVocabulary"
 )
 
 // InferenceClient is the client API for Inference service.
@@ -34,6 +35,9 @@ type InferenceClient interface {
 	Generate(ctx context.Context, in *GenerateRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[GenerateResponse], error)
 	// Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate.
 	Tokenize(ctx context.Context, in *TokenizeRequest, opts ...grpc.CallOption) (*TokenizeResponse, error)
+	// Returns one page of the text of every token id, with which a caller can label logprobs. The texts do not
+	// change while a worker runs. FAILED_PRECONDITION if the worker has no tokenizer. Scope: generate.
+	GetVocabulary(ctx context.Context, in *GetVocabularyRequest, opts ...grpc.CallOption) (*GetVocabularyResponse, error)
 }
 
 type inferenceClient struct {
@@ -73,6 +77,16 @@ func (c *inferenceClient) Tokenize(ctx context.Context, in *TokenizeRequest, opt
 	return out, nil
 }
 
+func (c *inferenceClient) GetVocabulary(ctx context.Context, in *GetVocabularyRequest, opts ...grpc.CallOption) (*GetVocabularyResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(GetVocabularyResponse)
+	err := c.cc.Invoke(ctx, Inference_GetVocabulary_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // InferenceServer is the server API for Inference service.
 // All implementations must embed UnimplementedInferenceServer
 // for forward compatibility.
@@ -84,6 +98,9 @@ type InferenceServer interface {
 	Generate(*GenerateRequest, grpc.ServerStreamingServer[GenerateResponse]) error
 	// Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate.
 	Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error)
+	// Returns one page of the text of every token id, with which a caller can label logprobs. The texts do not
+	// change while a worker runs. FAILED_PRECONDITION if the worker has no tokenizer. Scope: generate.
+	GetVocabulary(context.Context, *GetVocabularyRequest) (*GetVocabularyResponse, error)
 	mustEmbedUnimplementedInferenceServer()
 }
 
@@ -99,6 +116,9 @@ func (UnimplementedInferenceServer) Generate(*GenerateRequest, grpc.ServerStream
 }
 func (UnimplementedInferenceServer) Tokenize(context.Context, *TokenizeRequest) (*TokenizeResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Tokenize not implemented")
+}
+func (UnimplementedInferenceServer) GetVocabulary(context.Context, *GetVocabularyRequest) (*GetVocabularyResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method GetVocabulary not implemented")
 }
 func (UnimplementedInferenceServer) mustEmbedUnimplementedInferenceServer() {}
 func (UnimplementedInferenceServer) testEmbeddedByValue()                   {}
@@ -150,6 +170,24 @@ func _Inference_Tokenize_Handler(srv interface{}, ctx context.Context, dec func(
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Inference_GetVocabulary_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(GetVocabularyRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InferenceServer).GetVocabulary(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Inference_GetVocabulary_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InferenceServer).GetVocabulary(ctx, req.(*GetVocabularyRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Inference_ServiceDesc is the grpc.ServiceDesc for Inference service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -160,6 +198,10 @@ var Inference_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Tokenize",
 			Handler:    _Inference_Tokenize_Handler,
+		},
+		{
+			MethodName: "GetVocabulary",
+			Handler:    _Inference_GetVocabulary_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -16,6 +16,7 @@ from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.services.control import ControlService
 from tailrace_executor.worker.services.inference import InferenceService
 from tailrace_executor.worker.services.telemetry import TelemetryService
+from tailrace_executor.worker.services.vocabulary import VocabularyService
 from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.auth.signing import Verifier
 from tailrace_rpc.control import methods
@@ -88,6 +89,7 @@ class Worker:
             methods.RESET_PREFIX_CACHE: control.reset_prefix_cache,
             methods.GENERATE: inference.generate,
             methods.TOKENIZE: inference.tokenize,
+            methods.GET_VOCABULARY: VocabularyService(lifecycle).get_vocabulary,
             methods.WATCH_STATS: telemetry.watch_stats,
             methods.WATCH_KV_CACHE_EVENTS: telemetry.watch_kv_cache_events,
             methods.GET_WORKER_INFO: control.get_worker_info,

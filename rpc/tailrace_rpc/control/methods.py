@@ -53,6 +53,9 @@ WATCH_KV_CACHE_EVENTS = Method(
 )
 GENERATE = Method("Inference/Generate", "generate", inference.GenerateRequest, inference.GenerateResponse)
 TOKENIZE = Method("Inference/Tokenize", "generate", inference.TokenizeRequest, inference.TokenizeResponse)
+GET_VOCABULARY = Method(
+    "Inference/GetVocabulary", "generate", inference.GetVocabularyRequest, inference.GetVocabularyResponse
+)
 MEET = Method("Transfer/Meet", "admin", transfer.MeetRequest, transfer.MeetResponse)
 MOVE = Method("Transfer/Move", "admin", transfer.MoveRequest, transfer.MoveResponse)
 RELEASE = Method("Transfer/Release", "admin", transfer.ReleaseRequest, transfer.ReleaseResponse)

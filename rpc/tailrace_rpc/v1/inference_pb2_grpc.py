@@ -45,6 +45,11 @@ class InferenceStub:
                 request_serializer=tailrace_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
                 response_deserializer=tailrace_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
                 _registered_method=True)
+        self.GetVocabulary = channel.unary_unary(
+                '/tailrace.v1.Inference/GetVocabulary',
+                request_serializer=tailrace_dot_v1_dot_inference__pb2.GetVocabularyRequest.SerializeToString,
+                response_deserializer=tailrace_dot_v1_dot_inference__pb2.GetVocabularyResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServicer:
@@ -66,6 +71,14 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def GetVocabulary(self, request, context):
+        """Returns one page of the text of every token id, with which a caller can label logprobs. The texts do not
+        change while a worker runs. FAILED_PRECONDITION if the worker has no tokenizer. Scope: generate.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -78,6 +91,11 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Tokenize,
                     request_deserializer=tailrace_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
                     response_serializer=tailrace_dot_v1_dot_inference__pb2.TokenizeResponse.SerializeToString,
+            ),
+            'GetVocabulary': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetVocabulary,
+                    request_deserializer=tailrace_dot_v1_dot_inference__pb2.GetVocabularyRequest.FromString,
+                    response_serializer=tailrace_dot_v1_dot_inference__pb2.GetVocabularyResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -135,6 +153,33 @@ class Inference:
             '/tailrace.v1.Inference/Tokenize',
             tailrace_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
             tailrace_dot_v1_dot_inference__pb2.TokenizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetVocabulary(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Inference/GetVocabulary',
+            tailrace_dot_v1_dot_inference__pb2.GetVocabularyRequest.SerializeToString,
+            tailrace_dot_v1_dot_inference__pb2.GetVocabularyResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -39,6 +39,10 @@ class InferenceStub:
     """
     Tokenize: _grpc.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]
     """Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate."""
+    GetVocabulary: _grpc.UnaryUnaryMultiCallable[_inference_pb2.GetVocabularyRequest, _inference_pb2.GetVocabularyResponse]
+    """Returns one page of the text of every token id, with which a caller can label logprobs. The texts do not
+    change while a worker runs. FAILED_PRECONDITION if the worker has no tokenizer. Scope: generate.
+    """
 
 @_typing.type_check_only
 class InferenceAsyncStub(InferenceStub):
@@ -51,6 +55,10 @@ class InferenceAsyncStub(InferenceStub):
     """
     Tokenize: _aio.UnaryUnaryMultiCallable[_inference_pb2.TokenizeRequest, _inference_pb2.TokenizeResponse]  # type: ignore[assignment]
     """Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate."""
+    GetVocabulary: _aio.UnaryUnaryMultiCallable[_inference_pb2.GetVocabularyRequest, _inference_pb2.GetVocabularyResponse]  # type: ignore[assignment]
+    """Returns one page of the text of every token id, with which a caller can label logprobs. The texts do not
+    change while a worker runs. FAILED_PRECONDITION if the worker has no tokenizer. Scope: generate.
+    """
 
 class InferenceServicer(metaclass=_abc_1.ABCMeta):
     """Generation over plain gRPC, for callers on other hosts or in other languages."""
@@ -72,5 +80,15 @@ class InferenceServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_inference_pb2.TokenizeResponse, _abc.Awaitable[_inference_pb2.TokenizeResponse]]:
         """Returns the prompt token ids that Generate would use for a text or a conversation. Scope: generate."""
+
+    @_abc_1.abstractmethod
+    def GetVocabulary(
+        self,
+        request: _inference_pb2.GetVocabularyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_inference_pb2.GetVocabularyResponse, _abc.Awaitable[_inference_pb2.GetVocabularyResponse]]:
+        """Returns one page of the text of every token id, with which a caller can label logprobs. The texts do not
+        change while a worker runs. FAILED_PRECONDITION if the worker has no tokenizer. Scope: generate.
+        """
 
 def add_InferenceServicer_to_server(servicer: InferenceServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

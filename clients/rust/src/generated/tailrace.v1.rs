@@ -1409,7 +1409,7 @@ pub struct SamplingParams {
     /// otherwise greedy.
     #[prost(double, optional, tag = "3")]
     pub temperature: ::core::option::Option<f64>,
-    /// Sample among this many likeliest tokens. 0 or unset: all.
+    /// Sample among this many likeliest tokens. 0, -1 or unset: all.
     #[prost(int32, optional, tag = "4")]
     pub top_k: ::core::option::Option<i32>,
     /// Sample among the likeliest tokens whose probabilities add up to this. Default: 1.
@@ -1673,6 +1673,25 @@ pub struct TokenizeResponse {
     #[prost(int32, repeated, tag = "1")]
     pub token_ids: ::prost::alloc::vec::Vec<i32>,
 }
+/// Picks a page of the vocabulary.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct GetVocabularyRequest {
+    /// The page's first token id, at most the size of the vocabulary. Start at 0, and add the length of each page.
+    #[prost(uint32, tag = "1")]
+    pub first_token_id: u32,
+}
+/// One page of the vocabulary, of about 1 MiB at most.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct GetVocabularyResponse {
+    /// The text of each token from first_token_id on, as it reads in the middle of a text, so with its leading
+    /// space. Special tokens have their text too. Bytes that are only part of a character read as U+FFFD, and an id
+    /// that the tokenizer lacks has an empty text.
+    #[prost(string, repeated, tag = "1")]
+    pub texts: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Whether there are token ids after this page.
+    #[prost(bool, tag = "2")]
+    pub more: bool,
+}
 /// Why an output ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
@@ -1847,6 +1866,32 @@ pub mod inference_client {
                 .insert(GrpcMethod::new("tailrace.v1.Inference", "Tokenize"));
             self.inner.unary(req, path, codec).await
         }
+        /// Returns one page of the text of every token id, with which a caller can label logprobs. The texts do not
+        /// change while a worker runs. FAILED_PRECONDITION if the worker has no tokenizer. Scope: generate.
+        pub async fn get_vocabulary(
+            &mut self,
+            request: impl tonic::IntoRequest<super::GetVocabularyRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::GetVocabularyResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/tailrace.v1.Inference/GetVocabulary",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("tailrace.v1.Inference", "GetVocabulary"));
+            self.inner.unary(req, path, codec).await
+        }
     }
 }
 /// Generated server implementations.
@@ -1881,6 +1926,15 @@ pub mod inference_server {
             request: tonic::Request<super::TokenizeRequest>,
         ) -> std::result::Result<
             tonic::Response<super::TokenizeResponse>,
+            tonic::Status,
+        >;
+        /// Returns one page of the text of every token id, with which a caller can label logprobs. The texts do not
+        /// change while a worker runs. FAILED_PRECONDITION if the worker has no tokenizer. Scope: generate.
+        async fn get_vocabulary(
+            &self,
+            request: tonic::Request<super::GetVocabularyRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::GetVocabularyResponse>,
             tonic::Status,
         >;
     }
@@ -2037,6 +2091,51 @@ pub mod inference_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = TokenizeSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/tailrace.v1.Inference/GetVocabulary" => {
+                    #[allow(non_camel_case_types)]
+                    struct GetVocabularySvc<T: Inference>(pub Arc<T>);
+                    impl<
+                        T: Inference,
+                    > tonic::server::UnaryService<super::GetVocabularyRequest>
+                    for GetVocabularySvc<T> {
+                        type Response = super::GetVocabularyResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::GetVocabularyRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Inference>::get_vocabulary(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = GetVocabularySvc(inner);
                         let codec = tonic_prost::ProstCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(

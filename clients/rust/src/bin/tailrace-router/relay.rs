@@ -23,10 +23,11 @@ use crate::worker::{Worker, root_cause};
 
 pub const GENERATE: &str = "/tailrace.v1.Inference/Generate";
 pub const TOKENIZE: &str = "/tailrace.v1.Inference/Tokenize";
+pub const GET_VOCABULARY: &str = "/tailrace.v1.Inference/GetVocabulary";
 const WORKER_HEADER: &str = "tailrace-worker";
 const REFUSAL_TRAILER: &str = "tailrace-refusal";
 /// A text within the worker's request limit of 4 MiB can have token ids that take more than that.
-const MAX_TOKENIZE_REPLY_BYTES: usize = 32 << 20;
+const MAX_UNARY_REPLY_BYTES: usize = 32 << 20;
 
 pub async fn generate(pool: Arc<Pool>, body: Bytes) -> Result<Response<BoxStream<Bytes>>, Status> {
     let prompt = match pool.policy {
@@ -54,11 +55,20 @@ pub async fn generate(pool: Arc<Pool>, body: Bytes) -> Result<Response<BoxStream
 }
 
 pub async fn tokenize(pool: Arc<Pool>, body: Bytes) -> Result<Response<Bytes>, Status> {
+    ask_any_worker(pool, TOKENIZE, body).await
+}
+
+pub async fn get_vocabulary(pool: Arc<Pool>, body: Bytes) -> Result<Response<Bytes>, Status> {
+    ask_any_worker(pool, GET_VOCABULARY, body).await
+}
+
+/// Forwards a unary call that every worker answers alike, since all have the same tokenizer.
+async fn ask_any_worker(pool: Arc<Pool>, path: &'static str, body: Bytes) -> Result<Response<Bytes>, Status> {
     let mut attempts = Attempts::default();
     while let Some(worker) = pool.least_loaded(&attempts.tried) {
         let call = async {
-            let mut client = worker.client().await?.max_decoding_message_size(MAX_TOKENIZE_REPLY_BYTES);
-            client.unary(Request::new(body.clone()), PathAndQuery::from_static(TOKENIZE), RawCodec).await
+            let mut client = worker.client().await?.max_decoding_message_size(MAX_UNARY_REPLY_BYTES);
+            client.unary(Request::new(body.clone()), PathAndQuery::from_static(path), RawCodec).await
         };
         match call.await {
             Ok(reply) => return Ok(served_by(&worker, reply.into_inner())),

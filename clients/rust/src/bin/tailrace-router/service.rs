@@ -15,7 +15,7 @@ use tonic::{Request, Status};
 
 use crate::pool::Pool;
 use crate::raw::RawCodec;
-use crate::relay::{self, GENERATE, TOKENIZE};
+use crate::relay::{self, GENERATE, GET_VOCABULARY, TOKENIZE};
 
 /// The same as a worker's gRPC receive limit, which is twice its `max_request_bytes`. A request that is somewhat too
 /// large then reaches the worker, whose error names that limit.
@@ -38,6 +38,7 @@ impl Inference {
         match request.uri().path() {
             GENERATE => grpc.server_streaming(Method { pool: self.pool, handler: relay::generate }, request).await,
             TOKENIZE => grpc.unary(Method { pool: self.pool, handler: relay::tokenize }, request).await,
+            GET_VOCABULARY => grpc.unary(Method { pool: self.pool, handler: relay::get_vocabulary }, request).await,
             _ => Status::unimplemented("the router does not know this method").into_http(),
         }
     }
@@ -62,7 +63,7 @@ impl Service<http::Request<Body>> for Inference {
     }
 }
 
-/// Adapts `relay::generate` or `relay::tokenize` to the `Service` trait that tonic calls.
+/// Adapts a handler from `relay` to the `Service` trait that tonic calls.
 struct Method<F> {
     pool: Arc<Pool>,
     handler: fn(Arc<Pool>, Bytes) -> F,
