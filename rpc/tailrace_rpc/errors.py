@@ -26,15 +26,22 @@ class RequestError(TailraceError):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # StatusCode values hold C objects, which a multiprocessing pool could not send back.
-        return _request_error, (str(self), self.code.name), {"row": self.row}
+        attributes = {name: value for name, value in vars(self).items() if name != "code"}
+        return _request_error, (str(self), self.code.name, type(self)), attributes
 
 
-def _request_error(message: str, code: str) -> RequestError:
-    return RequestError(message, StatusCode[code])
+def _request_error(message: str, code: str, kind: type[RequestError] = RequestError) -> RequestError:
+    """Rebuilds a pickled error. It skips a subclass's constructor, which may take other arguments."""
+    error = kind.__new__(kind)
+    RequestError.__init__(error, message, StatusCode[code])
+    return error
 
 
 class EngineDeadError(TailraceError):
-    """The worker is gone, stuck or shut down. The `LLM` that raised this takes no more requests."""
+    """The worker is gone, stuck or shut down, or it has detached this client.
+
+    The `LLM` that raised this takes no more requests, unless it was connected with `reconnect=True`.
+    """
 
 
 class LoadError(TailraceError):
