@@ -46,7 +46,7 @@ class SamplingOptions:
     max_tokens: int = _option(32, (1, math.inf))
     n: int = _option(1, (1, MAX_N))
     temperature: float | None = _option(None, (0, math.inf), Capability.SAMPLING)
-    top_k: int | None = _option(None, (0, math.inf), Capability.SAMPLING)
+    top_k: int | None = _option(None, (-1, math.inf), Capability.SAMPLING)
     top_p: float | None = _option(None, (0, 1), Capability.SAMPLING)
     min_p: float = _option(0.0, (0, 1), Capability.SAMPLING)
     seed: int | None = _option(None, needs=Capability.SAMPLING)
@@ -74,7 +74,10 @@ class SamplingOptions:
 
     @classmethod
     def from_message(cls, message: SamplingParams) -> Self:
-        return cls(**{descriptor.name: value for descriptor, value in message.ListFields()})
+        options = cls(**{descriptor.name: value for descriptor, value in message.ListFields()})
+        if options.top_k == -1:  # vLLM's other way to say "all tokens". An engine sees only 0.
+            options.top_k = 0
+        return options
 
     @property
     def effective_temperature(self) -> float:

@@ -35,6 +35,7 @@ def test_an_sdk_option_that_is_not_in_the_table_is_refused(name):
         SamplingParams(**{name: REFUSED[name]})
 
 
+@pytest.mark.filterwarnings("ignore:n=7 with greedy sampling")
 @pytest.mark.parametrize("name", RULES)
 def test_an_option_gets_from_the_sdk_to_the_worker_and_changes_no_other(name):
     value, message = other_than_default(name), inference_pb2.SamplingParams()
@@ -54,6 +55,11 @@ def test_leaving_an_option_out_means_the_same_everywhere(name):
 def test_a_boolean_is_read_by_its_value_and_not_by_its_presence():
     options = SamplingOptions.from_message(inference_pb2.SamplingParams(detokenize=False, add_special_tokens=True))
     assert options == SamplingOptions(detokenize=False)
+
+
+def test_a_top_k_of_minus_one_reaches_an_engine_as_zero_and_samples_as_zero_does():
+    minus_one, zero = (SamplingOptions.from_message(inference_pb2.SamplingParams(top_k=k)) for k in (-1, 0))
+    assert minus_one == zero and (zero.top_k, zero.effective_temperature, zero.is_greedy) == (0, 1, False)
 
 
 def test_every_float_has_bounds_and_every_default_is_within_them():
