@@ -1,8 +1,8 @@
 """Logprobs, one row for each position. From the engine to the caller they travel as an array of `row_type(top)`."""
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -14,10 +14,27 @@ LogprobRows = NDArray[np.void]
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's log-probability under the model, and its rank; 1 is the likeliest."""
+    """A token's log-probability under the model, and its rank; 1 is the likeliest.
+
+    `decoded_token` is the token's text, or None if the request gets no text. Comparisons ignore it.
+    """
 
     logprob: float
     rank: int
+    decoded_token: str | None = field(default=None, compare=False)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.logprob, self.rank, self.decoded_token)
+
+    def __setstate__(self, state: list[Any]) -> None:
+        """Loads a pickle that has only `logprob` and `rank`, from before there was a `decoded_token`."""
+        Logprob.__init__(self, *state)
+
+
+class TokenTexts(Protocol):
+    """Gives the text of a token id, as a dict does."""
+
+    def get(self, token_id: int, /) -> str | None: ...
 
 
 @functools.cache
@@ -54,11 +71,19 @@ class LogprobTable:
 
     def __init__(self, top: int) -> None:
         self.type = row_type(top)
+        self.texts: TokenTexts = {}  # Where `decoded_token` comes from.
         self._data: Any = bytearray()
         self._dicts: list[dict[int, Logprob]] = []
 
     def __len__(self) -> int:
         return len(self._data) // self.type.itemsize
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has a copy of the rows, and the text of only the tokens that are in them."""
+        rows = self.rows(0, len(self))
+        tokens = np.unique(rows["token_ids"]).tolist() if self.texts else []
+        texts = {token: self.texts.get(token) for token in tokens}
+        return {"type": self.type, "texts": texts, "_data": rows.tobytes(), "_dicts": []}
 
     def add(self, data: bytes) -> None:
         self._data += data
@@ -75,10 +100,11 @@ class LogprobTable:
         known = len(self._dicts)
         rows = self.rows(known, stop)
         columns = (rows[name].tolist() for name in ("token_ids", "values", "rank"))
-        fresh = []
+        fresh, text = [], self.texts.get
         for ids, values, rank in zip(*columns, strict=True):
-            entry = {ids[position]: Logprob(values[position], position) for position in range(1, len(ids))}
-            entry.setdefault(ids[0], Logprob(values[0], rank))
+            entry = {ids[place]: Logprob(values[place], place, text(ids[place])) for place in range(1, len(ids))}
+            if ids[0] not in entry:
+                entry[ids[0]] = Logprob(values[0], rank, text(ids[0]))
             fresh.append(entry)
         self._dicts[known : known + len(fresh)] = fresh  # Not `extend`: another reader may have built these too.
         return self._dicts[start:stop]

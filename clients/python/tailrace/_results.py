@@ -1,4 +1,4 @@
-"""`RequestOutput` and `CompletionOutput`: the caller's views of a request's state in the ledger.
+"""`RequestOutput`: the caller's view of a request's state in the ledger, and the ways to wait for it.
 
 Outside an iteration, a view shows everything that has arrived. Each step of an iteration freezes the view, so that
 its text, tokens, logprobs and logits agree with each other while the state keeps growing.
@@ -6,205 +6,27 @@ its text, tokens, logprobs and logits agree with each other while the state keep
 
 import asyncio
 import contextlib
-import math
 import threading
 import weakref
 from collections.abc import AsyncIterator, Callable, Generator, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any, Self
 
-from tailrace._params import DisaggregatedParams
-from tailrace_rpc.datapath.ledger import Ledger, LogitsBuffer, OutputState, RequestState, Waiter
-from tailrace_rpc.logprobs import Logprob, LogprobRows
-from tailrace_rpc.v1.inference_pb2 import Finish
-from tailrace_rpc.wire import FINISH_REASONS, stop_reason, unpack_result
+from tailrace._ledger import AttachmentLedger
+from tailrace._result_parts.completion import START, CompletionOutput, Progress
+from tailrace._result_parts.copies import request_to_pickle, shallow_copy
+from tailrace._result_parts.json_data import json_error, json_logits
+from tailrace._result_parts.tensors import LogprobTensors, logits_tensor
+from tailrace._result_parts.timings import Timings, timings_of
+from tailrace_rpc.datapath.ledger import RequestState, Waiter
 
 if TYPE_CHECKING:
     import torch
 
+__all__ = ["CompletionOutput", "LogprobTensors", "RequestOutput", "Timings"]
 
-class _Progress(NamedTuple):
-    """The lengths of an `OutputState`'s lists at some moment, and its finish if it had ended by then."""
-
-    tokens: int
-    texts: int
-    results: int
-    finish: Finish | None
-
-
-_START = _Progress(0, 0, 0, None)
-
-
-def _tensor(buffer: LogitsBuffer, rows: int) -> "torch.Tensor":
-    """A zero-copy tensor of the buffer's first `rows` rows. Its storage covers only those rows."""
-    import torch
-
-    tensor: torch.Tensor | None = buffer.tensor
-    if tensor is None or len(tensor) != rows:
-        dtype = getattr(torch, buffer.dtype)
-        if not rows:
-            return torch.empty(0, buffer.columns, dtype=dtype)
-        memory = buffer.memory.view(rows * buffer.row_bytes)
-        tensor = buffer.tensor = torch.frombuffer(memory, dtype=dtype).view(rows, buffer.columns)
-    return tensor
-
-
-class LogprobTensors(NamedTuple):
-    """Logprobs as tensors, with one row for each position. No two of the tensors share memory.
-
-    `token_ids`, `logprobs` and `ranks` have the shape [rows], and describe the actual tokens. `top_token_ids` and
-    `top_logprobs` have the shape [rows, k], and describe the k likeliest tokens, likeliest first. Ids and ranks are
-    int32, and logprobs are float32.
-    """
-
-    token_ids: "torch.Tensor"
-    logprobs: "torch.Tensor"
-    ranks: "torch.Tensor"
-    top_token_ids: "torch.Tensor"
-    top_logprobs: "torch.Tensor"
-
-
-def _logprob_tensors(rows: LogprobRows) -> LogprobTensors:
-    import torch
-
-    ids, values = rows["token_ids"], rows["values"]
-    parts = (ids[:, 0], values[:, 0], rows["rank"], ids[:, 1:], values[:, 1:])
-    return LogprobTensors(*(torch.from_numpy(part.copy()) for part in parts))
-
-
-class CompletionOutput:
-    """One of a request's `n` outputs.
-
-    While you iterate over the `RequestOutput`, `text_diff`, `token_ids_diff` and `logprobs_diff` hold what the
-    latest step added. Logits and logprobs are the model's own, before temperature and penalties.
-    """
-
-    def __init__(self, index: int, output: OutputState, ledger: Ledger) -> None:
-        self.index = index
-        self._output = output
-        self._ledger = ledger
-        self._frozen: _Progress | None = None  # What the current step of an iteration shows.
-        self._before = _START  # Where the `_diff` properties start.
-        self._split: DisaggregatedParams | None = None  # Cached, because callers change its `request_type` in place.
-
-    @property
-    def text(self) -> str:
-        """The generated text so far, without the prompt."""
-        return "".join(self._output.texts[: self._shown.texts])
-
-    @property
-    def text_diff(self) -> str:
-        return "".join(self._output.texts[self._before.texts : self._shown.texts])
-
-    @property
-    def token_ids(self) -> list[int]:
-        """The generated tokens so far, without the prompt."""
-        return self._output.tokens[: self.length]
-
-    @property
-    def token_ids_diff(self) -> list[int]:
-        return self._output.tokens[self._before.tokens : self.length]
-
-    @property
-    def length(self) -> int:
-        """The number of generated tokens."""
-        return self._shown.tokens
-
-    @property
-    def finish_reason(self) -> str | None:
-        """Why the output ended: "stop", "length", "cancelled", or "not_finished" for a context-only request.
-
-        None until the output ends, and after a failure.
-        """
-        finish = self._shown.finish
-        return FINISH_REASONS[finish.reason] if finish else None
-
-    @property
-    def stop_reason(self) -> int | str | None:
-        """The entry of `stop` or `stop_token_ids` that ended the output."""
-        return stop_reason(self._shown.finish)
-
-    @property
-    def disaggregated_params(self) -> DisaggregatedParams | None:
-        """After a context-only request, the ticket to pass to the generation-only request. Otherwise None."""
-        if self._split is None and (finish := self._shown.finish) and finish.ticket:
-            self._split = DisaggregatedParams("context_only", finish.ticket)
-        return self._split
-
-    @property
-    def postprocess_result(self) -> Any:
-        """What the request's custom post-processor last returned.
-
-        During an iteration, it is None in a step that brought no new result for this output.
-        """
-        count = self._shown.results
-        is_new = count > (self._before.results if self._frozen else 0)
-        return unpack_result(self._output.results[count - 1]) if is_new else None
-
-    @property
-    def logprobs(self) -> list[dict[int, Logprob]] | None:
-        """For each generated token, a dict by token id of that token and the likeliest ones. None unless asked for."""
-        table = self._output.logprobs
-        return None if table is None else table.dicts(0, self.length)
-
-    @property
-    def logprobs_diff(self) -> list[dict[int, Logprob]] | None:
-        table = self._output.logprobs
-        return None if table is None else table.dicts(self._before.tokens, self.length)
-
-    @property
-    def logprob_tensors(self) -> LogprobTensors | None:
-        """`logprobs` as tensors, which take far less memory than dicts."""
-        table = self._output.logprobs
-        return None if table is None else _logprob_tensors(table.rows(0, self.length))
-
-    @property
-    def prompt_logprobs(self) -> list[dict[int, Logprob]] | None:
-        """Like `logprobs`, for the prompt. None unless asked for, and empty until the first token has arrived.
-
-        Entry i scores prompt token `prompt_logits_start` + i + 1. The last entry scores the first generated token.
-        """
-        table = self._output.prompt_logprobs
-        return None if table is None else table.dicts(0, len(table) if self.length else 0)
-
-    @property
-    def prompt_logprob_tensors(self) -> LogprobTensors | None:
-        """`prompt_logprobs` as tensors, which take far less memory than dicts."""
-        table = self._output.prompt_logprobs
-        return None if table is None else _logprob_tensors(table.rows(0, len(table) if self.length else 0))
-
-    @property
-    def cumulative_logprob(self) -> float | None:
-        """The sum of the generated tokens' logprobs. None unless `logprobs` was asked for."""
-        table = self._output.logprobs
-        return None if table is None else math.fsum(table.rows(0, self.length)["values"][:, 0].tolist())
-
-    @property
-    def generation_logits(self) -> "torch.Tensor | None":
-        """The logits from which each token was chosen, as [tokens, vocabulary]. None unless asked for.
-
-        You may keep the tensor, even after `shutdown()`, and write to it.
-        """
-        if self._output.logits:
-            return _tensor(self._output.logits, self.length)
-        if not self._output.logits_dtype:
-            return None
-        import torch
-
-        # There is no buffer, because the worker has not accepted the request.
-        return torch.empty(0, self._ledger.vocab_size, dtype=getattr(torch, self._output.logits_dtype))
-
-    def __repr__(self) -> str:
-        shown = f"text={self.text!r}, token_ids={self.token_ids}, finish_reason={self.finish_reason!r}"
-        return f"CompletionOutput(index={self.index}, {shown})"
-
-    @property
-    def _shown(self) -> _Progress:
-        return self._frozen or self._latest
-
-    @property
-    def _latest(self) -> _Progress:
-        output = self._output
-        return _Progress(len(output.tokens), len(output.texts), len(output.results), output.finish)
+for _class in (CompletionOutput, LogprobTensors, Timings):
+    _class.__module__ = __name__  # Pickles name a class by its module, so that must not follow the files.
 
 
 class RequestOutput:
@@ -213,22 +35,28 @@ class RequestOutput:
     Wait for the end with `result()` or `await`. Stream with `for` or `async for`: each step yields this same object,
     frozen until the next step, and a slow reader gets larger steps. Only one consumer at a time may iterate.
     Cancelling an `await` or an `async for` aborts the request; a `break` does not.
+
+    Once it has finished, it can be pickled and deep-copied. The copy has its own tensors, and no tie to the worker.
     """
 
-    def __init__(self, state: RequestState, ledger: Ledger, abort: Callable[[list[RequestState]], None]) -> None:
-        self.outputs = [CompletionOutput(index, output, ledger) for index, output in enumerate(state.outputs)]
+    def __init__(
+        self, state: RequestState, ledger: AttachmentLedger, abort: Callable[[list[RequestState]], None]
+    ) -> None:
+        self.outputs = [CompletionOutput(index, each, ledger.vocab_size) for index, each in enumerate(state.outputs)]
         self.row: int | None = None  # The request's index among the inputs of `generate` or `generate_iter`.
         self._state = state
-        self._ledger = ledger
-        self._abort = abort
-        self._yielded = [_START] * len(self.outputs)  # Each output's progress at the last step yielded.
+        self._earlier_requests = ledger.earlier_requests
+        # These two are None in a copy, which has finished and so has nothing to wait for or to abort.
+        self._ledger: AttachmentLedger | None = ledger
+        self._abort: Callable[[list[RequestState]], None] | None = abort
+        self._yielded = [START] * len(self.outputs)  # Each output's progress at the last step yielded.
         self._mid_stream = False  # Frozen at a step that is not the last.
         self._exhausted = False
 
     @property
     def request_id(self) -> int:
         """The request's number, unique within its `LLM`."""
-        return self._state.id
+        return self._earlier_requests + self._state.id
 
     @property
     def prompt(self) -> str | None:
@@ -264,14 +92,43 @@ class RequestOutput:
         state = self._state
         if state.context_logits is None or state.cached_tokens is None:
             return None
-        return _tensor(state.context_logits, state.context_logits.max_rows)
+        return logits_tensor(state.context_logits, state.context_logits.max_rows)
+
+    @property
+    def timings(self) -> Timings:
+        """The seconds from submission until the request left the queue, had its first token, and finished."""
+        return timings_of(self._state)
+
+    def to_dict(self, *, logits: bool = False) -> dict[str, Any]:
+        """The request and its outputs so far, as data that JSON can hold.
+
+        Logits take megabytes for each token, so they are left out unless `logits` is true. Bytes become
+        `{"base64": ...}`, and a logprob or logit that is not finite becomes None.
+        """
+        error = self._state.error
+        data: dict[str, Any] = {
+            "request_id": self.request_id,
+            "row": self.row,
+            "prompt": self.prompt,
+            "prompt_token_ids": self.prompt_token_ids,
+            "cached_tokens": self.cached_tokens,
+            "finished": self.finished,
+            "error": json_error(error()) if error else None,
+            "timings": asdict(self.timings),
+            "outputs": [output.to_dict(logits=logits) for output in self.outputs],
+        }
+        if logits:
+            data["context_logits"] = json_logits(self.context_logits)
+        return data
 
     def abort(self) -> None:
         """Cancels the request, without waiting. Its unfinished outputs end with the reason "cancelled".
 
-        For a context-only request, even a finished one, this also ends the lease on its KV blocks.
+        For a context-only request, even a finished one, this also ends the lease on its KV blocks. On a
+        pickled or deep-copied result, it does nothing.
         """
-        self._abort([self._state])
+        if self._abort:
+            self._abort([self._state])
 
     def aborted(self) -> bool:
         """Whether the request was aborted before it had finished."""
@@ -313,6 +170,19 @@ class RequestOutput:
         await self._wait_async(self._step_waiters, self._has_step)
         return self._advance(StopAsyncIteration)
 
+    def __getstate__(self) -> dict[str, Any]:
+        if not self.finished:
+            raise TypeError(
+                f"request {self.request_id} cannot be pickled or deep-copied, because it has not finished; "
+                "wait for it with result() or await, or take to_dict() for what it has so far"
+            )
+        outputs = [output._to_pickle() for output in self.outputs]
+        state = request_to_pickle(self._state)
+        return {**vars(self), "outputs": outputs, "_state": state, "_ledger": None, "_abort": None}
+
+    def __copy__(self) -> Self:
+        return shallow_copy(self)
+
     def __repr__(self) -> str:
         shown = f"prompt={self.prompt!r}, outputs={self.outputs}, finished={self.finished}"
         return f"RequestOutput(request_id={self.request_id}, {shown})"
@@ -327,7 +197,7 @@ class RequestOutput:
     def _has_step(self) -> bool:
         return self._state.done or (self._state.streaming and self._latest_progress() != self._yielded)
 
-    def _latest_progress(self) -> list[_Progress]:
+    def _latest_progress(self) -> list[Progress]:
         return [output._latest for output in self.outputs]
 
     def _advance(self, stop: type[Exception]) -> "RequestOutput":
@@ -336,7 +206,7 @@ class RequestOutput:
             raise stop
         state = self._state
         # A finished state no longer changes, so reading it needs no lock.
-        with contextlib.nullcontext() if state.done else self._ledger.lock:
+        with contextlib.nullcontext() if state.done or not self._ledger else self._ledger.lock:
             progress, done = self._latest_progress(), state.done
         for index, (now, before) in enumerate(zip(progress, self._yielded, strict=True)):
             # A custom post-processor's results cannot be joined as text can, so each gets a step of its own.
@@ -375,6 +245,7 @@ class RequestOutput:
     @contextlib.contextmanager
     def _registered(self, waiters: list[Waiter], ready: Callable[[], bool], waiter: Waiter) -> Iterator[bool]:
         """Keeps `waiter` in `waiters` during the block, unless `ready()` is true already. Yields whether to wait."""
+        assert self._ledger
         self._ledger.check_process()
         with self._ledger.lock:
             if waiting := not ready():
@@ -403,6 +274,8 @@ class RequestOutput:
                 with self._registered(waiters, ready, future) as waiting:
                     if waiting:
                         await future
+            if self._ledger and self._ledger.vocabulary.is_fetching:  # Reading logprobs would block the event loop.
+                await self._ledger.vocabulary.wait_async(self._state)
         except asyncio.CancelledError:
             self.abort()
             raise

@@ -36,7 +36,7 @@ def misplaced_prompt(value: Any) -> str | None:
     first = _first(value)
     if is_conversation(first):
         return f"this is a list of conversations, not one prompt; {_FOR_CONVERSATIONS}"
-    if isinstance(first, str | list | tuple | Mapping) or getattr(first, "ndim", 0):
+    if isinstance(first, str | list | tuple | Mapping) or getattr(first, "ndim", 0) > 0:
         return f"this is a list of prompts, not one prompt; {_FOR_PROMPTS}"
     return None
 

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import logging
+import math
 import signal
 import threading
 from collections.abc import Sequence
@@ -11,27 +12,31 @@ from typing import Protocol
 
 from grpc import StatusCode
 
+from tailrace._connection.diagnosis import detached_reason, worker_lives_on
 from tailrace._connection.local import LocalTransport
 from tailrace._connection.remote import RemoteTransport
+from tailrace._ledger import AttachmentLedger
 from tailrace_rpc.control import methods
 from tailrace_rpc.control.channel import CALL_SECONDS, Channel, Stream
-from tailrace_rpc.datapath.ledger import Ledger, RequestState
+from tailrace_rpc.datapath.ledger import RequestState
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.host.process import Child
 from tailrace_rpc.host.silence import SilenceTimer
-from tailrace_rpc.limits import heartbeat_period
+from tailrace_rpc.limits import MAX_WAIT_SECONDS, heartbeat_period
 from tailrace_rpc.v1.control_pb2 import (
     AbortRequest,
     Attached,
     AttachRequest,
     AttachResponse,
     Heartbeat,
+    ResetPrefixCacheRequest,
     ShutdownRequest,
 )
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 logger = logging.getLogger("tailrace.client")
 
+SHUT_DOWN = "the LLM was shut down"
 _EXIT_SECONDS = 2.0  # For an owned worker: after the Shutdown call, and again after SIGTERM.
 
 
@@ -50,14 +55,16 @@ class Proxy:
     Any thread may call `_end`. Only the watcher thread then tears things down, so that no thread joins itself.
     """
 
-    def __init__(self, channel: Channel, child: Child | None, transport: str) -> None:
+    def __init__(self, channel: Channel, child: Child | None, transport: str, earlier_requests: int = 0) -> None:
         self.channel = channel
-        self.ledger = Ledger()
+        self.ledger = AttachmentLedger(earlier_requests)
         self.llm_was_collected = False  # Once true, the attachment ends when its last request has finished.
         self._child = child
         self._name = f"the worker (pid {child.pid})" if child else f"the worker at {channel.address}"
         self._last_heartbeat = Heartbeat()
         self._heartbeat_count = 0
+        self._workers_reason: str | None = None  # Why the worker ended the attachment, if it said.
+        self._silence = SilenceTimer(math.inf)  # The watcher replaces it, once the heartbeat's period is known.
         self._ending = threading.Event()
         self._orderly = False  # Whether an owned worker is asked to shut down, rather than killed.
         with contextlib.ExitStack() as undo:
@@ -71,6 +78,8 @@ class Proxy:
 
     def submit(self, requests: Sequence[tuple[RequestState, GenerateRequest]]) -> None:
         self.ledger.check_alive()
+        for state, request in requests:
+            self.ledger.vocabulary.label(state, request, self.channel)
         self.transport.submit(requests)
 
     def abort(self, states: list[RequestState]) -> None:
@@ -90,19 +99,31 @@ class Proxy:
             with contextlib.suppress(RequestError):  # The connection has closed, which ends the requests too.
                 self.transport.abort(running)
 
+    def reset_prefix_cache(self) -> None:
+        seconds = self.info.limits.stall_timeout + CALL_SECONDS  # The worker does it between two steps.
+        try:
+            self.channel.call(methods.RESET_PREFIX_CACHE, ResetPrefixCacheRequest(), min(seconds, MAX_WAIT_SECONDS))
+        except RequestError as error:
+            self.raise_call_error(error)
+
     def shutdown(self) -> None:
         """In a forked child this does nothing: the worker is the parent's."""
         if not self.ledger.is_in_forked_child:
-            self._end("the LLM was shut down", orderly=True)
+            self._end(SHUT_DOWN, orderly=True)
             # A signal handler may have interrupted this thread while it held the ledger's lock. The watcher needs
             # that lock, so joining it then would deadlock.
             if not self.ledger.is_locked_by_this_thread:
                 self._watcher.join()
 
+    def wait_until_closed(self) -> bool:
+        """Blocks until the attachment has ended and is torn down. Returns False if this side chose to end it."""
+        self._watcher.join()
+        return not self._orderly
+
     def raise_call_error(self, error: RequestError) -> None:
         """Raises EngineDeadError if a call failed because the worker is gone, and otherwise raises `error`."""
         if error.code in (StatusCode.UNAVAILABLE, StatusCode.CANCELLED, StatusCode.UNAUTHENTICATED):
-            self._ending.wait(1.5)  # The heartbeat stream may be about to show that the worker is gone.
+            self._ending.wait(2.5)  # The heartbeat stream may be about to show that the worker is gone.
         self.ledger.check_alive()
         raise error
 
@@ -149,8 +170,8 @@ class Proxy:
         try:
             for response in self._stream:
                 if response.HasField("closed"):
-                    self._end(f"{self._name} is gone: {response.closed}")
-                    return
+                    self._workers_reason = response.closed
+                    break
                 self._last_heartbeat = response.heartbeat
                 self._heartbeat_count += 1
                 self.pids = list(response.heartbeat.pids)
@@ -160,15 +181,21 @@ class Proxy:
 
     def _on_connection_lost(self, cause: str) -> None:
         """A worker's death shows first as a broken connection. Wait briefly for its exit status, which says more."""
-        if self._child and not self._ending.is_set() and self._child.wait(0.5):
+        if self._ending.is_set():
+            return
+        paused = self._silence.recent_pause
+        has_exited = self._child and not self._workers_reason and self._child.wait(0.5)
+        if self._child and has_exited and not self._workers_reason:  # The worker's own reason may have come meanwhile.
             self._end(f"{self._name} {self._child.ending.result()}")
+        elif worker_lives_on(self.channel, paused):
+            self._end(detached_reason(self._name, self._workers_reason, cause, paused))
         else:
-            self._end(f"{self._name} is gone: {cause}")
+            self._end(f"{self._name} is gone: {self._workers_reason or cause}")
 
     def _watch(self) -> None:
         limit = self.info.limits.stall_timeout
         period = heartbeat_period(limit)
-        silence = SilenceTimer(period)
+        silence = self._silence = SilenceTimer(period)
         try:
             while not self._ending.wait(period):
                 if silence.tick(self._heartbeat_count) >= limit:
@@ -182,6 +209,8 @@ class Proxy:
         finally:
             self._end("the thread that watches the worker failed")  # No effect if a reason is set already.
             self.transport.close()
+            if self._orderly:
+                self.ledger.vocabulary.finish_fetch()
             self._close_channel_and_worker()
             atexit.unregister(self.shutdown)
 

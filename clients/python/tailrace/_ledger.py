@@ -1,0 +1,12 @@
+"""The SDK's ledger, through which a result reaches what belongs to its attachment."""
+
+from tailrace._vocabulary import Vocabulary
+from tailrace_rpc.datapath.ledger import Ledger
+
+
+class AttachmentLedger(Ledger):
+    def __init__(self, earlier_requests: int) -> None:
+        super().__init__()
+        # Each attachment numbers its requests from 1. Adding this keeps `request_id` unique after a reconnection.
+        self.earlier_requests = earlier_requests
+        self.vocabulary = Vocabulary()
