@@ -1,11 +1,12 @@
 """Tailrace's Python SDK. Importing it loads neither torch nor transformers."""
 
+from tailrace import llmapi as llmapi
 from tailrace._batch import BatchError
 from tailrace._config import KvCacheConfig, LoraConfig
 from tailrace._info import WorkerInfo
 from tailrace._llm import LLM
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
-from tailrace._results import CompletionOutput, LogprobTensors, RequestOutput
+from tailrace._results import CompletionOutput, LogprobTensors, RequestOutput, Timings
 from tailrace._telemetry.monitor import Monitor
 from tailrace_rpc import VERSION as __version__
 from tailrace_rpc.errors import EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError
@@ -33,6 +34,7 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "TailraceError",
+    "Timings",
     "WorkerInfo",
     "__version__",
 ]

@@ -6,11 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from tailrace._arguments import FOR_KV_CACHE, FOR_LORA, explain_unknown_fields
 from tailrace._params import adapter_path, write_fields
 from tailrace_rpc.auth.keys import StrPath
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 
+@explain_unknown_fields(FOR_KV_CACHE)
 @dataclass(kw_only=True, slots=True)
 class KvCacheConfig:
     """Options of the paged KV cache, for `LLM(kv_cache_config=...)`.
@@ -30,6 +32,7 @@ class KvCacheConfig:
     event_buffer_max_size: int | None = None
 
 
+@explain_unknown_fields(FOR_LORA)
 @dataclass(kw_only=True, slots=True)
 class LoraConfig:
     """Options for LoRA adapters, for `LLM(lora_config=...)`. None takes the worker's default.
@@ -46,6 +49,15 @@ class LoraConfig:
     max_lora_rank: int | None = None
     max_loras: int | None = None
     max_cpu_loras: int | None = None
+
+
+def check_unsupported(options: Mapping[str, Any]) -> None:
+    """`LLM` takes some options only so that ported scripts run. Each must have the value that means "off"."""
+    if options["backend"] != "pytorch":
+        raise ValueError(f"backend={options['backend']!r} is not supported; it can only be 'pytorch'")
+    for name, feature in (("max_beam_width", "beam search"), ("pipeline_parallel_size", "pipeline parallelism")):
+        if options[name] not in (1, None):
+            raise ValueError(f"{name}={options[name]!r} is not supported; Tailrace has no {feature}, so it must be 1")
 
 
 def worker_config(options: Mapping[str, Any]) -> WorkerConfig:

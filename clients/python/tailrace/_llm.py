@@ -1,21 +1,27 @@
 """`LLM`, the SDK's entry point."""
 
 import contextlib
+import math
 import tempfile
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
-from functools import cached_property
+from functools import partial
 from typing import Any, Literal, Self, cast, overload
 
+from tailrace._arguments import FOR_CHAT, FOR_CONNECT, FOR_GENERATE, FOR_LLM, explain_unknown
 from tailrace._batch import BatchError, run_rows, stream_rows
-from tailrace._config import KvCacheConfig, LoraConfig, worker_config
-from tailrace._connection.launch import connect_channel, launch
+from tailrace._config import KvCacheConfig, LoraConfig, check_unsupported, worker_config
+from tailrace._connection.launch import launch
+from tailrace._connection.link import Link
 from tailrace._connection.proxy import Proxy
+from tailrace._connection.reconnect import attach
 from tailrace._info import WorkerInfo, describe_worker
 from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs, with_conversations
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
 from tailrace._results import RequestOutput
+from tailrace._telemetry.feeds import Source
 from tailrace._telemetry.monitor import LogReader
+from tailrace._tokenizer import TokenizerCache
 from tailrace_rpc.auth.keys import Key, StrPath, load_key
 from tailrace_rpc.datapath.ledger import RequestState
 from tailrace_rpc.errors import RequestError
@@ -44,6 +50,7 @@ class LLM(LogReader):
     The worker ends at `shutdown()`, at the end of a `with` block, or when this process ends for any reason.
     """
 
+    @explain_unknown(FOR_LLM)
     def __init__(
         self,
         model: StrPath,
@@ -68,6 +75,8 @@ class LLM(LogReader):
         enable_lora: bool = True,
         lora_config: LoraConfig | Mapping[str, Any] | None = None,
         backend: str = "pytorch",
+        max_beam_width: int | None = 1,
+        pipeline_parallel_size: int | None = 1,
         device: Any = "auto",
         kernels: str = "auto",
         engine: str | None = None,
@@ -93,19 +102,20 @@ class LLM(LogReader):
         lease_timeout: float | None = None,
     ) -> None:
         arguments = dict(locals())  # This must come first, while the arguments are the only locals.
-        if backend != "pytorch":
-            raise ValueError(f"backend={backend!r} is not supported; it can only be 'pytorch'")
+        check_unsupported(arguments)
         key = Key.generate() if key_file is None else load_key(key_file)
         with contextlib.ExitStack() as stack:
             if hasattr(tokenizer, "save_pretrained"):  # A tokenizer object reaches the worker as files.
                 arguments["tokenizer"] = stack.enter_context(tempfile.TemporaryDirectory(prefix="tailrace-"))
                 tokenizer.save_pretrained(arguments["tokenizer"])
-                self.__dict__["tokenizer"] = tokenizer  # Fills the cached property.
             child, channel = launch(worker_config(arguments), key)
         proxy = Proxy(channel, child, "zmq")
-        self._init_from_proxy(proxy, Cursor(instance_id=proxy.info.instance_id), trust_remote_code)
+        self._init_from_link(Link(proxy), Cursor(instance_id=proxy.info.instance_id), trust_remote_code)
+        if hasattr(tokenizer, "save_pretrained"):
+            self._tokenizers.put(proxy.info, tokenizer)
 
     @classmethod
+    @explain_unknown(FOR_CONNECT)
     def connect(
         cls,
         address: str,
@@ -114,6 +124,8 @@ class LLM(LogReader):
         transport: Literal["auto", "zmq", "grpc"] = "auto",
         tls: bool | StrPath = False,
         wait: float = 0,
+        reconnect: bool = False,
+        reconnect_timeout: float = 60,
     ) -> Self:
         """Attaches to a running worker, such as `tailrace serve`. `shutdown()` then only detaches.
 
@@ -124,39 +136,48 @@ class LLM(LogReader):
                 `info.transport` says which was chosen.
             tls: True to trust the system's certificate authorities, or a file of certificates to trust.
             wait: How many seconds the worker has to come up and load its model.
+            reconnect: When the worker goes or detaches this client, fail the requests in flight with
+                `EngineDeadError`, and then keep trying to attach to whichever worker is at `address`.
+            reconnect_timeout: How many seconds `generate`, `chat`, `generate_iter` and `reset_prefix_cache` wait for
+                that, before they raise `EngineDeadError`. Other calls that need the worker raise it at once.
         """
         if transport not in ("auto", "zmq", "grpc"):
             raise ValueError(f"transport must be auto, zmq or grpc, not {transport!r}")
-        key = load_key(key_file)
-        key.derive(["generate"])  # Raises KeyFileError if the key lacks that scope.
+        if not 0 <= reconnect_timeout < math.inf:
+            raise ValueError(f"reconnect_timeout must be at least 0 and finite, not {reconnect_timeout}")
+        link = attach(address, key_file, transport, tls, wait, reconnect_timeout if reconnect else None)
         llm = cls.__new__(cls)
-        proxy = Proxy(connect_channel(address, key, tls, wait), None, transport)
-        llm._init_from_proxy(proxy, Cursor(), trust_remote_code=False)
+        llm._init_from_link(link, Cursor(), trust_remote_code=False)
         return llm
 
-    def _init_from_proxy(self, proxy: Proxy, start: Cursor, trust_remote_code: bool) -> None:
-        self._proxy = proxy
-        self._trust_remote_code = trust_remote_code
-        LogReader.__init__(self, proxy.channel, start, proxy.ledger.check_alive, proxy.raise_call_error)
-        weakref.finalize(self, setattr, proxy, "llm_was_collected", True).atexit = False
+    def _init_from_link(self, link: Link, start: Cursor, trust_remote_code: bool) -> None:
+        self._link = link
+        self._tokenizers = TokenizerCache(trust_remote_code)
+        LogReader.__init__(self, partial(_log_source, link), start)
+        weakref.finalize(self, link.on_llm_collected).atexit = False
+
+    @property
+    def _proxy(self) -> Proxy:
+        return self._link.proxy
 
     @property
     def info(self) -> WorkerInfo:
         """The worker's address, process ids, model, device and limits."""
-        return describe_worker(self._proxy.info, self._proxy.transport.name, self._proxy.pids)
+        proxy = self._proxy
+        return describe_worker(proxy.info, proxy.transport.name, proxy.pids)
 
-    @cached_property
+    @property
     def tokenizer(self) -> Any:
         """The worker's transformers tokenizer, loaded into this process on first use. None if the worker has none."""
-        info = self._proxy.info
-        if not info.tokenizer:
-            return None
-        from transformers import AutoTokenizer
+        return self._tokenizers.get(self._proxy.info)
 
-        revision = info.revision if info.revision and info.tokenizer == info.model else None
-        return AutoTokenizer.from_pretrained(
-            info.tokenizer, revision=revision, trust_remote_code=self._trust_remote_code
-        )
+    @tokenizer.setter
+    def tokenizer(self, tokenizer: Any) -> None:
+        self._tokenizers.put(self._proxy.info, tokenizer)
+
+    @tokenizer.deleter
+    def tokenizer(self) -> None:
+        self._tokenizers.clear()
 
     @overload
     def generate(  # type: ignore[overload-overlap]
@@ -182,6 +203,7 @@ class LLM(LogReader):
         postproc_params: EachPostproc = None,
     ) -> list[RequestOutput]: ...
 
+    @explain_unknown(FOR_GENERATE)
     def generate(
         self,
         inputs: Prompt | Sequence[Prompt],
@@ -205,6 +227,7 @@ class LLM(LogReader):
         rows, single = split_inputs(inputs)
         return self._run(rows, single, options, use_tqdm)
 
+    @explain_unknown(FOR_GENERATE)
     def generate_iter(
         self,
         inputs: Iterable[Prompt | Messages],
@@ -232,19 +255,20 @@ class LLM(LogReader):
             raise TypeError("generate_iter takes an iterable of prompts, not one prompt; call generate(prompt)")
         if max_in_flight is not None and max_in_flight < 1:
             raise ValueError(f"max_in_flight must be at least 1, not {max_in_flight}")
-        self._proxy.ledger.check_alive()
+        limits = self._link.live(wait=True).info.limits
         options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
         if isinstance(inputs, Sequence):
             options.check_rows(len(inputs))
         rows = options.with_rows(with_conversations(inputs, add_generation_prompt, chat_template_kwargs))
-        max_rows = max_in_flight or 2 * self._proxy.info.limits.max_batch_size
+        max_rows = max_in_flight or 2 * limits.max_batch_size
 
         # An inner generator lets the checks above run at the call. Its argument keeps the LLM alive while it runs.
         def outcomes(llm: LLM) -> Generator[RequestOutput | RequestError, None, None]:
-            yield from stream_rows(llm._proxy, rows, ordered=ordered, max_rows=max_rows, lazy=True)
+            yield from stream_rows(llm._link.live(wait=True), rows, ordered=ordered, max_rows=max_rows, lazy=True)
 
         return outcomes(self)
 
+    @explain_unknown(FOR_GENERATE)
     def generate_async(
         self,
         inputs: Prompt,
@@ -293,6 +317,7 @@ class LLM(LogReader):
         postproc_params: EachPostproc = None,
     ) -> list[RequestOutput]: ...
 
+    @explain_unknown(FOR_CHAT)
     def chat(
         self,
         messages: Any,
@@ -317,6 +342,7 @@ class LLM(LogReader):
         rows = [Conversation(one, add_generation_prompt, chat_template_kwargs) for one in conversations]
         return self._run(rows, single, options, use_tqdm)
 
+    @explain_unknown(FOR_CHAT)
     def chat_async(
         self,
         messages: Messages,
@@ -334,12 +360,20 @@ class LLM(LogReader):
         options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
         return self._submit(Conversation(messages, add_generation_prompt, chat_template_kwargs), options, streaming)
 
+    def reset_prefix_cache(self) -> bool:
+        """Empties the worker's prefix cache, for all of its clients. Running requests go on.
+
+        It returns True, as vLLM's does when it succeeds. Without the admin scope, it raises `RequestError`.
+        """
+        self._link.live(wait=True).reset_prefix_cache()
+        return True
+
     def shutdown(self) -> None:
         """Ends the worker, or detaches from one that this `LLM` did not start.
 
         Unfinished requests get `EngineDeadError`. Results and tensors stay valid.
         """
-        self._proxy.shutdown()
+        self._link.shutdown()
 
     def __enter__(self) -> Self:
         return self
@@ -349,17 +383,22 @@ class LLM(LogReader):
 
     def _submit(self, prompt: Any, options: Options, streaming: bool) -> RequestOutput:
         request = build_request(prompt, options, streaming)
-        state = RequestState(request, streaming)
-        self._proxy.submit([(state, request)])
-        return RequestOutput(state, self._proxy.ledger, self._proxy.abort)
+        state, proxy = RequestState(request, streaming), self._link.live(wait=False)
+        proxy.submit([(state, request)])
+        return RequestOutput(state, proxy.ledger, proxy.abort)
 
     def _run(
         self, rows: list[Any], single: bool, options: Options, use_tqdm: bool
     ) -> RequestOutput | list[RequestOutput]:
         options.check_rows(len(rows))
-        self._proxy.ledger.check_alive()
-        results, errors = run_rows(self._proxy, len(rows), options.with_rows(rows), use_tqdm and not single)
+        proxy = self._link.live(wait=True)
+        results, errors = run_rows(proxy, len(rows), options.with_rows(rows), use_tqdm and not single)
         if errors:
             raise errors.pop(0) if single else BatchError(results, errors)
         outputs = cast(list[RequestOutput], results)
         return outputs[0] if single else outputs
+
+
+def _log_source(link: Link) -> Source:
+    proxy = link.live(wait=False)
+    return Source(proxy.channel, proxy.raise_call_error)

@@ -1,20 +1,25 @@
 """A request's options, and their messages. The worker checks their ranges, so every client gets the same checks."""
 
 import os
+import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from google.protobuf.message import Message
 
+from tailrace._arguments import FOR_SAMPLING, explain_unknown_fields
 from tailrace_rpc.auth.keys import StrPath
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.sampling_options import RULES
+from tailrace_rpc.sampling_options import RULES, SamplingOptions
 from tailrace_rpc.v1 import inference_pb2
 
 _NO_LIMIT = 2**31 - 1
+_has_warned_of_greedy_n = False
 
 
+@explain_unknown_fields(FOR_SAMPLING)
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
     """How to choose tokens, when to stop, and what to return. It is copied when a request is submitted.
@@ -24,7 +29,7 @@ class SamplingParams:
     Attributes:
         max_tokens: The most tokens to generate for each output. None goes on to the end of the context.
         n: How many outputs to generate.
-        temperature, top_k, top_p, min_p: Applied in this order.
+        temperature, top_k, top_p, min_p: Applied in this order. A `top_k` of 0 or -1 keeps all tokens.
         seed: Makes the request's sampling repeatable, whatever else is in the batch.
         min_tokens: No end token or stop string ends an output before it has this many tokens.
         repetition_penalty: Above 1, discourages tokens that are in the prompt or the output.
@@ -183,6 +188,23 @@ def write_sampling_params(params: SamplingParams, message: inference_pb2.Samplin
         write_fields(message, values)
     except ValueError as error:
         raise RequestError(str(error)) from None
+    if "top_k" in values and message.top_k == -1:  # It means the same as 0, which older workers take too.
+        message.top_k = 0
+    if "n" in values and not _has_warned_of_greedy_n:
+        _warn_of_greedy_n(message)
+
+
+def _warn_of_greedy_n(message: inference_pb2.SamplingParams) -> None:
+    """Warns once in a process, and points at the caller's line."""
+    global _has_warned_of_greedy_n
+    if message.n <= 1 or not SamplingOptions.from_message(message).is_greedy:
+        return
+    _has_warned_of_greedy_n = True
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tailrace."):
+        level, frame = level + 1, frame.f_back
+    advice = "set a temperature above 0, and no top_k of 1, to get different ones"
+    warnings.warn(f"n={message.n} with greedy sampling gives identical outputs; {advice}", stacklevel=level)
 
 
 def write_fields(message: Message, values: Mapping[str, Any]) -> None:

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.message import Message
@@ -60,16 +60,22 @@ def event_as_dict(event: pb.KvCacheEvent) -> Entry:
     return entry
 
 
+class Source(NamedTuple):
+    """Where one fetch goes."""
+
+    channel: Channel
+    on_error: Callable[[RequestError], None]  # It may raise. If it returns, the fetch is tried once more.
+
+
 class Feed:
     """Entries are buffered in the same step that moves the cursor past them, so an interrupted call loses none."""
 
     method: methods.Method[Any, Any]
 
-    def __init__(self, channel: Channel, cursor: pb.Cursor, on_error: Callable[[RequestError], None]) -> None:
-        """`on_error` is called when a fetch fails. It may raise; if it returns, the fetch is tried once more."""
-        self._channel = channel
+    def __init__(self, source: Callable[[], Source], cursor: pb.Cursor) -> None:
+        """`source` is called for each fetch, so the cursor can outlive a channel. It raises if there is none."""
+        self._source = source
         self._cursor = cursor
-        self._on_error = on_error
         self._entries: deque[Entry] = deque()
         self._lock = threading.Lock()
 
@@ -87,11 +93,12 @@ class Feed:
 
     def fetch(self, request: Any) -> Any:
         """Fetches one page, without moving the feed's cursor."""
+        channel, on_error = self._source()
         try:
-            return self._channel.call(self.method, request, request.wait_seconds + CALL_SECONDS)
+            return channel.call(self.method, request, request.wait_seconds + CALL_SECONDS)
         except RequestError as error:
-            self._on_error(error)
-        return self._channel.call(self.method, request, request.wait_seconds + CALL_SECONDS)
+            on_error(error)
+        return channel.call(self.method, request, request.wait_seconds + CALL_SECONDS)
 
     async def follow(self, timeout: float | None) -> AsyncIterator[Entry]:
         """Entries as they come, until `timeout` seconds pass with none."""
@@ -101,11 +108,12 @@ class Feed:
                 yield entry
                 deadline = _deadline(timeout)
             cursor, request = self._request(deadline)
+            channel, on_error = self._source()
             try:
-                page = await self._fetch_async(request)
+                page = await self._fetch_async(channel, request)
             except RequestError as error:
-                await asyncio.to_thread(self._on_error, error)
-                page = await self._fetch_async(request)
+                await asyncio.to_thread(on_error, error)
+                page = await self._fetch_async(channel, request)
             more = await asyncio.to_thread(self._absorb_page, cursor, page)
             if not more and not self._entries and time.monotonic() >= deadline:
                 return
@@ -123,14 +131,14 @@ class Feed:
         wait = 0 if self._entries else min(max(deadline - time.monotonic(), 0), _LONGEST_POLL)
         return cursor, self.method.request(cursor=cursor, wait_seconds=wait)
 
-    async def _fetch_async(self, request: Any) -> Any:
+    async def _fetch_async(self, channel: Channel, request: Any) -> Any:
         loop, answered = asyncio.get_running_loop(), asyncio.Event()
 
         def on_answer(_: object) -> None:
             with contextlib.suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(answered.set)
 
-        call = self._channel.start(self.method, request, request.wait_seconds + CALL_SECONDS)
+        call = channel.start(self.method, request, request.wait_seconds + CALL_SECONDS)
         call.add_done_callback(on_answer)
         try:
             await answered.wait()

@@ -6,7 +6,7 @@ from typing import Self
 from grpc import StatusCode
 
 from tailrace._connection.launch import connect_channel
-from tailrace._telemetry.feeds import Entry, EventFeed, StatsFeed, as_dict
+from tailrace._telemetry.feeds import Entry, EventFeed, Source, StatsFeed, as_dict
 from tailrace_rpc.auth.keys import StrPath, load_key
 from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.errors import RequestError
@@ -16,13 +16,18 @@ from tailrace_rpc.v1.telemetry_pb2 import Cursor, FetchStatsRequest
 class LogReader:
     """The telemetry methods of `LLM` and `Monitor`. Each reader has its own cursors, so all readers see every entry."""
 
-    def __init__(
-        self, channel: Channel, start: Cursor, check_alive: Callable[[], None], on_error: Callable[[RequestError], None]
-    ) -> None:
-        self._channel = channel
-        self._check_alive = check_alive
-        self._stats = StatsFeed(channel, start, on_error)
-        self._events = EventFeed(channel, start, on_error)
+    def __init__(self, source: Callable[[], Source], start: Cursor) -> None:
+        """`source` raises while there is no worker to read from."""
+        self._source = source
+        self._stats = StatsFeed(source, start)
+        self._events = EventFeed(source, start)
+
+    @property
+    def _channel(self) -> Channel:
+        return self._source().channel
+
+    def _check_alive(self) -> None:
+        self._source()
 
     def get_stats(self, timeout: float | None = 2) -> list[Entry]:
         """Returns the stats records that are new since the last call. If there are none, waits up to `timeout` seconds.
@@ -75,7 +80,7 @@ class Monitor(LogReader):
                 raise error
             channel.hello()
 
-        super().__init__(channel, Cursor(), lambda: None, reconnect_after_restart)
+        super().__init__(lambda: Source(channel, reconnect_after_restart), Cursor())
 
     def close(self) -> None:
         """Closes the connection. The worker keeps running."""

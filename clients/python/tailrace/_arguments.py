@@ -1,0 +1,132 @@
+"""Adds advice to the TypeError for an unknown argument: a "did you mean", or our name for one of vLLM's."""
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., Any])
+C = TypeVar("C", bound=type)
+
+# Each table maps a name that Tailrace does not take to what to do instead.
+Advice = Mapping[str, str]
+
+
+def _missing(feature: str, *names: str) -> Advice:
+    return dict.fromkeys(names, f"Tailrace has no {feature}")
+
+
+FOR_LLM: Advice = {
+    "max_model_len": "use max_seq_len",
+    "max_num_seqs": "use max_batch_size",
+    "max_num_batched_tokens": "use max_num_tokens",
+    "gpu_memory_utilization": "use kv_cache_config=KvCacheConfig(free_gpu_memory_fraction=...), "
+    "which is a share of the memory that is free once the model has loaded",
+    "enable_prefix_caching": "use kv_cache_config=KvCacheConfig(enable_block_reuse=...), which is on by default",
+    "block_size": "use kv_cache_config=KvCacheConfig(tokens_per_block=...)",
+    "num_gpu_blocks_override": "use kv_cache_config=KvCacheConfig(max_tokens=...), which counts tokens",
+    "kv_cache_memory_bytes": "use kv_cache_config=KvCacheConfig(max_tokens=...), which counts tokens",
+    **{name: f"use lora_config=LoraConfig({name}=...)" for name in ("max_lora_rank", "max_loras", "max_cpu_loras")},
+    "lora_modules": "use lora_config=LoraConfig(lora_dir=...)",
+    "kv_events_config": "use kv_events_endpoint",
+    "disable_log_stats": "use enable_iter_perf_stats, which has the opposite sense",
+    "torch_dtype": "use dtype",
+    "seed": "use SamplingParams(seed=...) on each request",
+    "generation_config": "use SamplingParams; the sampling defaults in generation_config.json are never applied",
+    "enforce_eager": "leave it out; Tailrace captures no CUDA graphs",
+    "swap_space": "leave it out; a preempted request is computed again",
+    "max_logprobs": "leave it out; the limit is fixed, and is in llm.info.limits",
+    "tokenizer_mode": "leave it out; Tailrace always uses the fast tokenizer",
+    "distributed_executor_backend": "leave it out; the worker starts its own ranks",
+    **_missing("quantization", "quantization", "quant_config", "kv_cache_dtype"),
+    **_missing("speculative decoding", "speculative_config"),
+}
+FOR_CONNECT: Advice = {
+    **dict.fromkeys(("url", "base_url", "host", "port"), 'use address="HOST:PORT"'),
+    "api_key": "use key_file",
+    "timeout": "use wait, or reconnect_timeout",
+    "model": "a running worker has its model already; to start one, call LLM(model)",
+}
+FOR_KV_CACHE: Advice = {
+    "gpu_memory_utilization": "use free_gpu_memory_fraction",
+    "enable_prefix_caching": "use enable_block_reuse",
+    "block_size": "use tokens_per_block",
+    "num_gpu_blocks_override": "use max_tokens, which counts tokens",
+}
+FOR_LORA: Advice = {"lora_modules": "use lora_dir"}
+FOR_SAMPLING: Advice = {
+    **dict.fromkeys(("max_new_tokens", "max_completion_tokens"), "use max_tokens"),
+    "min_new_tokens": "use min_tokens",
+    "num_return_sequences": "use n",
+    "best_of": "use n with logprobs=0, and keep the outputs with the highest cumulative_logprob",
+    "do_sample": "use temperature; sampling is greedy without it",
+    "random_seed": "use seed",
+    "top_logprobs": "use logprobs",
+    "eos_token_id": "use end_id",
+    **dict.fromkeys(("bad_words", "bad"), "use bad_token_ids, which bans single tokens"),
+    "output_kind": "leave it out; each step of a stream has both text and text_diff",
+    **_missing("logits processors", "logits_processors", "logit_bias", "allowed_token_ids"),
+    **_missing("guided decoding", "structured_outputs"),
+    **_missing("beam search", "beam_width", "num_beams"),
+}
+_FOR_REQUESTS: Advice = {
+    "params": "use sampling_params",
+    "request_id": "leave it out; the result has its own request_id, and an abort() method",
+    "stream": "use streaming=True, with generate_async or chat_async",
+    "streaming": "call generate_async or chat_async to stream",
+    **{name: f"use SamplingParams({name}=...)" for name in ("max_tokens", "temperature", "top_p", "top_k", "stop")},
+    "max_new_tokens": "use SamplingParams(max_tokens=...)",
+    **_missing("request priorities", "priority"),
+}
+FOR_GENERATE: Advice = {
+    **_FOR_REQUESTS,
+    **dict.fromkeys(("prompts", "prompt"), "use inputs"),
+    "prompt_token_ids": "use inputs, which takes token ids too",
+    "messages": "call chat or chat_async, or pass conversations as the inputs of generate_iter",
+}
+FOR_CHAT: Advice = {
+    **_FOR_REQUESTS,
+    **dict.fromkeys(("inputs", "prompts", "conversation"), "use messages"),
+    **{name: f'use chat_template_kwargs={{"{name}": ...}}' for name in ("tools", "continue_final_message")},
+    "chat_template": "a request cannot bring a template; give LLM a tokenizer that has it",
+}
+
+
+def explain_unknown(advice: Advice) -> Callable[[F], F]:
+    """Decorates a function. Its signature stays as it is, and arguments are looked at only after a TypeError."""
+
+    def decorate(function: F) -> F:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                return function(*args, **kwargs)
+            except TypeError:
+                known = inspect.signature(function).parameters.keys() - {"self", "cls"}
+                unknown = [_describe(name, known, advice) for name in kwargs if name not in known]
+                if not unknown:
+                    raise
+            raise TypeError(f"{function.__qualname__}() got {', and '.join(unknown)}")
+
+        return cast(F, call)
+
+    return decorate
+
+
+def explain_unknown_fields(advice: Advice) -> Callable[[C], C]:
+    """Like `explain_unknown`, for a dataclass's constructor."""
+
+    def decorate(kind: Any) -> Any:
+        kind.__init__ = explain_unknown(advice)(kind.__init__)
+        return kind
+
+    return decorate
+
+
+def _describe(name: str, known: Collection[str], advice: Advice) -> str:
+    hint = advice.get(name)
+    if hint is None and (close := difflib.get_close_matches(name, [*known, *advice], n=1, cutoff=0.7)):
+        hint = f"did you mean {close[0]!r}?"
+        if close[0] not in known:
+            hint = f"if you meant {close[0]!r}: {advice[close[0]]}"
+    return f"an unexpected keyword argument {name!r}" + (f" ({hint})" if hint else "")

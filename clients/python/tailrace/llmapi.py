@@ -1,0 +1,19 @@
+"""The names that scripts import from `tensorrt_llm.llmapi`. Each is the same object as in `tailrace`."""
+
+from tailrace._config import KvCacheConfig, LoraConfig
+from tailrace._llm import LLM
+from tailrace._params import DisaggregatedParams, LoRARequest, SamplingParams
+from tailrace._results import CompletionOutput, RequestOutput
+from tailrace_rpc.errors import RequestError
+
+__all__ = [
+    "LLM",
+    "CompletionOutput",
+    "DisaggregatedParams",
+    "KvCacheConfig",
+    "LoRARequest",
+    "LoraConfig",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+]
