@@ -383,7 +383,9 @@ class LLM(LogReader):
 
     def _submit(self, prompt: Any, options: Options, streaming: bool) -> RequestOutput:
         request = build_request(prompt, options, streaming)
-        state, proxy = RequestState(request, streaming), self._link.live(wait=False)
+        state, proxy = RequestState(request, streaming), self._link.proxy
+        if proxy.ledger.death_reason:  # `submit` makes the other checks.
+            proxy = self._link.live(wait=False)
         proxy.submit([(state, request)])
         return RequestOutput(state, proxy.ledger, proxy.abort)
 
