@@ -17,6 +17,7 @@ from tailrace._connection.proxy import Proxy
 from tailrace._connection.reconnect import attach
 from tailrace._info import WorkerInfo, describe_worker
 from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs, with_conversations
+from tailrace._lease_room import check_lease_room
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
 from tailrace._results import RequestOutput
 from tailrace._telemetry.feeds import Source
@@ -394,6 +395,8 @@ class LLM(LogReader):
     ) -> RequestOutput | list[RequestOutput]:
         options.check_rows(len(rows))
         proxy = self._link.live(wait=True)
+        if options.disaggregated_params is not None and len(rows) > 1:
+            check_lease_room(proxy, options.with_rows(rows))
         results, errors = run_rows(proxy, len(rows), options.with_rows(rows), use_tqdm and not single)
         if errors:
             raise errors.pop(0) if single else BatchError(results, errors)

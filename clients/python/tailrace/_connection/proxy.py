@@ -12,6 +12,7 @@ from typing import Protocol
 
 from grpc import StatusCode
 
+from tailrace._connection.aborts import AbortSender
 from tailrace._connection.diagnosis import detached_reason, worker_lives_on
 from tailrace._connection.local import LocalTransport
 from tailrace._connection.remote import RemoteTransport
@@ -24,7 +25,6 @@ from tailrace_rpc.host.process import Child
 from tailrace_rpc.host.silence import SilenceTimer
 from tailrace_rpc.limits import MAX_WAIT_SECONDS, heartbeat_period
 from tailrace_rpc.v1.control_pb2 import (
-    AbortRequest,
     Attached,
     AttachRequest,
     AttachResponse,
@@ -60,6 +60,7 @@ class Proxy:
         self.ledger = AttachmentLedger(earlier_requests)
         self.llm_was_collected = False  # Once true, the attachment ends when its last request has finished.
         self._child = child
+        self._aborts = AbortSender(channel)
         self._name = f"the worker (pid {child.pid})" if child else f"the worker at {channel.address}"
         self._last_heartbeat = Heartbeat()
         self._heartbeat_count = 0
@@ -96,8 +97,7 @@ class Proxy:
             self.ledger.check_process()
             for state in running:
                 state.aborted = True
-            with contextlib.suppress(RequestError):  # The connection has closed, which ends the requests too.
-                self.transport.abort(running)
+            self.transport.abort(running)
 
     def reset_prefix_cache(self) -> None:
         seconds = self.info.limits.stall_timeout + CALL_SECONDS  # The worker does it between two steps.
@@ -128,16 +128,14 @@ class Proxy:
         raise error
 
     def _end_leases(self, states: list[RequestState]) -> None:
-        finishes = (state.outputs[0].finish for state in states if state.done)
-        tickets = [finish.ticket for finish in finishes if finish and finish.ticket]
-        if tickets and not self.ledger.death_reason:
-            with contextlib.suppress(RequestError):  # If this is lost, the leases run out by themselves.
-                self.channel.start(methods.ABORT, AbortRequest(tickets=tickets), CALL_SECONDS)
+        for state in states:
+            if state.done and (finish := state.outputs[0].finish) and finish.ticket:
+                self._aborts.abort(finish.ticket)
 
     def _attach(self, wanted: str) -> Transport:
         if wanted != "grpc":
             with contextlib.ExitStack() as undo:
-                local = LocalTransport(self.channel, self.ledger, self._on_connection_lost)
+                local = LocalTransport(self.channel, self.ledger, self._aborts, self._on_connection_lost)
                 undo.callback(local.close)
                 try:
                     if not local.open(self._open_stream(AttachRequest(data_path=local.offer))):
@@ -150,7 +148,7 @@ class Proxy:
                         raise
                     logger.info("using gRPC for results: %s", error)
         self._open_stream(AttachRequest())
-        return RemoteTransport(self.channel, self.ledger)
+        return RemoteTransport(self.channel, self.ledger, self.info.limits.max_batch_size)
 
     def _open_stream(self, request: AttachRequest) -> Attached:
         self._stream: Stream[AttachResponse] = self.channel.stream(methods.ATTACH, request)
@@ -221,6 +219,7 @@ class Proxy:
         self._ending.set()
 
     def _close_channel_and_worker(self) -> None:
+        self._aborts.close()
         if self._child and self._orderly:
             with contextlib.suppress(RequestError):
                 self.channel.call(methods.SHUTDOWN, ShutdownRequest(), _EXIT_SECONDS)
