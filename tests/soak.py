@@ -1,12 +1,14 @@
 """A long run, outside CI: `make soak`.
 
 Eight client processes send requests of every kind to one worker with a tiny model and a small cache, abort some,
-and are killed and replaced at random. It fails unless each request of a surviving client ends exactly once and
-whole, memory and descriptors are flat after warm-up, and every block and arena region comes back.
+and are killed and replaced at random. For two stretches, noisy neighbours join them. It fails unless each request of
+a surviving client ends exactly once and whole, sequences are preempted, memory and descriptors are flat after warm-up,
+and every block and arena region comes back.
 """
 
 import argparse
 import asyncio
+import contextlib
 import os
 import random
 import select
@@ -19,10 +21,24 @@ from statistics import median
 import psutil
 
 from tailrace import LLM, Monitor, PostprocParams, SamplingParams
+from tailrace_tools.bench.serving import noisy_clients
 from tests.helpers import GPT2, ROOT, idle_stats, wait_until
 from tests.serving import serving, tiny_flags
 
 CLIENTS, IN_FLIGHT, VOCAB = 8, 16, 160
+# In percent of the run. Memory is compared outside these, from 20 to 40 and from 80 on.
+NOISY_STRETCHES = [range(2, 15), range(42, 72)]
+
+
+def aborted_backlog(llm):
+    outputs = [llm.generate_async([5, 6], SamplingParams(max_tokens=None, ignore_eos=True)) for _ in range(3000)]
+    time.sleep(2)
+    for output in outputs:
+        output.abort()
+    assert {output.result(120).outputs[0].finish_reason for output in outputs} <= {"cancelled", "length"}
+
+
+NOISES = [noisy_clients.huge_prompt, noisy_clients.huge_chat, noisy_clients.huge_salt, aborted_backlog]
 
 
 async def one_request(llm, pick, stems):
@@ -86,6 +102,14 @@ def drive(server, total):
             [sys.executable, "-m", "tests.soak", *arguments], cwd=ROOT, stdin=subprocess.PIPE, stdout=subprocess.PIPE
         )
 
+    def join_or_leave(percent):
+        if any(percent == stretch.start for stretch in NOISY_STRETCHES):
+            checks[:] = [noise.enter_context(noisy_clients.neighbour(each, server.address, None)) for each in NOISES]
+        elif any(percent == stretch.stop for stretch in NOISY_STRETCHES):
+            rounds.append([has_done_a_round() for has_done_a_round in checks])
+            noise.close()  # They are killed, in whatever they are doing.
+
+    noise, checks, rounds = contextlib.ExitStack(), [], []
     clients = [start(slot) for slot in range(CLIENTS)]
     try:
         while done < total:
@@ -98,6 +122,7 @@ def drive(server, total):
                 samples.append(
                     (*footprint(psutil.Process(server.process.pid)), *footprint(psutil.Process(clients[0].pid)))
                 )
+                join_or_leave(len(samples))
                 if len(samples) % 5 == 0:
                     print(
                         f"{done:,} requests: worker {samples[-1][0]:.0f} MiB, {samples[-1][1]} descriptors", flush=True
@@ -108,21 +133,28 @@ def drive(server, total):
         for each in clients:
             each.communicate(timeout=150)
             assert each.returncode == 0, "a client failed"
+        assert all(rounds[-1]), "a neighbour was starved"
     finally:
+        noise.close()
         for each in clients:
             each.kill()
     return samples, kills
 
 
 def soak(total):
+    from transformers import AutoTokenizer
+
     from tests.tiny_models import save_tiny_model
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(XDG_CONFIG_HOME=folder, OMP_NUM_THREADS="1")
         flags = [
-            flag for flag in tiny_flags(save_tiny_model("llama", folder), blocks=300) if flag != "--skip-tokenizer-init"
+            flag for flag in tiny_flags(save_tiny_model("llama", folder), blocks=160) if flag != "--skip-tokenizer-init"
         ]
-        flags += ["--tokenizer", GPT2, "--num-postprocess-workers", 1]
+        tokenizer = AutoTokenizer.from_pretrained(GPT2)
+        tokenizer.chat_template = "{% for message in messages %}{{ message.content }} {% endfor %}.a1b2"
+        tokenizer.save_pretrained(f"{folder}/tokenizer")
+        flags += ["--tokenizer", f"{folder}/tokenizer", "--max-batch-size", 64, "--num-postprocess-workers", 1]
         flags += ["--event-buffer-max-size", 1000, "--iter-stats-max-iterations", 200]  # Full early in the warm-up.
         flags += ["--post-processor", "openai=tailrace.postprocessors:openai_chat_chunks"]
         with serving(*flags) as server, Monitor(server.address) as monitor:
@@ -135,7 +167,7 @@ def soak(total):
         f"{total:,} requests in {time.monotonic() - began:.0f} s; {kills} clients killed; outputs {totals['finished']}"
     )
     print(f"{totals['preemptions']:,} preemptions; {cache['usedNumBlocks']} blocks and no arena region still held")
-    assert cache["usedNumBlocks"] == 0 and not totals["finished"]["error"]
+    assert cache["usedNumBlocks"] == 0 and not totals["finished"]["error"] and totals["preemptions"]
     for column, (name, slack) in enumerate(
         [("worker MiB", 24), ("worker descriptors", 16), ("client MiB", 8), ("client descriptors", 2)]
     ):

@@ -151,7 +151,7 @@ def test_an_engine_that_raises_ends_the_worker_with_its_cause():
 def test_an_abort_that_overtakes_its_request_still_wins():
     with scripted_llm() as llm:
         proxy = llm._proxy
-        proxy.channel.call(ABORT, ABORT.request(attachment_id=proxy.transport._attachment_id, request_ids=[2]))
+        proxy.channel.call(ABORT, ABORT.request(attachment_id=proxy._aborts.attachment_id, request_ids=[2]))
         outputs = [llm.generate([5]).outputs[0] for _ in range(3)]
     assert [(each.finish_reason, each.length) for each in outputs] == [("length", 32), ("cancelled", 0), ("length", 32)]
 

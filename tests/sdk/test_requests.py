@@ -71,7 +71,7 @@ def test_params_are_copied_when_submitted(echo):
         ([5], {"temperature": math.inf}, "temperature"),
         ([5], {"temperature": "hot"}, "temperature cannot be 'hot'"),
         ([5], {"top_p": 1.5}, "top_p must be from 0 to 1"),
-        ([5], {"top_k": -1}, "top_k must be at least 0"),
+        ([5], {"top_k": -2}, "top_k must be at least -1"),
         ([5], {"min_p": -0.1}, "min_p"),
         ([5], {"n": 0}, "n must be from 1 to 256"),
         ([5], {"n": 257}, "n must be from 1 to 256"),

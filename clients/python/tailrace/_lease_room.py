@@ -11,6 +11,7 @@ from grpc import StatusCode
 
 from tailrace._connection.proxy import Proxy
 from tailrace._inputs import Options, build_request
+from tailrace_rpc.capabilities import Capability
 from tailrace_rpc.control import methods
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest, TokenizeRequest
@@ -18,7 +19,7 @@ from tailrace_rpc.v1.inference_pb2 import GenerateRequest, TokenizeRequest
 
 def check_lease_room(proxy: Proxy, rows: Iterable[tuple[Any, Options]]) -> None:
     info, size = proxy.info, proxy.info.tokens_per_block
-    if not info.num_blocks:
+    if not info.num_blocks or (info.capabilities and Capability.KV_TRANSFER not in info.capabilities):
         return
     shares_blocks = info.enable_block_reuse or not info.HasField("enable_block_reuse")
     shared: set[int] = set()  # For each full block, a hash of the prompt up to its end.

@@ -201,7 +201,7 @@ def _warn_of_greedy_n(message: inference_pb2.SamplingParams) -> None:
         return
     _has_warned_of_greedy_n = True
     level, frame = 1, sys._getframe()
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tailrace."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("tailrace.", "tqdm.")):
         level, frame = level + 1, frame.f_back
     advice = "set a temperature above 0, and no top_k of 1, to get different ones"
     warnings.warn(f"n={message.n} with greedy sampling gives identical outputs; {advice}", stacklevel=level)

@@ -13,6 +13,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
+from tailrace_executor.memory import release_free_memory
+
 T = TypeVar("T")
 
 _LANES = ((8 << 10, 0), (64 << 10, 5), (math.inf, 10))  # Each thread's most tokens in a request, and its niceness.
@@ -62,6 +64,8 @@ class _Lane:
             os.nice(self._niceness)  # On Linux this affects only the calling thread.
         while True:
             self._run_next()
+            if self._niceness and not self._jobs:  # Tokenizing takes a hundred times the text's size, for a moment.
+                release_free_memory()
 
     def _run_next(self) -> None:
         with self._changed:

@@ -1,6 +1,7 @@
 """Prefill on one worker, and decode on another."""
 
 import contextlib
+import json
 import os
 import random
 import shutil
@@ -18,7 +19,7 @@ from tailrace import LLM, DisaggregatedParams, RequestError, SamplingParams
 from tailrace_rpc.auth.keys import Key, default_key_file, load_key, write_key
 from tailrace_rpc.v1.control_pb2 import WORKER_STATE_DRAINING
 from tests import warm_start
-from tests.helpers import BACKENDS, PYTHIA, CacheCopy, idle_stats, scripted_llm, second_half, wait_until
+from tests.helpers import BACKENDS, PYTHIA, SMOL, CacheCopy, idle_stats, scripted_llm, second_half, wait_until
 from tests.serving import self_signed, serving, tiny_flags
 from tests.tiny_models import VOCAB, assert_close, save_tiny_model
 
@@ -279,6 +280,17 @@ def test_a_real_model_with_text_and_stop_strings(backend):
                 ("", whole.token_ids[:1]) if params.stop else (whole.text, whole.token_ids)
             )
         assert not any(record["inflightBatchingStats"]["numCtxTokens"] for record in generation.get_stats())
+
+
+def test_the_room_for_leases_is_worked_out_for_text_and_chats_too():
+    cache = json.dumps({"info": {"num_blocks": 16, "tokens_per_block": 4, "fingerprint": "f"}})
+    texts = [f"{number}" + " word" * 19 for number in range(4)]  # 5 blocks each.
+    with LLM(cache, SMOL, engine="tests.engines:DeclaringEngine") as llm:
+        with pytest.raises(RequestError, match="only up to row 2,"):
+            llm.generate(texts, disaggregated_params=CONTEXT)
+        with pytest.raises(RequestError, match="only up to row 0,"):
+            llm.chat([[{"role": "user", "content": text}] for text in texts], disaggregated_params=CONTEXT)
+        assert len(llm.generate(texts, SamplingParams(truncate_prompt_tokens=16), disaggregated_params=CONTEXT)) == 4
 
 
 def test_an_engine_that_cannot_move_blocks_says_so():

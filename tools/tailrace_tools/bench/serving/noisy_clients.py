@@ -15,7 +15,7 @@ Noise = Callable[[LLM], object]
 
 
 def huge_prompt(llm: LLM) -> None:
-    text = "The water leaves the wheel. " * (4_000_000 // 28)
+    text = "The water leaves the wheel. " * (4_000_000 // 28) + "a1b2"  # It ends in tokens with low ids.
     llm.generate(text, SamplingParams(max_tokens=1, truncate_prompt_tokens=4))
 
 

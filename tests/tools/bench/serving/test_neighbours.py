@@ -1,0 +1,18 @@
+"""`bench neighbours` runs to its tables. Its times are not checked."""
+
+import re
+
+import pytest
+
+from tailrace_tools.bench.null_engine import NULL_ENGINE
+from tests.serving import tailrace
+
+pytestmark = pytest.mark.warm_start
+
+
+def test_it_measures_every_neighbour():
+    flags = ["--engine", NULL_ENGINE, "--seconds", 0, "--backlog", 20, "--aborts", 50]
+    result = tailrace("bench", "neighbours", *flags)
+    assert result.returncode == 0, result.stderr
+    for row in ("nothing", "4 MB prompts", "chats of 100,000 messages", "20 requests", "zmq", "grpc"):
+        assert re.search(rf"^ +{row} +[\d.]+ +[\d.]+ +at most", result.stdout, re.MULTILINE), row
