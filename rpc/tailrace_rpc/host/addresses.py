@@ -10,6 +10,13 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def is_ipv6(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).version == 6
+    except ValueError:
+        return False
+
+
 def is_wildcard(host: str) -> bool:
     return host in ("0.0.0.0", "::", "[::]")
 

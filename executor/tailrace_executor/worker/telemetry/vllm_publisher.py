@@ -8,23 +8,21 @@ import logging
 import os
 import socket
 import threading
-import time
-from collections import deque
 from collections.abc import Iterator
 from typing import Any, Self
 
-import msgpack
 import zmq
 
 from tailrace_executor.worker.telemetry.logs import KvEventLog
+from tailrace_executor.worker.telemetry.vllm_replay import MAX_EMPTY_BATCHES, ReplayBuffer, encode_batch
 from tailrace_rpc.errors import LoadError
-from tailrace_rpc.host.addresses import is_loopback
+from tailrace_rpc.host.addresses import is_ipv6, is_loopback
 from tailrace_rpc.v1.control_pb2 import WorkerConfig, WorkerInfo
 from tailrace_rpc.v1.telemetry_pb2 import KvCacheEvent
 
 logger = logging.getLogger("tailrace.worker")
 
-_REPLAY_BYTES = 64 << 20
+_CLEARED = {"type": "AllBlocksCleared"}
 _END_OF_REPLAY = [b"", b"\xff" * 8, b""]
 
 
@@ -36,11 +34,7 @@ class Publisher:
         self._trusted_network = trusted_network
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
         self._topic = (config.kv_events_topic or f"kv@{socket.gethostname()}@{config.model}").encode()
-        self._batches: deque[tuple[int, bytes]] = deque()  # (sequence number, payload), kept for replays.
-        self._retained_bytes = 0
-        self._sequence = 0
-        self._last_clear = 0  # The newest batch with AllBlocksCleared. From there a consumer can rebuild the cache.
-        self._in_snapshot = False
+        self._buffer = ReplayBuffer(config.kv_cache_config.event_buffer_max_size)
         self._salted: set[int] = set()
         self._sockets: dict[str, zmq.Socket[bytes]] = {}
 
@@ -80,7 +74,10 @@ class Publisher:
                 f"for {endpoint!r}, which is not loopback, run `tailrace serve --trusted-network`"
             )
         bound = self._context.socket(kind)
-        bound.sndhwm, bound.maxmsgsize = 100_000, 1024
+        # zmq drops what does not fit in a consumer's queue, so that has room for the longest replay.
+        bound.sndhwm = min(2 * MAX_EMPTY_BATCHES + self._config.kv_cache_config.event_buffer_max_size, 2**31 - 1)
+        bound.maxmsgsize = 1024
+        bound.ipv6 = is_ipv6(host)  # Always on, it would turn an IPv4 address into its IPv6 form.
         try:
             bound.bind(endpoint.replace("//localhost:", "//127.0.0.1:"))
         except zmq.ZMQError as error:
@@ -114,44 +111,35 @@ class Publisher:
         while True:
             events, start, offset = log.page(start, offset)
             if batch := [converted for event in events for converted in self._convert(event)]:
-                self._publish(msgpack.packb([time.time(), batch, 0]), log.capacity)
+                self._publish(batch, in_snapshot=bool(events[-1].snapshot))
             if not offset:
                 return start
 
-    def _publish(self, payload: bytes, capacity: int) -> None:
-        self._sockets["kv_events_endpoint"].send_multipart([self._topic, self._sequence.to_bytes(8, "big"), payload])
-        self._batches.append((self._sequence, payload))
-        self._retained_bytes += len(payload)
-        self._sequence += 1
-        # A snapshot in progress is kept whole, whatever its size: a consumer can do nothing with part of one.
-        while (len(self._batches) > capacity or self._retained_bytes > _REPLAY_BYTES) and not self._in_snapshot:
-            self._retained_bytes -= len(self._batches.popleft()[1])
+    def _publish(self, batch: list[dict[str, Any]], *, in_snapshot: bool) -> None:
+        payload = encode_batch(batch)
+        sequence = self._buffer.add(payload, clears=_CLEARED in batch, in_snapshot=in_snapshot)
+        self._sockets["kv_events_endpoint"].send_multipart([self._topic, sequence.to_bytes(8, "big"), payload])
 
     def _replay(self, replay: zmq.Socket[bytes], log: KvEventLog, position: int) -> int:
-        frames = replay.recv_multipart()
+        frames = replay.recv_multipart(copy=False)
         if len(frames) != 3 or len(frames[2]) != 8:
             logger.debug("a malformed replay request was dropped")
             return position
-        start = int.from_bytes(frames[2], "big")
-        oldest = self._batches[0][0] if self._batches else self._sequence
-        if start < oldest:  # Those batches are gone. Replay from a snapshot, so that the consumer can recover.
-            if self._last_clear < oldest:
-                position = self._catch_up(log, None)
-            start = self._last_clear
-        for sequence, payload in self._batches:
-            if sequence >= start:
-                replay.send_multipart([frames[0], b"", self._topic, sequence.to_bytes(8, "big"), payload])
-        replay.send_multipart([frames[0], b"", *_END_OF_REPLAY])
+        identity, start = frames[0].bytes, int.from_bytes(frames[2].bytes, "big")
+        # A consumer opens a new socket for each attempt, so only its host tells it from the others.
+        if self._buffer.prepare(_sender_host(frames[2]), start):
+            position = self._catch_up(log, None)
+        for sequence, payload in self._buffer.replay(start):
+            replay.send_multipart([identity, b"", self._topic, sequence.to_bytes(8, "big"), payload])
+        replay.send_multipart([identity, b"", *_END_OF_REPLAY])
         return position
 
     def _convert(self, event: KvCacheEvent) -> Iterator[dict[str, Any]]:
-        self._in_snapshot = bool(event.snapshot)
         stored = event.stored
         hashes = [block.block_hash for block in stored.blocks]
         if event.HasField("created"):
             self._salted.clear()
-            self._last_clear = self._sequence
-            yield {"type": "AllBlocksCleared"}
+            yield _CLEARED
         elif event.HasField("removed"):
             shown = [each for each in event.removed.block_hashes if each not in self._salted]
             self._salted.difference_update(event.removed.block_hashes)
@@ -170,3 +158,10 @@ class Publisher:
                 "medium": self._medium,
                 "lora_name": stored.adapter or None,
             }
+
+
+def _sender_host(frame: zmq.Frame) -> str:
+    try:
+        return str(frame.get("Peer-Address"))
+    except zmq.ZMQError:  # An ipc:// peer may have no address.
+        return ""

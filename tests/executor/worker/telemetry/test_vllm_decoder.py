@@ -5,6 +5,7 @@ import random
 import time
 from collections import Counter
 
+import msgpack
 import pytest
 import zmq
 
@@ -162,10 +163,12 @@ def test_replay_from_beyond_the_buffer_rebuilds_the_cache(vllm, worker):
             while live.blocks != expected:  # In step, so that no batch holds two requests.
                 live.take(*subscriber.recv_multipart())
         late = worker.replay(Consumer(vllm), 0)
-        assert min(late.payloads) > max(live.payloads), "it is a new snapshot"
+        assert min(late.payloads) == 0, "llm-d takes a replay only if it starts where it asked"
+        filled = {number: payload for number, payload in late.payloads.items() if msgpack.unpackb(payload)[1]}
+        assert min(filled) > max(live.payloads), "it is a new snapshot"
         assert late.blocks == worker.blocks() != {}
         follow(subscriber, live, worker.blocks())
-    assert late.payloads.items() <= live.payloads.items()
+    assert filled.items() <= live.payloads.items()
 
 
 def test_salted_blocks_are_left_out(vllm, worker):

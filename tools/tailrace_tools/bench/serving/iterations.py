@@ -12,6 +12,7 @@ import click
 import zmq
 
 from tailrace import LLM, TailraceError
+from tailrace_rpc.host.addresses import is_ipv6
 
 Write = Callable[[str], object]
 
@@ -45,6 +46,7 @@ def open_log(target: str, problems: list[str]) -> Iterator[Write]:
     with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
         socket.sndhwm = 0  # Queue without limit if the reader is slow.
         socket.linger = 0
+        socket.ipv6 = is_ipv6(target.removeprefix("tcp://").rpartition(":")[0])
         socket.immediate = 1  # The socket becomes writable only once the reader is connected.
         socket.sndtimeo = 1000 * _READER_TIMEOUT
         try:
