@@ -18,6 +18,7 @@ from tailrace_executor.engine.parallel.launcher import Launch, find_launch
 from tailrace_executor.worker.app import Worker
 from tailrace_executor.worker.config import resolve_config
 from tailrace_executor.worker.identity import Identity
+from tailrace_executor.worker.lifecycle import shutdown_logger
 from tailrace_rpc.auth.keys import KEY_FILE_VARIABLE, load_key
 from tailrace_rpc.host.addresses import is_loopback
 from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
@@ -55,7 +56,11 @@ def _parse_address(context: click.Context, parameter: click.Parameter, value: st
     show_default=True,
     help="Seconds that running requests get to finish after SIGTERM.",
 )
-@click.option("--log-level", type=click.Choice(["debug", "info", "warning", "error"]), default="warning")
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"]),
+    help="Default: warning, and also the progress of a shutdown.",
+)
 @worker_flags
 def serve(
     model: str | None,
@@ -66,7 +71,7 @@ def serve(
     trusted_network: bool,
     health_listen: str | None,
     drain_timeout: float,
-    log_level: str,
+    log_level: str | None,
     **flags: Any,
 ) -> None:
     """Run a worker that outlives its clients.
@@ -86,7 +91,8 @@ def serve(
     key = load_key(key_file)
     key.check_for_worker()
     logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("tailrace").setLevel(log_level.upper())
+    logging.getLogger("tailrace").setLevel((log_level or "warning").upper())
+    shutdown_logger.setLevel((log_level or "info").upper())
     sys.path.append(os.getcwd())  # So that --engine and --post-processor can name modules in this folder.
 
     worker = Worker(Identity(key, trusted_network, launch), drain_timeout=drain_timeout)

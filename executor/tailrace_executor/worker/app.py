@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import signal
 import sys
@@ -22,6 +23,8 @@ from tailrace_rpc.control import methods
 from tailrace_rpc.control.server import Handler, bind, make_health_server, make_server
 from tailrace_rpc.host.descriptors import raise_descriptor_limit
 from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
+
+logger = logging.getLogger("tailrace.worker")
 
 T = TypeVar("T")
 
@@ -58,7 +61,8 @@ class Worker:
 
         async def follow() -> None:
             async for response in self._lifecycle.load(config):
-                report(response)
+                with contextlib.suppress(OSError):  # A closed standard output must not hide a failed load.
+                    report(response)
                 if response.HasField("failure"):
                     self._lifecycle.end("its model did not load", 1)
 
@@ -116,14 +120,20 @@ class Worker:
     async def _exit_at_end(self) -> None:
         await self._lifecycle.ended
         await asyncio.sleep(0.01)  # Lets open streams send the reason, which they cannot once the server stops.
-        with contextlib.suppress(TimeoutError):
+        status = self._lifecycle.exit_status
+        try:
             await asyncio.wait_for(self._server.stop(_GRACE_SECONDS), 2 * _GRACE_SECONDS)
+        except TimeoutError:
+            pass
+        except Exception:
+            logger.critical("the gRPC server failed to stop", exc_info=True)
+            status = 1
         # Exit without waiting for the main thread, which may be deep in a load or a step. The operating
         # system frees all that the worker holds.
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(OSError, ValueError, AttributeError):
                 stream.flush()
-        os._exit(self._lifecycle.exit_status)
+        os._exit(status)
 
     def _watch_signals(self) -> None:
         """Python runs signal handlers on the main thread, which may be stuck, so this uses the wake-up descriptor."""

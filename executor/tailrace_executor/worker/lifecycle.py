@@ -1,14 +1,17 @@
 """A worker's states: empty, loading, ready, draining, and then its exit.
 
-Everything here runs on the gRPC thread, except `run_main_thread` and `_build_loop`.
+Everything here runs on the gRPC thread, except `run_main_thread`, `_build_loop` and the engine's `close`.
 """
 
 import asyncio
 import contextlib
+import faulthandler
 import logging
 import os
 import platform
 import secrets
+import sys
+import threading
 import traceback
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Any
@@ -31,9 +34,14 @@ from tailrace_rpc.errors import EngineDeadError, RequestError, describe
 from tailrace_rpc.v1 import control_pb2 as pb
 
 logger = logging.getLogger("tailrace.worker")
+# The progress of a shutdown, at the level INFO. `tailrace serve` shows it by default.
+shutdown_logger = logging.getLogger("tailrace.worker.shutdown")
 
 _PROGRESS_SECONDS = 0.25
 _FAREWELL_SECONDS = 1.0  # After a drain's time is up, for clients to learn that their requests have failed.
+_CLOSE_SECONDS = 10.0  # For the engine's close(), unless stall_timeout is shorter.
+_HURRIED_CLOSE_SECONDS = 1.0  # What is left of that time after one more signal.
+_EXIT_SECONDS = 3.0  # From the end of that time until the process is gone.
 
 
 class Lifecycle:
@@ -50,6 +58,7 @@ class Lifecycle:
         self._drain_timeout = drain_timeout
         self.open_calls: set[asyncio.Future[None]] = set()  # One for each open Generate call. A drain waits for them.
         self._drain_over = asyncio.Event()
+        self._stop_waiting_for_close: Callable[[], object] | None = None  # Set once close() has been called.
         self._loop: EngineLoop | None = None
         self._stage = ""
         self._tasks: set[asyncio.Task[Any]] = set()
@@ -118,11 +127,15 @@ class Lifecycle:
         self._aio.call_later(seconds, self._drain_over.set)
         if not self.stopping:
             self.state = pb.WORKER_STATE_DRAINING
-            self.spawn(self._stop())
+            self.spawn(self._stop(seconds))
+        elif self._stop_waiting_for_close and not drain:
+            self._aio.call_later(_HURRIED_CLOSE_SECONDS, self._stop_waiting_for_close)
 
     def end(self, reason: str, exit_status: int) -> None:
         if not self.ended.done():
             logger.log(logging.ERROR if exit_status and self._loop else logging.INFO, "the worker ends: %s", reason)
+            if self.stopping and not exit_status:
+                shutdown_logger.info("the worker has stopped")
             self.exit_status = exit_status
             self.ended.set_result(reason)
 
@@ -165,16 +178,62 @@ class Lifecycle:
             undo.pop_all()
         self._loop = loop
 
-    async def _stop(self) -> None:
-        await self.health.set_ready(False)
-        if loop := self._loop:
-            refusal = RequestError("the worker is shutting down", StatusCode.UNAVAILABLE)
-            self.loop_calls.call_soon(lambda: loop.refuse_new_requests(refusal))
-            await self._until_idle(loop, self._drain_over.wait())
-            self.loop_calls.call_soon(lambda: loop.fail_everything(refusal))
-            await self._until_idle(loop, asyncio.sleep(_FAREWELL_SECONDS))
-            await asyncio.to_thread(close_engine, loop.loaded.engine)
-        self.end("it was shut down", 0)
+    async def _stop(self, drain_seconds: float) -> None:
+        """Always ends the worker, whatever fails."""
+        try:
+            await self.health.set_ready(False)
+            failure = None
+            if loop := self._loop:
+                try:
+                    await self._drain(loop, drain_seconds)
+                finally:
+                    failure = await self._close_engine(loop)
+        except Exception as error:
+            logger.critical("the shutdown failed", exc_info=True)
+            failure = f"its shutdown failed with {describe(error)}"
+        self.end(failure or "it was shut down", 1 if failure else 0)
+
+    async def _drain(self, loop: EngineLoop, seconds: float) -> None:
+        refusal = RequestError("the worker is shutting down", StatusCode.UNAVAILABLE)
+        self.loop_calls.call_soon(lambda: loop.refuse_new_requests(refusal))
+        shutdown_logger.info("draining %s, for at most %g s", _requests(loop.num_requests), seconds)
+        await self._until_idle(loop, self._drain_over.wait())
+        if unfinished := loop.num_requests:
+            shutdown_logger.info("the drain is over: failing %s", _requests(unfinished))
+        self.loop_calls.call_soon(lambda: loop.fail_everything(refusal))
+        await self._until_idle(loop, asyncio.sleep(_FAREWELL_SECONDS))
+
+    async def _close_engine(self, loop: EngineLoop) -> str | None:
+        """Calls the engine's close() on a thread of its own. If it raises or hangs, logs where, and returns why."""
+        outcomes: asyncio.Queue[BaseException | None] = asyncio.Queue()
+        report = self.from_any_thread(outcomes.put_nowait)
+
+        def close() -> None:
+            try:
+                close_engine(loop.loaded.engine)
+            except BaseException as error:  # Even SystemExit.
+                report(error)
+            else:
+                report(None)
+
+        seconds = min(_CLOSE_SECONDS, loop.loaded.config.stall_timeout)
+        # Native code that hangs while it holds the GIL stops every Python thread. faulthandler's thread needs no GIL:
+        # it prints all stacks, and exits with status 1.
+        faulthandler.dump_traceback_later(seconds + _EXIT_SECONDS, exit=True, file=2)
+        thread, hang = threading.Thread(target=close, name="tailrace-close", daemon=True), TimeoutError()
+        self._stop_waiting_for_close = lambda: outcomes.put_nowait(hang)
+        self._aio.call_later(seconds, self._stop_waiting_for_close)
+        thread.start()
+        outcome = await outcomes.get()
+        if outcome is hang:
+            frame = sys._current_frames().get(thread.ident or 0)
+            stack = "".join(traceback.format_stack(frame)) if frame else ""
+            logger.critical("the engine's close() hangs\nTraceback (most recent call last):\n%s", stack.rstrip())
+            return "its engine's close() did not return in time"
+        if outcome is not None:
+            logger.critical("the engine's close() failed", exc_info=outcome)
+            return f"its engine's close() failed with {describe(outcome)}"
+        return None
 
     async def _until_idle(self, loop: EngineLoop, deadline: Coroutine[Any, Any, Any]) -> None:
         async def idle() -> None:
@@ -184,4 +243,10 @@ class Lifecycle:
             if open_calls := self.open_calls | loop.kv_transfer.service.active_moves:
                 await asyncio.wait(open_calls)
 
-        await asyncio.wait([self.spawn(idle()), self.spawn(deadline)], return_when=asyncio.FIRST_COMPLETED)
+        done, _ = await asyncio.wait([self.spawn(idle()), self.spawn(deadline)], return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()  # Raises if the wait failed.
+
+
+def _requests(count: int) -> str:
+    return f"{count} request" + ("" if count == 1 else "s")

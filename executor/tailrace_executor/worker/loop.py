@@ -108,6 +108,11 @@ class EngineLoop:
     def pids(self) -> list[int]:
         return [os.getpid(), *self.loaded.engine.info.other_pids, *self._delivery.pids]
 
+    @property
+    def num_requests(self) -> int:
+        """The requests whose clients have yet to see them end. Any thread may read it."""
+        return sum(len(client.requests) for client in list(self._clients.values()))
+
     def run(self) -> None:
         running, delivery, stats = self._running.requests, self._delivery, self.stats
         while True:
