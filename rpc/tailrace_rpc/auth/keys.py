@@ -9,7 +9,7 @@ import re
 import secrets
 import tempfile
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from cryptography.hazmat.primitives.hashes import SHA256
@@ -44,6 +44,7 @@ class Key:
     id: str
     secrets: dict[str, bytes] = field(repr=False)
     root: bytes | None = field(default=None, repr=False)
+    path: str = field(default="", repr=False, compare=False)  # The file that it was read from, if any.
 
     @classmethod
     def from_root(cls, root: bytes) -> "Key":
@@ -61,13 +62,19 @@ class Key:
     def derive(self, scopes: Iterable[str]) -> "Key":
         wanted = sorted(set(scopes))
         if missing := [scope for scope in wanted if scope not in self.secrets]:
-            raise KeyFileError(f"the key lacks the {missing[0]} scope; it has {', '.join(self.scopes)}")
-        return Key(self.id, {scope: self.secrets[scope] for scope in wanted})
+            raise KeyFileError(self.explain(f"the key lacks the {missing[0]} scope; it has {', '.join(self.scopes)}"))
+        return Key(self.id, {scope: self.secrets[scope] for scope in wanted}, path=self.path)
+
+    def explain(self, problem: str) -> str:
+        """Adds the key's file to a message. The file may be a default that the user has never heard of."""
+        return f"{problem} (the key was read from {self.path})" if self.path else problem
 
     def check_for_worker(self) -> None:
         if self.scopes != SCOPES:
             raise KeyFileError(
-                f"a worker checks every scope, so it needs the root key; this has {', '.join(self.scopes)}"
+                self.explain(
+                    f"a worker checks every scope, so it needs the root key; this has {', '.join(self.scopes)}"
+                )
             )
 
     def signing_key(self) -> bytes:
@@ -123,7 +130,8 @@ def load_key(path: StrPath | None = None) -> Key:
             data = file.read(4096)
         # PowerShell's `>` writes UTF-16, and Notepad adds a byte-order mark.
         encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-        return Key.from_line(data.decode(encoding, errors="replace"))
+        key = Key.from_line(data.decode(encoding, errors="replace"))
+        return replace(key, path=os.path.abspath(file.name))
     except OSError as error:
         raise KeyFileError(f"cannot read key file {path}: {error.strerror}") from None
     except KeyFileError as error:

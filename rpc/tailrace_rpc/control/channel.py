@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Generic
 
@@ -42,6 +42,16 @@ def tls_credentials(tls: bool | StrPath) -> grpc.ChannelCredentials | None:
         return grpc.ssl_channel_credentials(Path(tls).expanduser().read_bytes())
     except OSError as error:
         raise TailraceError(f"cannot read the TLS certificates in {tls}: {error.strerror}") from None
+
+
+def open_grpc_channel(
+    api: Any, address: str, credentials: grpc.ChannelCredentials | None, options: Sequence[Any] = (), **keywords: Any
+) -> Any:
+    """A plain channel. `api` is the module `grpc` or `grpc.aio`, and `options` add to ours or replace them."""
+    merged = list(dict([*_OPTIONS, *options]).items())
+    if credentials:
+        return api.secure_channel(address, credentials, merged, **keywords)
+    return api.insecure_channel(address, merged, **keywords)
 
 
 def call_error(error: grpc.RpcError) -> RequestError:
@@ -111,6 +121,8 @@ class Channel:
                 ) from None
             if error.code == grpc.StatusCode.UNIMPLEMENTED:
                 raise RequestError(f"{self.address} is no worker: it has no Control service", error.code) from None
+            if error.code == grpc.StatusCode.UNAUTHENTICATED:
+                raise RequestError(self.key.explain(str(error)), error.code) from None
             raise
         self._instance_id = info.instance_id
         return info
@@ -142,9 +154,7 @@ class Channel:
         self._channel.close()
 
     def _open(self, api: Any) -> Any:
-        if self._credentials:
-            return api.secure_channel(self.address, self._credentials, _OPTIONS)
-        return api.insecure_channel(self.address, _OPTIONS)
+        return open_grpc_channel(api, self.address, self._credentials)
 
     def _call(self, method: Method[In, Out], request: In, timeout: float, token: str | None, wait: bool) -> Out:
         body, metadata = self.sign(method, request)
