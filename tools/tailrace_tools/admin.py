@@ -1,13 +1,13 @@
 """The commands for keys, tokens and the admin calls."""
 
-import time
 from typing import Any
 
 import click
 
+from tailrace import auth
 from tailrace._connection.launch import init_worker
 from tailrace_rpc.auth.keys import Key, load_key, parse_scopes, write_key
-from tailrace_rpc.auth.signing import TOKEN_SECONDS, make_token
+from tailrace_rpc.auth.signing import TOKEN_SECONDS
 from tailrace_rpc.control import methods
 from tailrace_rpc.v1.control_pb2 import ResetPrefixCacheRequest, ShutdownRequest
 from tailrace_tools.options import config_from_flags, key_file_flag, open_channel, worker_address, worker_flags
@@ -46,12 +46,9 @@ def derive(file: str | None, scopes: str, key_file: str | None) -> None:
 @key_file_flag
 def token(scopes: str | None, ttl: int, key_file: str | None) -> None:
     """Print a token, for the `authorization` header of gRPC calls."""
-    signing_key = load_key(key_file)
-    default_scopes = {"stats", "events"} & set(signing_key.scopes) or {"stats"}
-    wanted = default_scopes if scopes is None else parse_scopes(scopes)
-    if "admin" in wanted:
+    if scopes is not None and "admin" in parse_scopes(scopes):
         raise click.UsageError("admin methods take no token; use `tailrace init`, `reset-cache` or `shutdown`")
-    click.echo(make_token(signing_key.derive(wanted), int(time.time()) + ttl))
+    click.echo(auth.make_token(scopes, key_file=key_file, ttl=ttl))
 
 
 @click.command()
