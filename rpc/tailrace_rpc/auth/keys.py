@@ -71,11 +71,8 @@ class Key:
 
     def check_for_worker(self) -> None:
         if self.scopes != SCOPES:
-            raise KeyFileError(
-                self.explain(
-                    f"a worker checks every scope, so it needs the root key; this has {', '.join(self.scopes)}"
-                )
-            )
+            problem = f"a worker checks every scope, so it needs the root key; this has {', '.join(self.scopes)}"
+            raise KeyFileError(self.explain(problem))
 
     def signing_key(self) -> bytes:
         """The HMAC key for credentials that claim exactly this key's scopes."""

@@ -88,9 +88,8 @@ def test_so_does_an_asyncio_channel_over_tls(tmp_path):
             for _ in range(2):
                 with serving("--tls-cert", cert, "--tls-key", key, listen=address) as server:
                     *_, last = [each async for each in control.InitWorker(INIT, timeout=60, wait_for_ready=True)]
-                    responses = [
-                        each async for each in InferenceStub(channel).Generate(GENERATE, metadata=[("a", "b")])
-                    ]
+                    call = InferenceStub(channel).Generate(GENERATE, metadata=[("a", "b")])
+                    responses = [each async for each in call]
                     assert last.HasField("ready") and tokens(responses) == [5, 6, 5]
                     await asyncio.gather(*(control.ResetPrefixCache(RESET) for _ in range(10)))
                     await control.Shutdown(control_pb2.ShutdownRequest())
