@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import hmac
+import io
 import mmap
 import os
 
@@ -25,7 +26,10 @@ from tailrace_rpc.datapath.ledger import LogitsBuffer
 from tailrace_rpc.datapath.pipes import FrameChecker, Receiver, seal
 from tailrace_rpc.internal.v1.frames_pb2 import Region, RequestFrame, ResultFrame
 from tailrace_shm import ArenaReader, ArenaWriter
+from tailrace_tools.batch.inputs import parse_job_row
+from tailrace_tools.batch.results import parse_progress, result_line
 from tailrace_tools.bench.null_engine import NULL_ENGINE
+from tailrace_tools.datasets.records import DatasetError, parse_records
 
 KEY, NOW = Key.from_root(bytes(32)), 1_800_000_000
 GOOD_HEADERS = [make_token(KEY.derive(["stats"]), NOW + 5), sign_call(KEY, "w", "/m", b"", NOW, "0" * 32)]
@@ -107,6 +111,44 @@ def requests(data):
     assert not loop._running.requests and client.logits_bytes == 0
 
 
+def _records(data, piece_bytes):
+    with contextlib.suppress(DatasetError):
+        return list(parse_records(io.BytesIO(data), "file", piece_bytes))
+
+
+def records(data):
+    """Where the pieces of a file end makes no difference to what is read."""
+    assert repr(_records(data, 1)) == repr(_records(data, 7)) == repr(_records(data, 1 << 20))
+
+
+def dataset_row(data):
+    """Any row that is accepted gives a prompt, and a line of output from which its job can resume."""
+    for _, record in _records(data, 1 << 20) or ():
+        try:
+            row = parse_job_row(record, 0, 1)
+        except ValueError:
+            continue
+        assert len(row.prompt(100)) == len(row.content)
+        assert not parse_progress([result_line(row, finish_reason="stop")], "file", [row]).remaining
+
+
+_ROWS = [
+    '{"task_id": "a", "messages": [{"role": "user", "content": "é"}], "text": 1e3, "input_text": null}',
+    '{"input_ids": [1, "2"], "output_tokens": 3, "lora_request": {"lora_name": "a"}}',
+    '{"hash_ids": [1, 2], "input_length": 600, "output_length": 1}',
+    '"\\ud83e\\udd80"',
+]
+_JOB = [parse_job_row(record, line, 1) for line, record in _records("\n".join(_ROWS).encode(), 1 << 20)]
+
+
+def results(data):
+    """Resuming cuts off at most an unfinished last line, and counts no more rows as done than there are lines."""
+    with contextlib.suppress(DatasetError):
+        progress = parse_progress(io.BytesIO(data), "file", _JOB)
+        assert b"\n" not in data[progress.whole_bytes :]
+        assert len(_JOB) - len(progress.remaining) <= data.count(b"\n") + progress.lacks_newline
+
+
 def _submission(number, **params):
     request = {"prompt_token_ids": {"ids": [1, 2]}, "sampling_params": {"max_tokens": 2, **params}}
     return {"request_id": number, "request": request | ({"postproc_params": {"name": "f"}} if number == 2 else {})}
@@ -124,4 +166,7 @@ TARGETS = {
     frame: [GOOD_FRAME, GOOD_FRAME[:-32]],
     region: [Region(offset=mmap.PAGESIZE, rows=2, columns=8, dtype="float32").SerializeToString()],
     requests: [b"\xfe\xfe".join(each.SerializeToString() for each in _CONVERSATION)],
+    records: ["\r\n".join(_ROWS).encode(), f"[{', '.join(_ROWS)}, -Infinity]".encode("utf-16")],
+    dataset_row: [row.encode() for row in _ROWS],
+    results: [b"".join(result_line(row, finish_reason="stop") for row in _JOB[1:]) + result_line(_JOB[0], error="")],
 }

@@ -8,14 +8,15 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 from tqdm import tqdm
 
 from tailrace import LLM, EngineDeadError, RequestError
 from tailrace_tools.datasets.rows import Row
+
+R = TypeVar("R", bound=Row)
 
 
 @dataclass
@@ -67,8 +68,8 @@ def on_interrupt(callback: Callable[[], object]) -> Iterator[None]:
 
 def run_rows(
     llm: LLM,
-    rows: Sequence[Row],
-    run: Callable[[Row, float], Awaitable[None]],
+    rows: Sequence[R],
+    run: Callable[[R, float], Awaitable[None]],
     concurrency: int | None,
     arrivals: Iterator[float] | None = None,
     label: str = "Requests",
@@ -92,7 +93,7 @@ def run_rows(
             tally.worker_died = True
             feeder.cancel()
 
-    async def run_one(row: Row, start: float | None) -> None:
+    async def run_one(row: R, start: float | None) -> None:
         try:
             await run(row, start or time.perf_counter())
             tally.finished += 1
@@ -141,23 +142,3 @@ def exit_on_problems(problems: Sequence[str], interrupted: bool) -> None:
         click.echo(f"Error: {line}", err=True)
     if problems or interrupted:
         raise SystemExit(130 if interrupted else 1)
-
-
-def check_output_paths(source: Path | None, *paths: Path | None) -> None:
-    """Fails if an output path cannot be written, or is the same file as `source` or another output.
-
-    Call it before the model loads, so that a bad path does not cost a whole run. It leaves every file as it was.
-    """
-    taken = {source.resolve()} if source else set()
-    for path in filter(None, paths):
-        if path.resolve() in taken and not path.is_char_device():
-            raise click.UsageError(f"{path} is named twice, and would be overwritten")
-        taken.add(path.resolve())
-        existed = path.exists()
-        try:
-            if not path.is_fifo():  # Opening a FIFO would block, and closing it would end its reader's input.
-                path.open("a").close()
-        except OSError as error:
-            raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
-        if not existed:
-            path.resolve().unlink()

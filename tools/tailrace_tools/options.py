@@ -14,6 +14,7 @@ from tailrace._config import adapters_by_name, worker_config
 from tailrace_rpc.auth.keys import KEY_FILE_VARIABLE, load_key
 from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.v1.control_pb2 import KvCacheConfig, LoraConfig, WorkerConfig
+from tailrace_tools.output_files import write_file
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -135,8 +136,15 @@ def config_from_flags(model: str, flags: Mapping[str, Any]) -> WorkerConfig:
         raise click.UsageError(str(error)) from None
 
 
+def keep_earlier_trace(flags: Mapping[str, Any]) -> None:
+    """Call it before starting a worker on this host. The worker empties its trace file as it begins to load."""
+    if flags["trace"] and (path := Path(flags["trace"]).expanduser()).is_file():
+        write_file(path, b"")
+
+
 def start_llm(model: str, flags: Mapping[str, Any], key_file: str | None = None) -> LLM:
     config_from_flags(model, flags)  # Called only so that a bad flag is reported as a usage error.
+    keep_earlier_trace(flags)
     return LLM(model, key_file=key_file, **llm_arguments(flags))
 
 
@@ -152,6 +160,36 @@ def connection_flags(command: F) -> F:
         click.option("--tls", is_flag=True, help="Use TLS, trusting the system's certificate authorities."),
         click.option("--tls-ca", metavar="FILE", help="Use TLS, trusting the certificates in this file."),
     )
+
+
+def check_connect_flags(flags: Mapping[str, Any]) -> None:
+    """For a command that can start a worker or `--connect` to one: refuses the flags that it would ignore."""
+    if not flags["connect"]:
+        if flags["connect"] is not None:
+            raise click.UsageError("--connect needs HOST:PORT, and is empty")
+        if flags["tls"] or flags["tls_ca"]:
+            raise click.UsageError("--tls and --tls-ca go with --connect")
+        return
+    names = ["model", *(name for name, *_ in _WORKER_FLAGS), "post_processors", "lora_dir"]
+    spellings = {
+        each.name: "/".join([each.opts[0], *each.secondary_opts]) for each in click.get_current_context().command.params
+    }
+    if given := [spellings[name] for name in names if flags[name] not in (None, ())]:
+        raise click.UsageError(
+            f"with --connect, the running worker has its model and options already; drop {', '.join(given)}"
+        )
+
+
+def open_llm(flags: Mapping[str, Any]) -> LLM:
+    """Connects to the worker that `--connect` names, or else starts one."""
+    if flags["connect"]:
+        return LLM.connect(flags["connect"], key_file=flags["key_file"], tls=flags["tls_ca"] or flags["tls"])
+    return start_llm(flags["model"] or DEFAULT_MODEL, flags, key_file=flags["key_file"])
+
+
+def file_or_stdout(context: click.Context, parameter: click.Parameter, path: Path | None) -> Path | None:
+    """The callback of a flag for which `-` means standard output, as no value does."""
+    return None if path == Path("-") else path
 
 
 def worker_address(command: F) -> F:

@@ -22,7 +22,14 @@ from tailrace_executor.worker.lifecycle import shutdown_logger
 from tailrace_rpc.auth.keys import KEY_FILE_VARIABLE, load_key
 from tailrace_rpc.host.addresses import is_loopback
 from tailrace_rpc.v1.control_pb2 import InitWorkerResponse, WorkerConfig
-from tailrace_tools.options import DEFAULT_ADDRESS, config_from_flags, key_file_flag, llm_arguments, worker_flags
+from tailrace_tools.options import (
+    DEFAULT_ADDRESS,
+    config_from_flags,
+    keep_earlier_trace,
+    key_file_flag,
+    llm_arguments,
+    worker_flags,
+)
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -115,6 +122,7 @@ def serve(
             click.echo(f"Loading {model}: {stage}", err=True)
 
     if config:
+        keep_earlier_trace(flags)
         worker.load(config, report)
     else:
         click.echo(f"Waiting for `tailrace init`. Try:\n  {grpcurl} tailrace.v1.Control/GetWorkerInfo")

@@ -1,10 +1,11 @@
 import gzip
 import json
+import tracemalloc
 from statistics import mean, median
 
 import pytest
 
-from tailrace_tools.datasets.records import DatasetError
+from tailrace_tools.datasets.records import MAX_RECORD_CHARACTERS, DatasetError
 from tailrace_tools.datasets.rows import read_rows
 from tests.helpers import ROOT
 from tests.serving import tailrace
@@ -71,6 +72,16 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, form):
         ('{"prompt": "a", "output_tokens": 1, "lora_request": {"lora_path": "x"}}', "lora_request needs lora_name"),
         ('{"prompt": "a", "output_tokens": 1, "lora_request": 7}', "lora_request must be an object"),
         ('{"hash_ids": [1], "input_length": 513, "output_length": 1}', "hash_ids has 1 ids"),
+        (
+            '{"hash_ids": [1], "input_length": 10000000000, "output_length": 1}',
+            "input_length is 10000000000, and the limit is 2,097,152",
+        ),
+        (
+            '{"hash_ids": [1], "input_length": 1, "output_length": 1e30}',
+            "output_length is 1e.30, and the limit is 2,147,483,647",
+        ),
+        ('{"prompt": "a", "output_tokens": 2147483648}', "output_tokens is 2147483648, and the limit is 2,147,483,647"),
+        ('{"input_ids": [2147483648], "output_tokens": 1}', r"input_ids\[0\] is 2147483648, and the limit is"),
         ('{"prompt": "a", "output_tokens": 1', "not JSON"),
         ("[1, 2]", "a row must be a JSON object"),
     ],
@@ -92,6 +103,50 @@ def test_a_bad_row_is_named_by_file_line_and_field(tmp_path, row, message):
 def test_a_bad_file(tmp_path, data, message):
     with pytest.raises(DatasetError, match=message):
         read(tmp_path, data)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "scale", "message"),
+    [
+        ("hash_ids", 200_000, 1, "hash_ids has 200,000 ids, and the limit is 4,096"),
+        ("input_ids", 2**21 + 1, 1, "input_ids has 2,097,153 ids, and the limit is 2,097,152"),
+        ("hash_ids", 1, 1e6, "input_length is 100,000,000 after --scale, and the limit is 2,097,152"),
+        ("hash_ids", 1, 1e308, "output_length is .* after --scale, and the limit is"),
+    ],
+)
+def test_a_prompt_that_no_request_could_hold(tmp_path, name, count, scale, message):
+    row = {name: [1] * count, "input_length": 100, "output_length": 1, "output_tokens": 1}
+    with pytest.raises(DatasetError, match=rf"d\.jsonl, line 1: {message}"):
+        read(tmp_path, lines([row]), scale=scale)
+
+
+@pytest.mark.parametrize(
+    ("start", "filler", "message"),
+    [
+        (b'{"prompt": "', b"a", "the row is longer than the limit of 16,777,216 characters"),
+        (b'{"prompt": ', b" ", "the row is longer than the limit"),
+        (b'{"prompt": oops', b"a", "not JSON"),
+        (b"", b" ", "a row must be a JSON object"),
+    ],
+)
+def test_a_huge_line_is_never_held_whole(tmp_path, start, filler, message):
+    huge = gzip.compress(filler * MAX_RECORD_CHARACTERS, 1) * (5 if filler == b" " and not start else 100)
+    data = gzip.compress(CLEAN.replace("🦀", "").encode() + start) + huge + gzip.compress(b"7")
+    tracemalloc.start()
+    try:
+        with pytest.raises(DatasetError, match=rf"d\.jsonl, line 3: {message}"):
+            read(tmp_path, data)
+        assert tracemalloc.get_traced_memory()[1] < 4 * MAX_RECORD_CHARACTERS
+    finally:
+        tracemalloc.stop()
+
+
+def test_lines_are_counted_across_the_pieces_of_a_large_file(tmp_path):
+    large = lines([{"prompt": "é" * 700_000, "output_tokens": 1}] * 3).replace("\n", "\r\n").encode()
+    assert [len(row.content) for row in read(tmp_path, large)] == [700_000] * 3
+    for last, message in ((b"\n{", "not JSON"), (b'\n"\xe9"', "the bytes are not utf-8")):
+        with pytest.raises(DatasetError, match=f"line 5: {message}"):
+            read(tmp_path, large + last)
 
 
 def test_equal_hash_ids_share_a_prefix_at_any_scale(tmp_path):

@@ -4,11 +4,14 @@ import json
 import math
 import random
 from collections.abc import Callable, Iterator
-from typing import IO, Any
+from pathlib import Path
+from typing import Any
 
 import click
 
-from tailrace_tools.datasets.rows import Row
+from tailrace_tools.datasets.rows import MAX_PROMPT_TOKENS, Row
+from tailrace_tools.options import FILE_PATH, file_or_stdout
+from tailrace_tools.output_files import OutputFile
 
 LengthSampler = Callable[[random.Random], int]
 
@@ -52,8 +55,12 @@ def make_rows(
     vocabulary = range(vocab_size)
     shared_prefixes = [rng.choices(vocabulary, k=prefix_tokens) for _ in range(prefixes)] or [[]]
     for number in range(count):
-        prompt = rng.choice(shared_prefixes) + rng.choices(vocabulary, k=inputs(rng))
-        yield Row(number, prompt, outputs(rng))
+        prefix, length = rng.choice(shared_prefixes), inputs(rng)
+        if len(prefix) + length > MAX_PROMPT_TOKENS:
+            raise click.UsageError(
+                f"a prompt of {len(prefix) + length:,} tokens is past the limit of {MAX_PROMPT_TOKENS:,}"
+            )
+        yield Row(number, prefix + rng.choices(vocabulary, k=length), outputs(rng))
 
 
 @click.command()
@@ -67,14 +74,17 @@ def make_rows(
 )
 @click.option("--output-tokens", type=_LengthDistribution(), default="128", show_default=True)
 @click.option(
-    "--prefix-tokens", type=click.IntRange(0), default=0, help="Start each prompt with a shared prefix this long."
+    "--prefix-tokens",
+    type=click.IntRange(0, MAX_PROMPT_TOKENS),
+    default=0,
+    help="Start each prompt with a shared prefix this long.",
 )
 @click.option("--prefixes", type=click.IntRange(1), help="The number of different shared prefixes. Default: 1.")
 @click.option(
     "--vocab-size", type=click.IntRange(1), default=32000, show_default=True, help="Token ids stay below this."
 )
 @click.option("--seed", type=int, default=0, show_default=True)
-@click.option("--output", type=click.File("w"), default="-", help="Default: standard output.")
+@click.option("--output", type=FILE_PATH, callback=file_or_stdout, help="Default: standard output.")
 def dataset(
     num_requests: int,
     input_tokens: LengthSampler,
@@ -83,7 +93,7 @@ def dataset(
     prefixes: int | None,
     vocab_size: int,
     seed: int,
-    output: IO[str],
+    output: Path | None,
 ) -> None:
     """Make a synthetic dataset in trtllm-bench's format.
 
@@ -91,6 +101,14 @@ def dataset(
     """
     if prefixes and not prefix_tokens:
         raise click.UsageError("--prefixes needs --prefix-tokens")
-    for row in make_rows(num_requests, input_tokens, output_tokens, vocab_size, prefixes or 1, prefix_tokens, seed):
-        record = {"task_id": row.task_id, "prompt": None, "input_ids": row.content, "output_tokens": row.output_tokens}
-        output.write(json.dumps(record, separators=(",", ":")) + "\n")
+    with OutputFile(output) as file:
+        for row in make_rows(num_requests, input_tokens, output_tokens, vocab_size, prefixes or 1, prefix_tokens, seed):
+            if row.task_id == 0:
+                file.start_afresh()
+            record = {
+                "task_id": row.task_id,
+                "prompt": None,
+                "input_ids": row.content,
+                "output_tokens": row.output_tokens,
+            }
+            file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n")

@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from datetime import datetime
+from pathlib import Path
 from typing import NamedTuple
 
 import click
@@ -13,6 +14,7 @@ import zmq
 
 from tailrace import LLM, TailraceError
 from tailrace_rpc.host.addresses import is_ipv6
+from tailrace_tools.output_files import OutputFile
 
 Write = Callable[[str], object]
 
@@ -30,18 +32,19 @@ def is_zmq_address(target: str) -> bool:
 
 
 @contextlib.contextmanager
-def open_log(target: str, problems: list[str]) -> Iterator[Write]:
-    """Yields a function that writes one line of the log.
+def open_log(target: str, problems: list[str]) -> Iterator[Callable[[], Write]]:
+    """Yields a function that starts the log, and returns one that writes a line. Until then a file is left as it is.
 
     `target` is a file, or the address of a bound zmq PULL socket, which gets a message for each line.
     """
     if not is_zmq_address(target):
-        file = open(target, "w", buffering=1)  # noqa: SIM115
-        try:
-            yield lambda line: file.write(line + "\n")
-        finally:
-            with contextlib.suppress(OSError):  # Closing retries a write that failed, which is already reported.
-                file.close()
+        with OutputFile(Path(target)) as file:
+
+            def start() -> Write:
+                file.start_afresh()
+                return lambda line: file.write(line.encode() + b"\n")
+
+            yield start
         return
     with zmq.Context() as context, context.socket(zmq.PUSH) as socket:
         socket.sndhwm = 0  # Queue without limit if the reader is slow.
@@ -55,7 +58,7 @@ def open_log(target: str, problems: list[str]) -> Iterator[Write]:
             raise click.ClickException(f"cannot send the iteration log to {target}: {error}") from None
         if not socket.poll(1000 * _READER_TIMEOUT, zmq.POLLOUT):
             raise click.ClickException(f"no PULL socket is bound at {target} to take the iteration log")
-        yield socket.send_string
+        yield lambda: socket.send_string
         began = time.monotonic()
         with contextlib.suppress(zmq.Again):
             socket.send_json({"end": True})
@@ -81,7 +84,7 @@ def follow_iterations(llm: LLM, write: Write | None, problems: list[str]) -> Ite
         try:
             if write:
                 write(json.dumps(record))
-        except (OSError, zmq.ZMQError) as error:
+        except (OSError, zmq.ZMQError, click.ClickException) as error:
             problems.append(f"the iteration log ends early, as it cannot be written: {error}")
             write = None
 

@@ -1,7 +1,7 @@
 """The figure for --plot: latency distributions in the top row, and batch size and cache use over time below."""
 
+import io
 from collections.abc import Sequence
-from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,7 +14,7 @@ from tailrace_tools.bench.serving.report import Report
 _LATENCIES = {"ttft_ms": "Time to first token", "tpot_ms": "Time per output token", "latency_ms": "Request latency"}
 
 
-def plot(path: Path, runs: Sequence[Run], reports: Sequence[Report], steps: Sequence[StepSample]) -> None:
+def plot(file_format: str, runs: Sequence[Run], reports: Sequence[Report], steps: Sequence[StepSample]) -> bytes:
     measured = [(run, report) for run, report in zip(runs, reports, strict=True) if run.timings]
     names = [
         name for name in _LATENCIES if any(getattr(each, name) is not None for run in runs for each in run.timings)
@@ -46,7 +46,9 @@ def plot(path: Path, runs: Sequence[Run], reports: Sequence[Report], steps: Sequ
     if sweep:
         _plot_throughput_against_latency(sweep[0], measured)
         above[-1].legend(title="concurrency", loc="best")
-    figure.savefig(path, dpi=110)
+    image = io.BytesIO()
+    figure.savefig(image, format=file_format, dpi=110)
+    return image.getvalue()
 
 
 def _concurrency_label(run: Run) -> str:

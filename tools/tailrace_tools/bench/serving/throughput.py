@@ -16,16 +16,17 @@ from tailrace_tools.bench.serving.load import Run, measure, poisson_arrivals, tr
 from tailrace_tools.bench.serving.report import Report, build_report, describe_request, print_report, print_sweep
 from tailrace_tools.datasets.rows import Row, read_rows
 from tailrace_tools.datasets.synthetic import make_rows
-from tailrace_tools.driver import check_output_paths, exit_on_problems, on_interrupt
+from tailrace_tools.driver import exit_on_problems, on_interrupt
 from tailrace_tools.options import (
     DEFAULT_MODEL,
     FILE_PATH,
     apply_decorators,
+    check_connect_flags,
     connection_flags,
-    llm_arguments,
-    start_llm,
+    open_llm,
     worker_flags,
 )
+from tailrace_tools.output_files import check_output_paths, write_file
 
 _POSITIVE = click.FloatRange(0, math.inf, min_open=True, max_open=True)
 # How many stats records the worker retains for --iteration-log and --plot. This process is busy generating load,
@@ -111,14 +112,14 @@ def _benchmark(flags: SimpleNamespace) -> None:
     interrupts: list[bool] = []
     with contextlib.ExitStack() as until_saved:
         with contextlib.ExitStack() as stack:
-            write = stack.enter_context(open_log(flags.iteration_log, problems)) if flags.iteration_log else None
+            start_log = stack.enter_context(open_log(flags.iteration_log, problems)) if flags.iteration_log else None
             llm = stack.enter_context(_open_llm(flags))
             max_queued = llm.info.limits["max_queued_requests"]
             if max(each or 0 for each in flags.concurrency) > max_queued:
                 raise click.UsageError(f"--concurrency is above the worker's max_queued_requests, {max_queued}")
             rows = rows or _built_in_rows(llm, flags.num_requests)
             if flags.iteration_log or flags.plot:
-                steps = stack.enter_context(follow_iterations(llm, write, problems))
+                steps = stack.enter_context(follow_iterations(llm, start_log() if start_log else None, problems))
             warm_up(llm, flags.warmup)
             # From here until the files are saved, Ctrl-C only stops the measuring, so that no results are lost.
             until_saved.enter_context(on_interrupt(lambda: interrupts.append(True)))
@@ -140,10 +141,7 @@ def _benchmark(flags: SimpleNamespace) -> None:
 
 
 def _check_flags(flags: SimpleNamespace) -> None:
-    if flags.connect and (flags.model or llm_arguments(vars(flags))):
-        raise click.UsageError("with --connect, the running worker has its model and options already")
-    if (flags.tls or flags.tls_ca) and not flags.connect:
-        raise click.UsageError("--tls and --tls-ca go with --connect")
+    check_connect_flags(vars(flags))
     if flags.request_rate and flags.use_timestamps:
         raise click.UsageError("--request-rate and --use-timestamps both set the arrivals; give one")
     if (flags.use_timestamps or flags.scale != 1) and not flags.dataset:
@@ -155,15 +153,14 @@ def _check_flags(flags: SimpleNamespace) -> None:
     if flags.plot and flags.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise click.UsageError("--plot takes a .png, .svg or .pdf file")
     log = Path(flags.iteration_log) if flags.iteration_log and not is_zmq_address(flags.iteration_log) else None
-    check_output_paths(flags.dataset, flags.report_json, flags.output_json, flags.request_json, flags.plot, log)
+    trace = flags.trace and Path(flags.trace).expanduser()
+    check_output_paths(flags.dataset, flags.report_json, flags.output_json, flags.request_json, flags.plot, log, trace)
 
 
 def _open_llm(flags: SimpleNamespace) -> LLM:
-    if flags.connect:
-        return LLM.connect(flags.connect, key_file=flags.key_file, tls=flags.tls_ca or flags.tls)
     if (flags.iteration_log or flags.plot) and flags.iter_stats_max_iterations is None:
         flags.iter_stats_max_iterations = _STATS_RECORDS
-    return start_llm(flags.model or DEFAULT_MODEL, vars(flags), key_file=flags.key_file)
+    return open_llm(vars(flags))
 
 
 def _built_in_rows(llm: LLM, count: int) -> list[Row]:
@@ -193,13 +190,15 @@ def _save(
     def writing(path: Path) -> Iterator[None]:
         try:
             yield
-        except OSError as error:  # The other files may still be written.
+        except click.ClickException as error:  # The other files may still be written.
+            problems.append(error.message)
+        except OSError as error:
             problems.append(f"cannot write {path}: {error.strerror}")
 
     def write_json(path: Path, for_each_run: list[Any], indent: int | None = None) -> None:
         is_sweep = len(flags.concurrency) > 1
         with writing(path):
-            path.write_text(json.dumps(for_each_run if is_sweep else for_each_run[0], indent=indent) + "\n")
+            write_file(path, json.dumps(for_each_run if is_sweep else for_each_run[0], indent=indent).encode() + b"\n")
 
     if flags.report_json:
         write_json(flags.report_json, reports, indent=2)
@@ -211,4 +210,4 @@ def _save(
         with writing(flags.plot):
             from tailrace_tools.bench.serving.plot import plot  # matplotlib takes a second to import.
 
-            plot(flags.plot, runs, reports, steps)
+            write_file(flags.plot, plot(flags.plot.suffix[1:], runs, reports, steps))

@@ -1,0 +1,1 @@
+"""Batch jobs: `tailrace generate --input`."""
