@@ -183,6 +183,14 @@ def test_a_finished_row_that_has_changed_stops_a_resume(job, before, after, fiel
     assert job.files() == files
 
 
+def test_an_input_that_was_only_saved_again_has_not_changed(job):
+    job.set_rows({"task_id": 17, "prompt": "é", "output_tokens": 3, "id": {"a": 1, "b": float("nan")}})
+    job.run()
+    row = {"id": {"b": float("nan"), "a": 1.0}, "output_tokens": "3", "Prompt": "é", "task_id": 17.0}
+    job.input.write_text(json.dumps([row], indent=2, ensure_ascii=False), encoding="utf-16")
+    assert "1 of 1 rows are already" in job.run("--resume")
+
+
 def test_rows_with_ids_can_be_added_removed_and_reordered(job):
     rows = {name: {"task_id": name, "prompt": name} for name in "abcd"}
     job.set_rows(rows["a"], rows["b"], rows["c"])
@@ -297,11 +305,11 @@ def test_rows_that_finished_just_before_ctrl_c_are_written(job, monkeypatch):
 
     def write_then_interrupt(self, data):
         write(self, data)
-        for each in submitted:
-            each.result(20)
         signal.raise_signal(signal.SIGINT)
+        for each in submitted:  # They finish before the event loop gets to the signal.
+            each.result(20)
 
-    job.set_rows(*({"input_ids": [5], "output_tokens": 2000 + 500 * number} for number in range(10)))
+    job.set_rows(*({"input_ids": [5], "output_tokens": 3000 + 1000 * number} for number in range(10)))
     monkeypatch.setattr(LLM, "generate_async", submit)
     monkeypatch.setattr(OutputFile, "write", write_then_interrupt)
     job.run(status=130)

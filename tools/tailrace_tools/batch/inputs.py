@@ -45,6 +45,8 @@ def parse_job_row(record: Any, number: int, max_tokens: int) -> JobRow:
 
     row = parse_row(record, number, output_tokens=max_tokens, read_content=read_content)
     copied, renamed = _copied_fields(record)
+    if "output_tokens" in copied:  # As it was understood, since the input may have it in quotes.
+        copied["output_tokens"] = row.output_tokens
     if messages:
         copied["messages"] = messages
     if not isinstance(row.content, str):

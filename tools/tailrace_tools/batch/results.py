@@ -125,5 +125,11 @@ def _changed_field(result: dict[str, Any], row: JobRow) -> str | None:
 
 
 def _canonical(value: Any) -> str:
-    """Unlike `==`, this tells 1 from true, and finds NaN equal to itself."""
-    return json.dumps(value, sort_keys=True)
+    """Text by which to compare values. Unlike `==`, it tells 1 from true, and finds NaN equal to itself."""
+    return json.dumps(json.loads(json.dumps(value), parse_float=_whole_if_possible), sort_keys=True)
+
+
+def _whole_if_possible(text: str) -> float:
+    """A spreadsheet or a data frame may save 17 as 17.0, which does not make it another row."""
+    number = float(text)
+    return int(number) if number.is_integer() else number
