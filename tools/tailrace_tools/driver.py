@@ -81,31 +81,30 @@ def run_rows(
     Without `arrivals`, it is when the row gets its slot.
     """
     tally = Tally(len(rows))
+    failed: dict[int, str] = {}  # Each failed row's error message, by the row's index.
     feeder: asyncio.Task[None] | None = None
     max_queued = llm.info.limits["max_queued_requests"]
     slots = asyncio.Semaphore(min(concurrency or max_queued, max_queued))
 
-    def fail(row: Row, error: RequestError | EngineDeadError) -> None:
-        masked_message = re.sub(r"\d+", "N", str(error))
-        group = tally.failures.setdefault(masked_message, FailureGroup(str(error)))
-        group.task_ids.append(row.task_id)
+    def fail(index: int, error: RequestError | EngineDeadError) -> None:
+        failed[index] = str(error)
         if isinstance(error, EngineDeadError) and feeder:
             tally.worker_died = True
             feeder.cancel()
 
-    async def run_one(row: R, start: float | None) -> None:
+    async def run_one(index: int, start: float | None) -> None:
         try:
-            await run(row, start or time.perf_counter())
+            await run(rows[index], start or time.perf_counter())
             tally.finished += 1
         except (RequestError, EngineDeadError) as error:
-            fail(row, error)
+            fail(index, error)
         finally:
             slots.release()
         bar.update()
 
     async def feed(tasks: asyncio.TaskGroup) -> None:
         began = time.perf_counter()
-        for row in rows:
+        for index in range(len(rows)):
             start = None if arrivals is None else began + next(arrivals)
             await asyncio.sleep(0)  # Yield, so that a burst of arrivals does not delay the timing of results.
             while start and (wait := start - time.perf_counter()) > 0:
@@ -113,10 +112,10 @@ def run_rows(
                 try:
                     llm.generate([], use_tqdm=False)  # Sends nothing, but raises if the worker has died.
                 except EngineDeadError as error:
-                    fail(row, error)
+                    fail(index, error)
                     return
             await slots.acquire()
-            tasks.create_task(run_one(row, start))
+            tasks.create_task(run_one(index, start))
 
     async def main() -> None:
         nonlocal feeder
@@ -133,6 +132,9 @@ def run_rows(
 
     with tqdm(total=len(rows), desc=label, unit="req", dynamic_ncols=True) as bar:
         asyncio.run(main())
+    for index, message in sorted(failed.items()):  # In the input's order, since rows end in any.
+        group = tally.failures.setdefault(re.sub(r"\d+", "N", message), FailureGroup(message))
+        group.task_ids.append(rows[index].task_id)
     return tally
 
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 
 import msgpack
 
-MAX_EMPTY_BATCHES = 50_000  # Sending them takes about a second, in which no live batch is published.
+MAX_EMPTY_BATCHES = 50_000  # Sending them takes seconds, during which no live batch is published.
 _MAX_BYTES = 64 << 20
 _RETRY_SECONDS = 120  # llm-d repeats a failed replay after 30 s.
 
