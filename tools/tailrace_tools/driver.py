@@ -8,14 +8,15 @@ import time
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 from tqdm import tqdm
 
 from tailrace import LLM, EngineDeadError, RequestError
 from tailrace_tools.datasets.rows import Row
+
+R = TypeVar("R", bound=Row)
 
 
 @dataclass
@@ -67,8 +68,8 @@ def on_interrupt(callback: Callable[[], object]) -> Iterator[None]:
 
 def run_rows(
     llm: LLM,
-    rows: Sequence[Row],
-    run: Callable[[Row, float], Awaitable[None]],
+    rows: Sequence[R],
+    run: Callable[[R, float], Awaitable[None]],
     concurrency: int | None,
     arrivals: Iterator[float] | None = None,
     label: str = "Requests",
@@ -80,31 +81,30 @@ def run_rows(
     Without `arrivals`, it is when the row gets its slot.
     """
     tally = Tally(len(rows))
+    failed: dict[int, str] = {}  # Each failed row's error message, by the row's index.
     feeder: asyncio.Task[None] | None = None
     max_queued = llm.info.limits["max_queued_requests"]
     slots = asyncio.Semaphore(min(concurrency or max_queued, max_queued))
 
-    def fail(row: Row, error: RequestError | EngineDeadError) -> None:
-        masked_message = re.sub(r"\d+", "N", str(error))
-        group = tally.failures.setdefault(masked_message, FailureGroup(str(error)))
-        group.task_ids.append(row.task_id)
+    def fail(index: int, error: RequestError | EngineDeadError) -> None:
+        failed[index] = str(error)
         if isinstance(error, EngineDeadError) and feeder:
             tally.worker_died = True
             feeder.cancel()
 
-    async def run_one(row: Row, start: float | None) -> None:
+    async def run_one(index: int, start: float | None) -> None:
         try:
-            await run(row, start or time.perf_counter())
+            await run(rows[index], start or time.perf_counter())
             tally.finished += 1
         except (RequestError, EngineDeadError) as error:
-            fail(row, error)
+            fail(index, error)
         finally:
             slots.release()
         bar.update()
 
     async def feed(tasks: asyncio.TaskGroup) -> None:
         began = time.perf_counter()
-        for row in rows:
+        for index in range(len(rows)):
             start = None if arrivals is None else began + next(arrivals)
             await asyncio.sleep(0)  # Yield, so that a burst of arrivals does not delay the timing of results.
             while start and (wait := start - time.perf_counter()) > 0:
@@ -112,10 +112,10 @@ def run_rows(
                 try:
                     llm.generate([], use_tqdm=False)  # Sends nothing, but raises if the worker has died.
                 except EngineDeadError as error:
-                    fail(row, error)
+                    fail(index, error)
                     return
             await slots.acquire()
-            tasks.create_task(run_one(row, start))
+            tasks.create_task(run_one(index, start))
 
     async def main() -> None:
         nonlocal feeder
@@ -132,6 +132,9 @@ def run_rows(
 
     with tqdm(total=len(rows), desc=label, unit="req", dynamic_ncols=True) as bar:
         asyncio.run(main())
+    for index, message in sorted(failed.items()):  # In the input's order, since rows end in any.
+        group = tally.failures.setdefault(re.sub(r"\d+", "N", message), FailureGroup(message))
+        group.task_ids.append(rows[index].task_id)
     return tally
 
 
@@ -141,23 +144,3 @@ def exit_on_problems(problems: Sequence[str], interrupted: bool) -> None:
         click.echo(f"Error: {line}", err=True)
     if problems or interrupted:
         raise SystemExit(130 if interrupted else 1)
-
-
-def check_output_paths(source: Path | None, *paths: Path | None) -> None:
-    """Fails if an output path cannot be written, or is the same file as `source` or another output.
-
-    Call it before the model loads, so that a bad path does not cost a whole run. It leaves every file as it was.
-    """
-    taken = {source.resolve()} if source else set()
-    for path in filter(None, paths):
-        if path.resolve() in taken and not path.is_char_device():
-            raise click.UsageError(f"{path} is named twice, and would be overwritten")
-        taken.add(path.resolve())
-        existed = path.exists()
-        try:
-            if not path.is_fifo():  # Opening a FIFO would block, and closing it would end its reader's input.
-                path.open("a").close()
-        except OSError as error:
-            raise click.ClickException(f"cannot write {path}: {error.strerror}") from None
-        if not existed:
-            path.resolve().unlink()
