@@ -13,7 +13,7 @@ from tailrace_tools.cli import main
 
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 MODULES = [
-    *("tailrace", "tailrace.auth", "tailrace.lm_eval", "tailrace.postprocessors", "tailrace.v1"),
+    *("tailrace", "tailrace.auth", "tailrace.llmapi", "tailrace.lm_eval", "tailrace.postprocessors", "tailrace.v1"),
     *("tailrace_executor.engine", "tailrace_executor.transfer"),
 ]
 NOT_MADE_BY_CALLERS = (BatchError, BlockMover, CompletionOutput, RequestOutput, WorkerInfo)

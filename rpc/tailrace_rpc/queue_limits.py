@@ -10,7 +10,7 @@ from tailrace_rpc.v1.control_pb2 import Limits
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
 QUEUE_IS_FULL = "the queue is full"  # How a refusal starts if the request could fit once others have ended.
-_BYTES_PER_TOKEN = 4
+BYTES_PER_TOKEN = 4
 
 
 class Load(NamedTuple):
@@ -34,7 +34,7 @@ def load_of(request: GenerateRequest) -> Load:
     """It needs no tokenizer, so a client gets the same figures as the worker, and before any work is done."""
     n, token_ids = request.sampling_params.n, request.prompt_token_ids
     other_bytes = request.ByteSize() - token_ids.ByteSize()
-    return Load(1, n if 0 < n <= MAX_N else 1, len(token_ids.ids) + other_bytes // _BYTES_PER_TOKEN)
+    return Load(1, n if 0 < n <= MAX_N else 1, len(token_ids.ids) + other_bytes // BYTES_PER_TOKEN)
 
 
 def client_limit(limits: Limits) -> Load:
@@ -43,6 +43,11 @@ def client_limit(limits: Limits) -> Load:
 
 def total_limit(limits: Limits) -> Load:
     return Load(limits.max_total_queued_requests, limits.max_total_queued_outputs, limits.max_total_queued_tokens)
+
+
+def unreserved(total: int) -> int:
+    """The part of a total limit that any client may fill. The rest is kept for clients that hold little."""
+    return total - total // 4
 
 
 def is_queue_full(error: Exception) -> bool:

@@ -30,6 +30,7 @@ NEEDS = {
     "ResetPrefixCache": "admin",
     "Generate": "generate",
     "Tokenize": "generate",
+    "GetVocabulary": "generate",
     "WatchStats": "stats",
     "WatchKvCacheEvents": "events",
     "FetchStats": "stats",

@@ -3,7 +3,7 @@
 from grpc import StatusCode
 
 from tailrace_rpc.errors import RequestError
-from tailrace_rpc.queue_limits import QUEUE_IS_FULL, Load, client_limit, total_limit
+from tailrace_rpc.queue_limits import QUEUE_IS_FULL, Load, client_limit, total_limit, unreserved
 from tailrace_rpc.v1.control_pb2 import Limits
 
 _LIGHT_SHARE = 64  # A client is light while it holds at most one part in this many of the total.
@@ -15,7 +15,7 @@ class Quota:
     def __init__(self, limits: Limits) -> None:
         self._client_limit = client_limit(limits)
         self._total_limit = total_limit(limits)
-        self._unreserved = Load(*(limit - limit // 4 for limit in self._total_limit))
+        self._unreserved = Load(*map(unreserved, self._total_limit))
 
     def check(self, request: Load, client: Load, total: Load) -> None:
         """`client` and `total` are what is held without the request."""

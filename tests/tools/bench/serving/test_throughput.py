@@ -266,3 +266,10 @@ def test_what_happens_between_runs_does_not_cost_the_files(tmp_path, event):
 def test_a_concurrency_that_the_worker_cannot_take_is_refused():
     result = tailrace("bench", "latency", *scripted_flags(), "--concurrency", 9, "--max-queued-requests", 8, cwd=ROOT)
     assert result.returncode == 2 and "max_queued_requests, 8" in result.stderr
+
+
+def test_with_no_concurrency_limit_it_keeps_to_the_workers_limit_on_queued_tokens(tmp_path):
+    (tmp_path / "d.jsonl").write_text(f"{json.dumps({'input_ids': [5] * 1000, 'output_tokens': 20})}\n" * 30)
+    flags = ["--dataset", tmp_path / "d.jsonl", "--max-queued-tokens", 5000]
+    result = tailrace("bench", "throughput", *scripted_flags(pace=0.001), *flags, cwd=ROOT)
+    assert result.returncode == 0 and "30 of 30" in result.stdout, result.stderr

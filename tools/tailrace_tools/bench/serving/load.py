@@ -9,8 +9,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tailrace import LLM, RequestError, SamplingParams
+from tailrace_rpc.queue_limits import BYTES_PER_TOKEN, Load, unreserved
 from tailrace_tools.datasets.rows import Row
 from tailrace_tools.driver import Tally, run_rows
+
+_OPTION_TOKENS = 128  # What the rest of a request can count as, with its salt and an adapter's path.
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,6 +75,21 @@ def warm_up(llm: LLM, count: int) -> None:
     )
 
 
+def _most_in_flight(llm: LLM, rows: Sequence[Row]) -> int:
+    """How many of the largest row a lone client may have in the worker's queue."""
+
+    def tokens_of(row: Row) -> int:
+        return len(row.content.encode()) // BYTES_PER_TOKEN if isinstance(row.content, str) else len(row.content)
+
+    limits = llm.info.limits
+    largest = Load(1, 1, max(map(tokens_of, rows), default=0) + _OPTION_TOKENS)
+    most = len(rows)
+    for unit, size in largest._asdict().items():
+        for limit in (limits[f"max_queued_{unit}"], unreserved(limits[f"max_total_queued_{unit}"])):
+            most = min(most, limit // size) if limit else most  # An older worker gives 0 for a limit that it lacks.
+    return max(most, 1)
+
+
 def measure(
     llm: LLM,
     rows: Sequence[Row],
@@ -108,6 +126,6 @@ def measure(
             run.outputs.append({"task_id": row.task_id, "output_ids": output.token_ids, "text": output.text})
 
     label = f"Concurrency {concurrency}" if concurrency else "Requests"
-    run.tally = run_rows(llm, rows, run_row, concurrency, arrivals, label)
+    run.tally = run_rows(llm, rows, run_row, concurrency or _most_in_flight(llm, rows), arrivals, label)
     run.ended_at = time.time()
     return run
