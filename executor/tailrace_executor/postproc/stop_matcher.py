@@ -1,43 +1,82 @@
-"""Finding stop strings in streamed text, without ever letting part of one through."""
+"""Finding stop strings in streamed text, without ever letting part of one through.
 
-from collections.abc import Sequence
+A stop string matches the text that the caller sees. It also matches that text with the skipped special tokens put
+back, but it must cover such a token whole: `"<|im_end|>"` ends an output at that token, and `"end"` does not.
+"""
+
+from tailrace_executor.postproc.stop_strings import Match, StopStrings
+
+# What a character of `_FullText` is: visible, the first of a skipped token, or a later one of a skipped token.
+_VISIBLE, _SKIPPED_START, _SKIPPED_REST = "v", "s", "-"
 
 
 class StopMatcher:
-    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+    """The search in one output's text."""
+
+    def __init__(self, stops: StopStrings, include_stop: bool) -> None:
         self._stops = stops
         self._include_stop = include_stop
-        self._first_characters = {stop[0] for stop in stops}
-        self._longest = max(map(len, stops), default=0)
+        self._full: _FullText | None = None  # Made at the first skipped token, before which the two texts are equal.
+        self._partial_start = 0  # Where in `held` an unfinished match of the visible text starts.
         self.held = ""  # Text that may be the start of a stop string.
         self.matched: str | None = None
 
-    def add(self, text: str, tentative: str = "", *, armed: bool = True) -> str:
+    def add(self, text: str, tentative: str = "", *, skipped: str = "", armed: bool = True) -> str:
         """Takes new text, and returns what is safe to show. After a match, that is the output's last text.
 
         `tentative` is text that the detokenizer has not made final. It is searched too, since a match ends the
-        output and so makes it final. Before `min_tokens` the matcher is not `armed`: it lets complete stop
-        strings through, but still holds back the start of one.
+        output and so makes it final. `skipped` is a special token that comes after both, and is not shown.
+        Before `min_tokens` the matcher is not `armed`: it lets complete stop strings through, but still holds
+        back the start of one.
         """
-        text = self.held + text
-        whole = text + tentative
-        if armed and (found := self._find(whole)):
-            end, start, self.matched = min(found)  # The one that ends first, so that token boundaries do not matter.
-            self.held = ""
-            return whole[: end if self._include_stop else start]
-        safe = max(len(text) - self._longest + 1, 0)
-        while safe < len(text) and not self._may_begin(text, safe):
-            safe += 1
-        self.held = text[safe:]
-        return text[:safe]
+        final = self.held + text
+        whole = final + tentative
+        match = next(self._stops.matches(whole, len(self.held)), None) if armed else None
+        partial_start = safe = self._stops.partial_match(final, self._partial_start)
+        if skipped and not self._full:
+            self._full = _FullText(self._stops, self.held)
+        if self._full:
+            full_match = self._full.add(text, tentative, skipped, len(whole))
+            if armed and full_match:
+                match = min(match or full_match, full_match)
+            safe = min(safe, max(len(final) - self._full.held_back, 0))
+        if match:
+            self.held, self.matched = "", match.stop
+            return whole[: match.end if self._include_stop else match.start]
+        self.held, self._partial_start = final[safe:], partial_start - safe
+        return final[:safe]
 
-    def _find(self, text: str) -> list[tuple[int, int, str]]:
-        """The end, start and text of each stop string's first occurrence."""
-        return [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
 
-    def _may_begin(self, text: str, at: int) -> bool:
-        """Whether the text from `at` on is the start of some stop string."""
-        if text[at] not in self._first_characters:
-            return False
-        rest = text[at:]
-        return any(len(stop) > len(rest) and stop.startswith(rest) for stop in self._stops)
+class _FullText:
+    """The search in an output's text with its skipped tokens put back."""
+
+    def __init__(self, stops: StopStrings, held: str) -> None:
+        self._stops = stops
+        self._held = held
+        self._kinds = _VISIBLE * len(held)  # One for each character of `_held`.
+        self._ahead = 0  # Tentative characters that were taken as final, because a skipped token followed them.
+
+    @property
+    def held_back(self) -> int:
+        """How many of the last final characters of the visible text belong to an unfinished match."""
+        return self._kinds.count(_VISIBLE) - self._ahead
+
+    def add(self, text: str, tentative: str, skipped: str, visible_length: int) -> Match | None:
+        """Returns the first match, with its positions in a visible text that now has `visible_length` characters."""
+        new = text + tentative
+        taken = min(self._ahead, len(new))
+        cut = len(new) if skipped else max(len(text), taken)
+        final = self._held + new[taken:cut] + skipped
+        kinds = self._kinds + _VISIBLE * (cut - taken)
+        if skipped:
+            kinds += _SKIPPED_START + _SKIPPED_REST * (len(skipped) - 1)
+        matches = self._stops.matches(final + new[cut:], len(self._held))
+        partial_start = self._stops.partial_match(final)
+        self._held, self._kinds, self._ahead = final[partial_start:], kinds[partial_start:], cut - len(text)
+
+        kinds += _VISIBLE * (len(new) - cut)
+        for end, start, stop in matches:
+            if not (kinds.startswith(_SKIPPED_REST, start) or kinds.startswith(_SKIPPED_REST, end)):
+                end, start = (max(visible_length - kinds.count(_VISIBLE, position), 0) for position in (end, start))
+                return Match(end, start, stop)
+        return None

@@ -8,6 +8,7 @@ from grpc import StatusCode
 from tailrace_executor.postproc.custom import CustomRequest, Toolkit
 from tailrace_executor.postproc.detokenizer import Detokenizer
 from tailrace_executor.postproc.stop_matcher import StopMatcher
+from tailrace_executor.postproc.stop_strings import StopStrings
 from tailrace_rpc.internal.v1.frames_pb2 import Ending, ResultFrame
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
 from tailrace_rpc.output_ids import index_of, make_output_id, request_id_of
@@ -16,28 +17,53 @@ from tailrace_rpc.v1.inference_pb2 import FINISH_REASON_STOP, Finish
 _TRACEBACK_CHARACTERS = 1800  # So that the error also fits in a gRPC status.
 
 
+class _Request:
+    """What the outputs of one request share. Whatever grows with the request's size is built here, once."""
+
+    def __init__(self, job: TextJob, toolkit: Toolkit) -> None:
+        self.vocabulary = toolkit.vocabulary if job.detokenize else None
+        self.skip_special_tokens = job.skip_special_tokens
+        self.context: list[int] = []
+        if self.vocabulary:
+            self.context = self.vocabulary.context_after(job.prompt_tail, job.prompt_length, job.skip_special_tokens)
+        self.stops = StopStrings(job.stop) if job.stop else None
+        self.end_token_ids = frozenset(job.end_token_ids)
+        self.include_stop = job.include_stop
+        self.min_tokens = job.min_tokens
+        self.custom = CustomRequest(job, toolkit) if job.HasField("custom") else None
+
+
 class _Output:
     """The state of one output's text."""
 
-    def __init__(self, job: TextJob, toolkit: Toolkit, custom: CustomRequest | None) -> None:
-        vocabulary = toolkit.vocabulary if job.detokenize else None
-        self._detokenizer = Detokenizer(vocabulary, job.skip_special_tokens) if vocabulary else None
-        self._matcher = StopMatcher(list(job.stop), job.include_stop) if job.stop else None
-        self._hidden_tokens = frozenset(() if job.include_stop else job.end_token_ids)
-        self._tokens_to_min = job.min_tokens
-        self.custom = custom
+    def __init__(self, request: _Request) -> None:
+        self._request = request
+        vocabulary = request.vocabulary
+        self._detokenizer = (
+            Detokenizer(vocabulary, request.skip_special_tokens, request.context) if vocabulary else None
+        )
+        self._special_texts = vocabulary.special_texts if vocabulary else {}
+        self._matcher = StopMatcher(request.stops, request.include_stop) if request.stops else None
+        self._tokens_to_min = request.min_tokens
+        self.custom = request.custom
         self.stop_string: str | None = None
+        self.stop_is_end_token = False  # The stop string is just the text of an end token that is left out.
         self.has_ended = False  # The client has been sent its end.
 
     def add(self, token: int) -> str:
         """Returns the text that can now be sent."""
-        if token in self._hidden_tokens or not self._detokenizer:
+        if not self._detokenizer:
             return ""
-        text = self._detokenizer.add(token)
+        request = self._request
+        is_end_token = token in request.end_token_ids
+        is_hidden = is_end_token and not request.include_stop
+        text = "" if is_hidden else self._detokenizer.add(token)
         if self._matcher:
             self._tokens_to_min -= 1
-            text = self._matcher.add(text, self._detokenizer.tentative, armed=self._tokens_to_min <= 0)
+            skipped = self._special_texts.get(token, "") if is_hidden or request.skip_special_tokens else ""
+            text = self._matcher.add(text, self._detokenizer.tentative, skipped=skipped, armed=self._tokens_to_min <= 0)
             self.stop_string = self._matcher.matched
+            self.stop_is_end_token = is_end_token and self.stop_string == skipped
         return text
 
     def flush(self) -> str:
@@ -64,10 +90,10 @@ class TextStage:
         self._endings: list[Ending] = []
 
     def start(self, job: TextJob) -> None:
-        custom = CustomRequest(job, self._toolkit) if job.HasField("custom") else None
-        self._has_custom |= custom is not None
+        request = _Request(job, self._toolkit)
+        self._has_custom |= request.custom is not None
         for index in range(job.n):
-            self._outputs[make_output_id(job.request_id, index)] = _Output(job, self._toolkit, custom)
+            self._outputs[make_output_id(job.request_id, index)] = _Output(request)
 
     def apply(self, frame: ResultFrame) -> list[Ending]:
         """Changes `frame` in place, and returns the outputs that ended. Outputs with no job pass through."""
@@ -89,10 +115,11 @@ class TextStage:
                 after_end.append(position)
                 continue
             text, finish = output.add(token), None
-            if output.stop_string is not None:
-                finish = Finish(reason=FINISH_REASON_STOP, stop_string=output.stop_string)
-            elif output_id in ends and last_position[output_id] == position:
+            if output_id in ends and last_position[output_id] == position:
                 finish = ends[output_id].finish
+            # An end token that is also listed as a stop string is reported as the end token.
+            if output.stop_string is not None and not (finish and output.stop_is_end_token):
+                finish = Finish(reason=FINISH_REASON_STOP, stop_string=output.stop_string)
             if finish or output.custom:
                 self._advance(frame, output_id, [token], text, finish)
             elif text:

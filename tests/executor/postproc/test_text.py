@@ -10,6 +10,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from tailrace_executor.postproc.detokenizer import Detokenizer, Vocabulary
 from tailrace_executor.postproc.stop_matcher import StopMatcher
+from tailrace_executor.postproc.stop_strings import StopStrings
 from tests.helpers import SMOL
 
 
@@ -60,7 +61,7 @@ words = functools.partial(st.text, "abc", max_size=4)
 def test_the_output_ends_at_the_first_stop_string_however_it_is_cut(pieces, stops, include):
     whole = "".join(pieces)
     end = next((end for end in range(len(whole) + 1) if whole[:end].endswith(tuple(stops))), None)
-    matcher, shown, fed = StopMatcher(stops, include), "", 0
+    matcher, shown, fed = StopMatcher(StopStrings(stops), include), "", 0
     for piece in pieces:
         shown += matcher.add(piece)
         fed += len(piece)
@@ -75,7 +76,7 @@ def test_the_output_ends_at_the_first_stop_string_however_it_is_cut(pieces, stop
 
 def test_a_stop_string_made_of_a_byte_token_matches_at_that_token():
     vocabulary, _ = byte_fallback()
-    detokenizer, matcher = Detokenizer(vocabulary, True), StopMatcher(["\n"], False)
+    detokenizer, matcher = Detokenizer(vocabulary, True), StopMatcher(StopStrings(["\n"]), False)
     tokens = [vocabulary.tokenizer.token_to_id(piece) for piece in ("▁a", "<0x41>", "<0x0A>")]
     assert [matcher.add(detokenizer.add(token), detokenizer.tentative) for token in tokens] == ["a", "", "A"]
     assert matcher.matched == "\n"
