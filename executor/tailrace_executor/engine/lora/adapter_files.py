@@ -92,7 +92,10 @@ def read_adapter(path: str, base: BaseModel) -> tuple[str, dict[str, Factors]]:
     for name, tensor in sorted(tensors.items()):
         if not (found := _TENSOR.fullmatch(name)):
             raise ValueError(f"it has the tensor {name}; only lora_A and lora_B of linear layers are supported")
-        sides.setdefault(found["layer"], {})[found["side"]] = tensor
+        if sides.setdefault(found["layer"], {}).setdefault(found["side"], tensor) is not tensor:
+            raise ValueError(f"it has two tensors for lora_{found['side']} of {found['layer']}")
+        if tensor.is_floating_point() and tensor.element_size() < 2:
+            raise ValueError(f"its tensor {name} is {tensor.dtype}; quantized adapters are not supported")
     if not sides:
         raise ValueError(f"{_WEIGHTS} has no tensors")
     digest = hashlib.sha256(config_bytes)

@@ -163,6 +163,14 @@ def edit_tensors(edit):
             edit_tensors(lambda tensors, name: tensors.update({"lm_head.weight": torch.ones(1)})),
             "tensor lm_head.weight",
         ),
+        (edit_tensors(lambda tensors, name: tensors.update({f"{name}_scale": torch.ones(1)})), "tensor .*weight_scale"),
+        (edit_tensors(lambda tensors, name: tensors.update({name: tensors[name].to(torch.float8_e4m3fn)})), "float8"),
+        (
+            edit_tensors(
+                lambda tensors, name: tensors.update({name.removeprefix("base_model.model."): -tensors[name]})
+            ),
+            "two tensors for lora_A",
+        ),
         (lambda folder: (folder / "adapter_config.json").write_text("{"), "not JSON"),
         (lambda folder: (folder / "adapter_config.json").write_text("[]"), "JSON object"),
         (lambda folder: (folder / "adapter_model.safetensors").write_bytes(b"version https"), "is broken"),
