@@ -1,6 +1,11 @@
 """Tiny random models of each family, and transformers' own answers to compare with."""
 
+import contextlib
+import json
+from pathlib import Path
+
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 VOCAB, WINDOW = 160, 8
@@ -48,6 +53,20 @@ def save_tiny_model(family, folder, **changes):
                 parameter.add_(0.1 * torch.randn_like(parameter))
     model.save_pretrained(folder)
     return str(folder)
+
+
+def edit_settings(folder, file="config.json", **changes):
+    path = Path(folder, file)
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@contextlib.contextmanager
+def editing_weights(folder):
+    """Gives a model's tensors by name, and saves them afterwards."""
+    path = Path(folder, "model.safetensors")
+    weights = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    yield weights
+    save_file({name: tensor.contiguous() for name, tensor in weights.items()}, path)
 
 
 def load_reference(name):

@@ -10,8 +10,9 @@ from typing import Any
 
 import transformers
 from huggingface_hub.errors import HFValidationError
+from safetensors import SafetensorError
 
-from tailrace_rpc.errors import LoadError, describe
+from tailrace_rpc.errors import LoadError, TailraceError, describe
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 if "TRANSFORMERS_VERBOSITY" not in os.environ:
@@ -29,7 +30,9 @@ def as_load_error(what: str, source: str) -> Iterator[None]:
     """Turns the libraries' long errors into one `LoadError` that says what could not be loaded."""
     try:
         yield
-    except (OSError, ValueError, KeyError) as error:
+    except TailraceError:
+        raise
+    except (OSError, ValueError, KeyError, ImportError, RuntimeError, SafetensorError) as error:
         cause = describe(error).splitlines()[0]
         if isinstance(error, OSError | HFValidationError) and not os.path.exists(source):
             cause = f"it is no folder, and the Hugging Face Hub did not supply it ({cause})"

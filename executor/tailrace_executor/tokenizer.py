@@ -32,6 +32,12 @@ class Tokenizer:
         self.backend.no_truncation()
         self.backend.no_padding()
 
+    @property
+    def end_token_ids(self) -> tuple[int, ...]:
+        """The tokenizer's end-of-sequence token, if it has one. It may be beyond the model's vocabulary."""
+        token = self._tokenizer.eos_token_id
+        return () if token is None else (token,)
+
     @functools.cached_property
     def longest_token(self) -> int:
         """The most characters that one token can stand for."""

@@ -4,6 +4,7 @@ import functools
 import gc
 import importlib.util
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,8 +12,9 @@ import torch
 
 from tailrace_executor.engine.model import llama_layout, sizing
 from tailrace_executor.engine.model.checkpoint import Checkpoint
+from tailrace_executor.engine.model.fingerprint import fingerprint
 from tailrace_executor.engine.model.layers import LayerShape
-from tailrace_executor.engine.model.model_check import check_config, check_layers
+from tailrace_executor.engine.model.model_check import check_config, check_layers, check_step_size
 from tailrace_executor.engine.model.stock_model import StockModel
 from tailrace_executor.engine.parallel import sharding
 from tailrace_executor.engine.parallel.group import Group, Place
@@ -63,6 +65,7 @@ def load_runner(
     device = sizing.pick_device(config.device, place.local_rank)
     dtype = sizing.pick_dtype(config.dtype, checkpoint, device)
     max_seq_len = sizing.pick_max_seq_len(config, checkpoint)
+    check_step_size(checkpoint, max_seq_len, sizing.pick_max_num_tokens(config, device, max_seq_len))
     kernels = _pick_kernels(config.kernels, dtype, device)
     if any(all_gather(kernels == "torch")):
         kernels = "torch"
@@ -70,11 +73,14 @@ def load_runner(
     all_gather(0)  # A barrier: no rank takes memory before all have seen how much is free.
 
     while True:  # At most twice: with the chosen kernels, then with plain torch.
-        model = checkpoint.load(dtype, torch.device("cpu") if group else device, report)
+        model, unused = checkpoint.load(dtype, report)
         report("checking the model")
+        digest = fingerprint(model.module)
+        if not group:  # A rank moves only its shard to its device.
+            model.module.to(device)
         shapes = check_layers(checkpoint, model, max_seq_len)
-        probe, fingerprint = Probe(model), model.fingerprint()
-        if len(set(all_gather(int(fingerprint[:15], 16)))) > 1:  # 15 hex digits fit an int64.
+        probe = Probe(model)
+        if len(set(all_gather(int(digest[:15], 16)))) > 1:  # 15 hex digits fit an int64.
             raise LoadError(f"the ranks have different weights or settings for {config.model!r}")
         if group:
             shapes = sharding.shard(checkpoint, model, shapes, group)
@@ -93,6 +99,8 @@ def load_runner(
         del model, route  # Packing the weights for the kernels has destroyed the model, so it is loaded again.
         gc.collect()
 
+    if unused and not place.rank:
+        logger.warning("%r has tensors that generating text does not use: %s", config.model, _summarize(unused))
     release_free_memory()
     num_blocks = min(all_gather(sizing.pick_num_blocks(config, shapes, dtype, device, max_seq_len, place.local_size)))
     return Runner(
@@ -104,8 +112,14 @@ def load_runner(
         max_seq_len=max_seq_len,
         vocab_size=model.vocab_size,
         end_token_ids=model.end_token_ids,
-        fingerprint=fingerprint,
+        fingerprint=digest,
     )
+
+
+def _summarize(names: list[str]) -> str:
+    """Lists a few of the names, with those that differ only in a layer's number as one."""
+    kinds = sorted({re.sub(r"\.\d+\.", ".*.", name) for name in names})
+    return ", ".join(kinds[:4]) + (f" and others, {len(names)} in all" if len(kinds) > 4 else "")
 
 
 def _pick_kernels(asked: str, dtype: torch.dtype, device: torch.device) -> str:

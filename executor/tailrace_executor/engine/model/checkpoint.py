@@ -6,10 +6,14 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers.utils import ADAPTER_CONFIG_NAME, is_peft_available
 
+from tailrace_executor.engine.model import quantization
 from tailrace_executor.engine.model.download import download_weights
 from tailrace_executor.engine.model.stock_model import StockModel, is_linear, weights_of
+from tailrace_executor.engine.model.stored_tensors import find_file, list_tensors
+from tailrace_executor.engine.model.weight_check import WeightCheck
 from tailrace_executor.hub import as_load_error, hub_options
 from tailrace_rpc.errors import LoadError, describe
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
@@ -30,6 +34,11 @@ class Checkpoint:
             if os.path.isdir(config.model) and not os.path.exists(os.path.join(config.model, "config.json")):
                 raise FileNotFoundError("the folder has no config.json")
             model_config = AutoConfig.from_pretrained(config.model, **hub_options(config))
+            self._quantization = quantization.quantization_method(model_config)
+            # The file itself, since `model_config` fills in its class's default where the file names no end token.
+            settings, _ = PreTrainedConfig.get_config_dict(config.model, revision=config.revision or None)
+        self._end_token_ids = _end_tokens(settings) + _end_tokens(settings.get("text_config") or {})
+        self._weight_file: str | None = getattr(model_config, "transformers_weights", None)
         self.model_type: str = model_config.model_type
         try:
             with torch.device("meta"):
@@ -48,7 +57,7 @@ class Checkpoint:
         self.heads: int = getattr(text_config, "num_attention_heads", 1)
         self.kv_heads: int = getattr(text_config, "num_key_value_heads", None) or self.heads
         self.tp_plan: dict[str, str] = model_config.base_model_tp_plan or {}
-        self.context_length: int | None = getattr(text_config, "max_position_embeddings", None)
+        self.max_position_embeddings: int | None = getattr(text_config, "max_position_embeddings", None)
         self.sliding_window: int | None = getattr(text_config, "sliding_window", None)
         default_type = "sliding_attention" if self.sliding_window else "full_attention"
         self.layer_types: list[str] = getattr(text_config, "layer_types", None) or [default_type] * self.num_layers
@@ -56,6 +65,11 @@ class Checkpoint:
         rope = getattr(text_config, "rope_parameters", None) or {}
         by_layer_type = [value for value in rope.values() if isinstance(value, dict)]
         self.rope: list[dict[str, Any]] = by_layer_type or [rope]
+        # A model with learned positions ignores RoPE settings, and has no embedding for a later position.
+        has_rope = any(name.endswith("inv_freq") for name, _ in self.meta_model.named_buffers())
+        self.context_length = self.max_position_embeddings
+        if self.context_length and has_rope:
+            self.context_length = _scaled_context(self.context_length, self.rope)
 
     def linear_weight_counts(self) -> tuple[int, int]:
         """The number of weights in all linear layers but the output head, and the number in the head."""
@@ -80,19 +94,47 @@ class Checkpoint:
         """The error with which to refuse this model."""
         return LoadError(f"{self.name!r} has the unsupported architecture {self.model_type!r}: {reason}")
 
-    def load(self, dtype: torch.dtype, device: torch.device, report: Callable[[str], None]) -> StockModel:
-        config = self._config
+    def load(self, dtype: torch.dtype, report: Callable[[str], None]) -> tuple[StockModel, list[str]]:
+        """Returns the model, on the CPU, and the names of the checkpoint's tensors that it has no use for."""
+        config, check = self._config, WeightCheck(self.meta_model)
         with as_load_error("model", config.model):
             if not os.path.isdir(config.model):
                 download_weights(config, report)
             report("loading weights")
+            if not is_peft_available() and find_file(config, ADAPTER_CONFIG_NAME):
+                raise ValueError(
+                    f"it comes with an adapter ({ADAPTER_CONFIG_NAME}), which is applied only if peft is installed; "
+                    "install peft, or remove that file if the adapter is already merged into the weights"
+                )
+            check.check_stored(quantization.as_expanded(list_tensors(config, self._weight_file), self._quantization))
             module, loading = AutoModelForCausalLM.from_pretrained(
                 config.model,
                 dtype=dtype,
                 attn_implementation="eager",
                 output_loading_info=True,
+                ignore_mismatched_sizes=True,  # They are refused below, by name.
+                **quantization.load_options(self._quantization),
                 **hub_options(config),
             )
-        if missing := sorted(loading["missing_keys"]):  # transformers would leave them random.
-            raise LoadError(f"the checkpoint of {config.model!r} lacks {len(missing)} weights, such as {missing[0]}")
-        return StockModel(module.to(device).eval().requires_grad_(False))
+            check.check_loaded(loading)
+        end_token_ids = _end_tokens(vars(module.generation_config)) + self._end_token_ids
+        return StockModel(module.eval().requires_grad_(False), end_token_ids), sorted(check.unused)
+
+
+def _end_tokens(settings: dict[str, Any]) -> list[int]:
+    tokens = settings.get("eos_token_id")
+    return [tokens] if isinstance(tokens, int) else list(tokens or ())
+
+
+def _scaled_context(stated: int, ropes: list[dict[str, Any]]) -> int:
+    """The context that RoPE scaling gives, as vLLM reads it, but never less than the stated one.
+
+    With llama3 and longrope, the stated context is already the scaled one. A dynamic RoPE cannot run past it.
+    """
+    context = stated
+    for rope in ropes:
+        kind, original = rope.get("rope_type"), rope.get("original_max_position_embeddings")
+        # Gemma 3 scales only some layer types linearly, and states the scaled context.
+        if kind == "yarn" or (kind == "linear" and (original or len(ropes) == 1)):
+            context = max(context, int((original or stated) * (rope.get("factor") or 1)))
+    return context

@@ -21,12 +21,24 @@ def check_config(checkpoint: Checkpoint, max_seq_len: int) -> None:
         kind = rope.get("rope_type", "default")
         if kind == "longrope" or "dynamic" in kind:
             original_length = rope.get("original_max_position_embeddings") if kind == "longrope" else None
-            safe_length = original_length or checkpoint.context_length or 0
+            safe_length = original_length or checkpoint.max_position_embeddings or 0
             if max_seq_len > safe_length:
                 raise checkpoint.unsupported(
                     f"past {safe_length} tokens its {kind} RoPE depends on the longest sequence in the batch; "
                     f"pass max_seq_len={safe_length}"
                 )
+
+
+def check_step_size(checkpoint: Checkpoint, max_seq_len: int, max_num_tokens: int) -> None:
+    """Refuses what goes wrong only at positions or rows beyond the probe's short sequences."""
+    config = checkpoint.meta_model.config.get_text_config()
+    # From `floor_scale` tokens on, Llama 4 scales the queries of its layers that have no RoPE.
+    is_tuned = getattr(config, "attn_temperature_tuning", False) and not all(getattr(config, "no_rope_layers", ()))
+    if is_tuned and max(max_seq_len, max_num_tokens) >= config.floor_scale:
+        raise checkpoint.unsupported(
+            "its attn_temperature_tuning takes a token's row in the batch for its position; "
+            f"pass a max_seq_len and a max_num_tokens below {config.floor_scale}"
+        )
 
 
 def check_layers(checkpoint: Checkpoint, model: StockModel, max_seq_len: int) -> list[LayerShape]:

@@ -1,8 +1,6 @@
 """A stock model: transformers' own modules for a checkpoint, with Tailrace's attention plugged into them."""
 
-import hashlib
-import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +9,6 @@ from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
 from tailrace_executor.engine.model.layers import Attend, Weights
-
-# Keys of config.json that can differ between two copies of one model.
-_INCIDENTAL_SETTINGS = ("_name_or_path", "transformers_version")
 
 
 def _attention_hook(
@@ -46,32 +41,18 @@ def weights_of(linear: Any) -> Weights:
 class StockModel:
     """Wraps an `AutoModelForCausalLM`. Each call of `forward` brings the attention function for that step."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: Any, end_token_ids: Sequence[int]) -> None:
         self.module = module
         self.dtype: torch.dtype = module.dtype
         self.vocab_size: int = module.config.get_text_config().vocab_size
-        eos = getattr(module.generation_config, "eos_token_id", None)
-        end_token_ids = [eos] if isinstance(eos, int) else eos or []
         # A small model often inherits an end token that is outside its vocabulary.
-        self.end_token_ids = tuple(token for token in end_token_ids if 0 <= token < self.vocab_size)
+        self.end_token_ids = tuple(token for token in dict.fromkeys(end_token_ids) if 0 <= token < self.vocab_size)
         module.set_attn_implementation("tailrace")
 
     @property
     def device(self) -> torch.device:
         device: torch.device = self.module.device
         return device
-
-    def fingerprint(self) -> str:
-        """A digest of the settings and of a checksum of each row of weights. The model's name plays no part."""
-        config = self.module.config.to_dict()
-        settings = {name: value for name, value in config.items() if name not in _INCIDENTAL_SETTINGS}
-        digest = hashlib.sha256(json.dumps(settings, sort_keys=True, default=str).encode())
-        for weight in self.module.parameters():
-            # Hashing every byte would take as long as the load. Rows are summed as integers, since a
-            # sum of floats would depend on the order of the additions.
-            integers = {1: torch.int8, 2: torch.int16}.get(weight.element_size(), torch.int32)
-            digest.update(torch.atleast_2d(weight).view(integers).sum(-1, dtype=integers).cpu().numpy().tobytes())
-        return digest.hexdigest()[:32]
 
     def forward(self, tokens: list[int], positions: list[int], rows: list[int], attend: Attend) -> Tensor:
         """Runs sequences that are packed end to end, and returns float32 logits for the given rows."""

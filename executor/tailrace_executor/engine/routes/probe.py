@@ -1,17 +1,31 @@
-"""A check at load that a route gives the same logits as transformers' own attention."""
+"""A check at load that a route gives the same logits as transformers' own attention.
 
+Rounding to 16 bits moves logits as much as many faults do. A 16-bit model is therefore checked twice: closely, with
+float32 math on both sides, and then loosely, as it will run.
+"""
+
+import logging
+import math
 import random
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from tailrace_executor.engine.model.layers import LayerShape
 from tailrace_executor.engine.model.stock_model import StockModel
+from tailrace_executor.engine.routes.float32_math import Float32Math
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.route import Route
 from tailrace_executor.engine.routes.step_input import Span, StepInput
+from tailrace_executor.engine.routes.stock import StockRoute
+from tailrace_executor.engine.routes.torch_attention import TorchAttention
 from tailrace_rpc.errors import EngineDeadError, describe
 
+logger = logging.getLogger("tailrace.engine")
+
+# How far the logprobs may be from the reference, as a share of their spread.
+_FLOAT32_TOLERANCE, _SIXTEEN_BIT_TOLERANCE = 1e-3, 0.25
 _LENGTH = 12
 _TOKENS_PER_BLOCK = 4
 _BLOCK_TABLES = ([4, 0, 2], [1, 5, 3])  # One for each sequence, out of order on purpose.
@@ -25,26 +39,39 @@ class Probe:
     def __init__(self, model: StockModel) -> None:
         pick = random.Random(0)
         self._sequences = [[pick.randrange(model.vocab_size) for _ in range(_LENGTH)] for _ in _BLOCK_TABLES]
-        self._reference = model.reference_logits(self._sequences).flatten(0, 1).log_softmax(-1).cpu()
-        # 16-bit rounding alone moves logits by a few percent, so in 16 bits the probe finds only gross faults.
-        self._tolerance = 1e-3 if model.dtype == torch.float32 else 0.25
+        self._reference = self._run_separately(model)
+        self._widened_reference = _with_float32_math(model, lambda: self._run_separately(model))
 
     def find_problem(self, route: Route, model: StockModel, shapes: list[LayerShape]) -> str:
         """Says what is wrong with the route, or returns an empty string."""
-        cache = KvCache(shapes, sum(map(len, _BLOCK_TABLES)), _TOKENS_PER_BLOCK, model.dtype, model.device)
         try:
-            logprobs = self._run(route, cache).log_softmax(-1).cpu()
-            error = float((logprobs - self._reference).std() / self._reference.std())
+            logprobs = self._run_packed(route, shapes, model.dtype, model.device)
         except EngineDeadError:
             raise
         except Exception as failure:
             return f"it cannot run a packed batch ({describe(failure)})"
-        if error <= self._tolerance:
-            return ""
-        return f"its logits in a packed, chunked batch differ from separate runs, by {error:.2g} of their spread"
+        # This run is about the model's own modules and their sharding, so it leaves out the attention kernel.
+        plain = StockRoute(model, TorchAttention)
+        widened = _with_float32_math(model, lambda: self._run_packed(plain, shapes, torch.float32, model.device))
 
-    def _run(self, route: Route, cache: KvCache) -> Tensor:
-        """All logits of the first sequence, then all of the second."""
+        if logprobs.isnan().any():
+            advice = "; try dtype='bfloat16' or 'float32'" if model.dtype == torch.float16 else ""
+            return f"its logits are not finite{advice}"
+        error = _distance(logprobs, self._reference)
+        if self._widened_reference is not None:
+            if widened is not None and (close := _distance(widened, self._widened_reference)) > _FLOAT32_TOLERANCE:
+                return _describe_distance(close)
+            # In 16 bits the reference may be the one that is off: eager attention's scores can overflow float16.
+            error = min(error, _distance(logprobs, self._widened_reference))
+        tolerance = _FLOAT32_TOLERANCE if model.dtype == torch.float32 else _SIXTEEN_BIT_TOLERANCE
+        return _describe_distance(error) if error > tolerance else ""
+
+    def _run_separately(self, model: StockModel) -> Tensor:
+        return model.reference_logits(self._sequences).flatten(0, 1).log_softmax(-1).cpu()
+
+    def _run_packed(self, route: Route, shapes: list[LayerShape], dtype: torch.dtype, device: torch.device) -> Tensor:
+        """All logprobs of the first sequence, then all of the second."""
+        cache = KvCache(shapes, sum(map(len, _BLOCK_TABLES)), _TOKENS_PER_BLOCK, dtype, device)
         first: list[Tensor] = []
         second: list[Tensor] = []
         for ranges in _STEPS:
@@ -56,4 +83,27 @@ class Probe:
             boundary = spans[0].stop - spans[0].start
             first.append(logits[:boundary])
             second.append(logits[boundary:])
-        return torch.cat(first + second)
+        return torch.cat(first + second).log_softmax(-1).cpu()
+
+
+def _with_float32_math(model: StockModel, run: Callable[[], Tensor]) -> Tensor | None:
+    """Returns None for a model that is in float32 already, and for one that cannot run this way."""
+    if model.dtype == torch.float32:
+        return None
+    try:
+        with Float32Math():  # type: ignore[no-untyped-call]
+            return run()
+    except EngineDeadError:
+        raise
+    except Exception as failure:  # Such as too little memory for the largest weight in float32.
+        logger.warning("the model is checked only for gross faults, since float32 math failed (%s)", describe(failure))
+        return None
+
+
+def _distance(logprobs: Tensor, reference: Tensor) -> float:
+    distance = float((logprobs - reference).std() / reference.std())
+    return math.inf if math.isnan(distance) else distance
+
+
+def _describe_distance(distance: float) -> str:
+    return f"its logits in a packed, chunked batch differ from separate runs, by {distance:.2g} of their spread"

@@ -112,7 +112,7 @@ def _attend(
     if softcap is None and sinks is None:
         return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, scale=scaling, enable_gqa=True)
     group_size = q.shape[1] // k.shape[1]
-    scores = (q @ k.repeat_interleave(group_size, 1).mT).float() * scaling
+    scores = q.float() @ k.float().repeat_interleave(group_size, 1).mT * scaling  # float16 could overflow.
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores.masked_fill(~mask, -torch.inf)

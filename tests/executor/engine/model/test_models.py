@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from tailrace.v1.control_pb2 import WorkerConfig
+from transformers import AutoTokenizer
 from transformers.models.llama import modeling_llama
 
 from tailrace import LoadError
@@ -14,12 +15,14 @@ from tailrace_executor.engine.routes.kernels import library
 from tailrace_executor.engine.routes.kernels.library import usable_builds
 from tailrace_executor.engine.torch_engine import TorchEngine
 from tailrace_executor.worker.config import resolve_config
+from tests.helpers import PYTHIA
 from tests.tiny_models import (
     REFUSED,
     SUPPORTED,
     VOCAB,
     WINDOW,
     assert_close,
+    editing_weights,
     load_reference,
     reference_answer,
     save_tiny_model,
@@ -131,11 +134,51 @@ def test_longrope_runs_only_where_it_does_not_depend_on_the_batch(tmp_path):
     assert tokens == reference_answer(load_reference(folder), prompt, COUNT)[0]
 
 
-def test_the_probe_finds_state_that_leaks_between_positions(tiny_llama, monkeypatch):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_the_probe_finds_state_that_leaks_between_positions(tiny_llama, monkeypatch, dtype):
     real = modeling_llama.LlamaMLP.forward
     monkeypatch.setattr(modeling_llama.LlamaMLP, "forward", lambda self, x: real(self, x + 0.05 * x.roll(1, 1)))
     with pytest.raises(LoadError, match="differ from separate runs"):
-        make_engine(tiny_llama)
+        make_engine(tiny_llama, dtype=dtype)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_family_passes_the_close_check_in_sixteen_bits(family, solved, dtype, caplog):
+    assert make_engine(solved[0], dtype=dtype).info.dtype == dtype and not caplog.text
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_llama4_is_refused_alike_in_every_dtype(dtype, tmp_path, monkeypatch):
+    with pytest.raises(LoadError, match="chunked_attention"):
+        make_engine(save_tiny_model("llama4_text", tmp_path, attention_chunk_size=4), dtype=dtype)
+
+    unchunked = {"attention_chunk_size": None, "no_rope_layers": [1, 0]}
+    folder = save_tiny_model("llama4_text", tmp_path, floor_scale=64, **unchunked)
+    for limits in ({}, {"max_seq_len": 63}, {"max_num_tokens": 63}):
+        with pytest.raises(LoadError, match=r"attn_temperature_tuning.*below 64"):
+            make_engine(folder, dtype=dtype, **limits)
+    assert make_engine(folder, dtype=dtype, max_seq_len=63, max_num_tokens=63).info.max_seq_len == 63
+
+    # Where the fault is within the probe's reach, the probe finds it without help.
+    monkeypatch.setattr("tailrace_executor.engine.runner.check_step_size", lambda *_: None)
+    with pytest.raises(LoadError, match="differ from separate runs"):
+        make_engine(save_tiny_model("llama4_text", tmp_path, floor_scale=4, **unchunked), dtype=dtype)
+
+
+def test_pythia_runs_in_float16_though_its_eager_attention_overflows():
+    tokenizer, engine = AutoTokenizer.from_pretrained(PYTHIA), make_engine(PYTHIA, dtype="float16")
+    engine.add(SequenceRequest(0, tokenizer.encode("The capital of France is"), 3))
+    assert (
+        tokenizer.decode([token for _ in range(3) for token in engine.step().tokens]) == " the capital of"
+    )  # As in float32.
+
+
+def test_a_model_that_overflows_float16_is_refused_with_advice(tmp_path):
+    with editing_weights(folder := save_tiny_model("llama", tmp_path)) as weights:
+        weights["lm_head.weight"] *= 1e5
+    assert make_engine(folder, dtype="bfloat16").info.dtype == "bfloat16"
+    with pytest.raises(LoadError, match="not finite; try dtype='bfloat16'"):
+        make_engine(folder, dtype="float16")
 
 
 def test_a_layer_that_skips_the_hook_is_found(tiny_llama, monkeypatch):

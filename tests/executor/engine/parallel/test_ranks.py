@@ -10,12 +10,13 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from tailrace import LLM, DisaggregatedParams, EngineDeadError, LoadError, LoRARequest, RequestError, SamplingParams
 from tailrace_executor.engine.parallel.launcher import Launch, find_launch
 from tests.helpers import GPT2, PYTHIA, SMOL, free_port, is_gone, scripted_llm, wait_until
 from tests.serving import need_tool, serving, tailrace, tiny_flags
-from tests.tiny_models import VOCAB, assert_close, load_reference, reference_answer, save_tiny_model
+from tests.tiny_models import VOCAB, assert_close, editing_weights, load_reference, reference_answer, save_tiny_model
 
 PARAMS = SamplingParams(max_tokens=12, ignore_eos=True, return_generation_logits=True, return_context_logits=True)
 LONG = SamplingParams(max_tokens=200, n=64, ignore_eos=True)
@@ -61,6 +62,17 @@ def test_two_ranks_of_pythia_give_the_single_workers_tokens():
     with LLM(PYTHIA) as one, LLM(PYTHIA, tensor_parallel_size=2) as two:
         alone, split = ([each.outputs[0].token_ids for each in llm.generate(prompts, params)] for llm in (one, two))
         assert alone == split and two.info.kernels == one.info.kernels
+
+
+@pytest.mark.warm_start
+def test_two_ranks_pass_the_probe_in_sixteen_bits_and_refuse_a_tensor_that_they_would_drop(tmp_path, capfd):
+    model = save_tiny_model("llama", tmp_path)
+    with LLM(model, None, True, tensor_parallel_size=2, dtype="bfloat16") as llm:
+        assert llm.generate([5]).finished and "gross faults" not in capfd.readouterr().err
+    with editing_weights(model) as weights:
+        weights["model.layers.0.mlp.up_proj.weight_scale"] = torch.ones(1)
+    with pytest.raises(LoadError, match=r"up_proj\.weight_scale"):
+        LLM(model, None, True, tensor_parallel_size=2)
 
 
 @pytest.mark.warm_start
