@@ -7,7 +7,7 @@ import time
 
 POST_PROCESSORS = {
     "openai": "tailrace.postprocessors:openai_chat_chunks",
-    **{name: f"{__name__}:{name}" for name in ("show", "give", "whoami", "misbehave")},
+    **{name: f"{__name__}:{name}" for name in ("show", "give", "whoami", "misbehave", "spell")},
 }
 
 
@@ -35,6 +35,10 @@ def give(output, tokenizer, args, state):
         "big": bytes(1 << 20),
         "large": bytes(900_000),
     }[args]
+
+
+def spell(output, tokenizer, args, state):
+    return [position[token].decoded_token for token, position in zip(output.token_ids, output.logprobs, strict=True)]
 
 
 def whoami(output, tokenizer, args, state):

@@ -18,7 +18,7 @@ class PostprocOutput:
     text_diff: str = ""
     token_ids: list[int] = field(default_factory=list)
     token_ids_diff: list[int] = field(default_factory=list)
-    logprobs: list[dict[int, Logprob]] = field(default_factory=list)  # Empty unless asked for. No `decoded_token`.
+    logprobs: list[dict[int, Logprob]] = field(default_factory=list)  # Empty unless asked for.
     finish_reason: str | None = None
     stop_reason: int | str | None = None
 

@@ -11,7 +11,7 @@ import pytest
 from grpc import StatusCode
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from tailrace import LLM, Logprob, RequestError, SamplingParams, _vocabulary
+from tailrace import LLM, Logprob, PostprocParams, RequestError, SamplingParams, _vocabulary
 from tailrace_executor.worker.services.vocabulary import VocabularyService, token_texts
 from tailrace_rpc.control import methods
 from tailrace_rpc.limits import PAGE_BYTES
@@ -45,6 +45,11 @@ def gate(monkeypatch):
     monkeypatch.setattr(_vocabulary, "_fetch_texts", held_back)
     yield gate
     gate.open.set()
+
+
+def test_a_custom_post_processor_sees_it_too(echo):
+    (output,) = echo.generate("Hello there", SCORED, postproc_params=PostprocParams("spell")).outputs
+    assert output.postprocess_result == ["Hello", " there"]
 
 
 def test_every_entry_has_its_tokens_text(echo):

@@ -63,6 +63,8 @@ class EngineInfo:
     # The engine itself shares its batch between clients, by `SequenceRequest.client`, so the worker lets it see more
     # sequences than it can run. Any other engine has at most `max_batch_size` at a time, which the worker chooses.
     schedules_fairly: bool = False
+    # The tokenizer's end-of-sequence token ends an output too, besides `end_token_ids`.
+    ends_at_tokenizer_eos: bool = False
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -266,6 +266,7 @@ def _describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) 
         capabilities=frozenset(Capability) - {Capability.ADAPTERS, Capability.KV_TRANSFER},
         takes_adapters=not group,
         schedules_fairly=True,
+        ends_at_tokenizer_eos=True,
         fingerprint="" if group else runner.fingerprint,
     )
 

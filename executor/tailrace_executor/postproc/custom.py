@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from tailrace_executor.imports import import_object
 from tailrace_executor.postproc.detokenizer import Vocabulary
+from tailrace_executor.postproc.token_texts import TokenDecoder
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
 from tailrace_rpc.limits import PAGE_BYTES
@@ -23,6 +24,7 @@ class Toolkit:
     def __init__(self, tokenizer: Tokenizer | None, references: Mapping[str, str]) -> None:
         self.tokenizer = tokenizer
         self.vocabulary = Vocabulary(tokenizer) if tokenizer else None
+        self.token_texts = TokenDecoder(tokenizer) if tokenizer else None
         self.functions: dict[str, Callable[..., Any]] = {}
         for name, reference in references.items():
             self.functions[name] = import_object(f"post-processor {name!r}", reference)
@@ -41,6 +43,9 @@ class CustomRequest:
         self._state = PostprocState(prompt_length=job.prompt_length, n=job.n, streaming=job.custom.streaming)
         self._outputs = [PostprocOutput(index=index) for index in range(job.n)]
         self.scores = [LogprobTable(job.top_logprobs) for _ in range(job.n)]
+        if job.detokenize and toolkit.token_texts:
+            for table in self.scores:
+                table.texts = toolkit.token_texts
 
     def advance(self, index: int, tokens: list[int], text: str, finish: Finish | None) -> PostprocResult | None:
         """Adds to output `index`, and returns the function's result if a call is due. The function may raise."""

@@ -48,6 +48,11 @@ class Planner:
         self._prompts = prompts
         self._tickets = tickets
         self._model = loaded.engine.info
+        self._end_token_ids = tuple(self._model.end_token_ids)
+        if loaded.tokenizer and getattr(self._model, "ends_at_tokenizer_eos", False):
+            self._end_token_ids += tuple(
+                each for each in loaded.tokenizer.end_token_ids if each < self._model.vocab_size
+            )
         self._lora_dir = loaded.config.lora_config.lora_dir
         self._can_detokenize = loaded.postprocess_tokenizer is not None
         self._max_logits_bytes = loaded.info.limits.max_logits_bytes
@@ -96,7 +101,7 @@ class Planner:
     def _model_end_tokens(self, options: SamplingOptions) -> tuple[int, ...]:
         if options.ignore_eos:
             return ()
-        return self._model.end_token_ids if options.end_id is None else (options.end_id,)
+        return self._end_token_ids if options.end_id is None else (options.end_id,)
 
     def _plan_logits(self, options: SamplingOptions, prompt_rows: int, max_tokens: int) -> LogitsPlan:
         plan = LogitsPlan(

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from grpc import StatusCode
 
+from tailrace_executor.postproc.token_texts import TokenDecoder
 from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.limits import PAGE_BYTES
@@ -18,20 +19,8 @@ _BATCH_TOKENS = 2048  # Converting a batch to and from Python holds the GIL, whi
 
 
 def token_texts(tokenizer: "Tokenizer", vocab_size: int) -> list[str]:
-    """Each token's text in the middle of a sentence.
-
-    A SentencePiece tokenizer drops the space at the start of a text, so each token is decoded after another one.
-    """
-    before = tokenizer.encode("a", add_special_tokens=False).ids
-    prefix = tokenizer.decode(before, False)
-    texts: list[str] = []
-    for start in range(0, vocab_size, _BATCH_TOKENS):
-        tokens = range(start, min(start + _BATCH_TOKENS, vocab_size))
-        decoded = tokenizer.decode_batch([[*before, token] for token in tokens], False)
-        for token, text in zip(tokens, decoded, strict=True):
-            # The two can merge, as when a lone byte makes a run of byte tokens invalid.
-            texts.append(text[len(prefix) :] if text.startswith(prefix) else tokenizer.decode([token], False))
-    return texts
+    decoder, tokens = TokenDecoder(tokenizer), range(vocab_size)
+    return [text for start in tokens[::_BATCH_TOKENS] for text in decoder.decode(tokens[start : start + _BATCH_TOKENS])]
 
 
 class VocabularyService:

@@ -15,7 +15,7 @@ from tailrace_executor.engine.model.fingerprint import fingerprint
 from tailrace_executor.tokenizer import Tokenizer
 from tests.adapters import save_adapter
 from tests.executor.engine.model.test_models import COUNT, make_engine, run, some_prompts
-from tests.helpers import GPT2, SMOL, scripted_llm
+from tests.helpers import GPT2, SMOL
 from tests.tiny_models import (
     assert_close,
     edit_settings,
@@ -221,8 +221,9 @@ def test_the_tokenizer_knows_its_end_token():
 
 
 @pytest.mark.warm_start
-def test_the_tokenizers_end_token_ends_an_output():
-    with scripted_llm(tokenizer=SMOL) as llm:
+def test_the_tokenizers_end_token_ends_an_output(tiny_llama):
+    assert make_engine(tiny_llama).info.ends_at_tokenizer_eos
+    with LLM('{"info": {"ends_at_tokenizer_eos": true}}', SMOL, engine="tests.engines:DeclaringEngine") as llm:
         cases = ({}, {"ignore_eos": True}, {"end_id": 6})
         outputs = [llm.generate([5, 2, 6], SamplingParams(max_tokens=4, **each)).outputs[0] for each in cases]
     assert [each.token_ids for each in outputs] == [[5, 2], [5, 2, 6, 5], [5, 2, 6]]
