@@ -11,6 +11,8 @@ from tailrace_executor.worker.loader import LoadedModel
 from tailrace_rpc.errors import RequestError, describe
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
 
+_FEW_MESSAGES = 64  # No template takes long over these, so they need no time limit, which slows a template down.
+
 
 class Prompts:
     """Thread-safe."""
@@ -71,7 +73,8 @@ class Prompts:
         variables = _json_object("template_kwargs_json", chat.template_kwargs_json)
         add_generation_prompt = chat.add_generation_prompt or not chat.HasField("add_generation_prompt")
         try:
-            with _time_limit(self._render_seconds):
+            can_be_slow = len(messages) > _FEW_MESSAGES or variables
+            with _time_limit(self._render_seconds) if can_be_slow else contextlib.nullcontext():
                 return self._tokenizer.render_chat(messages, add_generation_prompt, variables)
         except Exception as error:  # Templates raise whatever they like.
             raise RequestError(f"the chat template refused the messages: {describe(error)}") from error
@@ -79,16 +82,16 @@ class Prompts:
 
 @contextlib.contextmanager
 def _time_limit(seconds: float) -> Iterator[None]:
-    """Interrupts this thread's Python code at its first function call after the deadline.
+    """Interrupts this thread's Python code at its first function call after it has had that much CPU time.
 
     Some templates compare every message with every other, and would hold a planning thread for hours. A thread cannot
     be killed, but an exception from its trace function is raised in the code that is being traced.
     """
-    deadline, previous = time.monotonic() + seconds, sys.gettrace()
+    earliest, deadline, previous = time.monotonic() + seconds, time.thread_time() + seconds, sys.gettrace()
 
     def check(*_: object) -> None:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"it was still running after stall_timeout ({seconds:g} s)")
+        if time.monotonic() > earliest and time.thread_time() > deadline:  # The first clock is cheaper to read.
+            raise TimeoutError(f"it was still running after stall_timeout ({seconds:g} s) of CPU time")
 
     sys.settrace(check)
     try:
@@ -113,6 +116,6 @@ def parse_json(name: str, text: str) -> Any:
 
 
 def _json_object(name: str, text: str) -> dict[str, Any]:
-    if not isinstance(value := parse_json(name, text or "{}"), dict):
+    if not isinstance(value := parse_json(name, text) if text else {}, dict):
         raise RequestError(f"{name} must be a JSON object")
     return value

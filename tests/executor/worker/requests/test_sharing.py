@@ -112,11 +112,11 @@ def test_a_chat_template_that_would_take_hours_holds_up_nobody_and_is_stopped():
         "{% for a in messages %}{% for b in messages if a.role == b.content %}{% endfor %}{% endfor %}x"
     )
     message = {"role": "user", "content": "Hi"}
-    with scripted_llm(tokenizer=tokenizer, stall_timeout=3) as llm:
+    with scripted_llm(tokenizer=tokenizer, stall_timeout=1) as llm:
         slow = llm.chat_async([message] * 50_000, TRUNCATED)
         assert llm.chat([message], SamplingParams(max_tokens=3)).outputs[0].text == "xxx" and not slow.finished
-        with pytest.raises(RequestError, match=r"chat template .* still running after stall_timeout \(3 s\)"):
-            slow.result(60)
+        with pytest.raises(RequestError, match=r"chat template .* still running after stall_timeout \(1 s\)"):
+            slow.result(200)
 
 
 @pytest.mark.parametrize(

@@ -15,4 +15,4 @@ def test_it_measures_every_neighbour():
     result = tailrace("bench", "neighbours", *flags)
     assert result.returncode == 0, result.stderr
     for row in ("nothing", "4 MB prompts", "chats of 100,000 messages", "20 requests", "zmq", "grpc"):
-        assert re.search(rf"^ +{row} +[\d.]+ +[\d.]+ +at most", result.stdout, re.MULTILINE), row
+        assert re.search(rf"^ +{row}( +[\d.]+)+ +at most", result.stdout, re.MULTILINE), row

@@ -45,30 +45,34 @@ def neighbours(model: str, engine: str | None, max_batch_size: int, seconds: flo
 
 
 def _print_silences(llm: LLM, key: Path, seconds: float) -> None:
-    def line(name: str, gaps: list[float]) -> list[str]:
-        figures = [f"{len(gaps) / sum(gaps):.1f}", f"{max(gaps):.3f}"]
+    def line(name: str, gaps: list[float], first_round: float) -> list[str]:
+        figures = [f"{first_round:.1f}", f"{len(gaps) / sum(gaps):.1f}", f"{max(gaps):.3f}"]
         return [name, *figures, *verdict(max(gaps), _SILENCE_SECONDS, at_least=False, unit=" s")]
 
-    lines = [line("nothing", _stream_gaps(llm, seconds, lambda: True))]
+    lines = [line("nothing", _stream_gaps(llm, seconds, lambda: True)[0], 0)]
     for name, noise in _NOISES.items():
         with noisy_clients.neighbour(noise, llm.info.address, key) as has_done_a_round:
-            lines.append(line(name, _stream_gaps(llm, seconds, has_done_a_round)))
+            lines.append(line(name, *_stream_gaps(llm, seconds, has_done_a_round)))
         _wait_until_idle(llm)
-    print_table("One stream", ["beside a client that sends", "updates/s", "longest silence, s", "target", ""], lines)
+    header = ["beside a client that sends", "its first took, s", "updates/s", "longest silence, s", "target", ""]
+    print_table("One stream", header, lines)
 
 
-def _stream_gaps(llm: LLM, seconds: float, is_enough: Callable[[], bool]) -> list[float]:
-    """Streams for at least `seconds`, and returns the time before each update, a request's first included."""
+def _stream_gaps(llm: LLM, seconds: float, has_done_a_round: Callable[[], bool]) -> tuple[list[float], float]:
+    """Streams for at least `seconds`. Returns the time before each update, and before the neighbour's first round."""
     gaps: list[float] = []
+    first_round = 0.0
     began = last = time.perf_counter()
     while True:
         for step in llm.generate_async([5, 6], _LONG, streaming=True):
             now = time.perf_counter()
             gaps.append(now - last)
             last = now
-            if now - began >= seconds and is_enough():
+            if not first_round and has_done_a_round():
+                first_round = now - began
+            if now - began >= seconds and first_round:
                 step.abort()
-                return gaps
+                return gaps, first_round
 
 
 def _print_newcomers(llm: LLM, key: Path, backlog: int) -> None:

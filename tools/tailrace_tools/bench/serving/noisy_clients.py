@@ -5,6 +5,7 @@ They ask the model for almost nothing, so that any delay to other clients comes 
 
 import contextlib
 import multiprocessing
+import os
 from collections.abc import Callable, Iterator
 from multiprocessing.synchronize import Event
 from pathlib import Path
@@ -12,6 +13,10 @@ from pathlib import Path
 from tailrace import LLM, SamplingParams, TailraceError
 
 Noise = Callable[[LLM], object]
+
+# Building these requests takes the client itself up to a second. On a small host, that would take a core from the
+# model, as any other program does, and be measured in place of what the worker does with them.
+_NICENESS = 10
 
 
 def huge_prompt(llm: LLM) -> None:
@@ -64,6 +69,7 @@ def neighbour(noise: Noise, address: str, key_file: Path | None) -> Iterator[Cal
 
 def _repeat(noise: Noise, address: str, key_file: Path | None, connected: Event, round_done: Event) -> None:
     with LLM.connect(address, key_file=key_file) as llm:
+        os.nice(_NICENESS)
         connected.set()
         while True:
             noise(llm)
