@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from statistics import median
 
 import psutil
@@ -38,7 +39,12 @@ def aborted_backlog(llm):
     assert {output.result(120).outputs[0].finish_reason for output in outputs} <= {"cancelled", "length"}
 
 
-NOISES = [noisy_clients.huge_prompt, noisy_clients.huge_chat, noisy_clients.huge_salt, aborted_backlog]
+NOISES = [
+    partial(noisy_clients.huge_prompt, size=4_000_000),
+    partial(noisy_clients.huge_chat, size=10_000),
+    partial(noisy_clients.huge_salt, size=3_000_000),
+    aborted_backlog,
+]
 
 
 async def one_request(llm, pick, stems):

@@ -45,7 +45,10 @@ def misplaced_conversation(value: Any) -> str | None:
     """Like `misplaced_prompt`, for a value that was refused as one conversation."""
     first = _first(value)
     if isinstance(value, str):
-        return f"this is text, not a conversation; call generate(text) or generate_async(text), or {_AS_MESSAGE}"
+        return (
+            "this is text, not a conversation, in which each message is a dict with a role and content; "
+            f"call generate(text) or generate_async(text), or {_AS_MESSAGE}"
+        )
     if isinstance(first, Number) or _is_prompt_dict(value):
         return "this is a prompt, not a conversation; call generate(prompt) or generate_async(prompt)"
     if isinstance(value, Mapping):

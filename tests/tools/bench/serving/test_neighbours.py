@@ -11,8 +11,8 @@ pytestmark = pytest.mark.warm_start
 
 
 def test_it_measures_every_neighbour():
-    flags = ["--engine", NULL_ENGINE, "--seconds", 0, "--backlog", 20, "--aborts", 50]
+    flags = ["--engine", NULL_ENGINE, "--seconds", 0, "--scale", 0.002]
     result = tailrace("bench", "neighbours", *flags)
     assert result.returncode == 0, result.stderr
-    for row in ("nothing", "4 MB prompts", "chats of 100,000 messages", "20 requests", "zmq", "grpc"):
+    for row in ("nothing", "prompts of 8,000 bytes", "chats of 200 messages", "6 requests", "zmq", "grpc"):
         assert re.search(rf"^ +{row}( +[\d.]+)+ +at most", result.stdout, re.MULTILINE), row

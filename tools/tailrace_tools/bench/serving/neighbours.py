@@ -4,6 +4,8 @@ import contextlib
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Literal
@@ -15,15 +17,16 @@ from tailrace_tools.bench.measure import print_table, scratch_key, time_call, ve
 from tailrace_tools.bench.serving import noisy_clients
 from tailrace_tools.options import DEFAULT_MODEL
 
-_NOISES = {
-    "4 MB prompts": noisy_clients.huge_prompt,
-    "chats of 100,000 messages": noisy_clients.huge_chat,
-    "n=256 with a 3 MB salt": noisy_clients.huge_salt,
-    "n=256 with 49,000 stop ids": noisy_clients.many_stop_ids,
-    "n=256 with 49,000 bad ids": noisy_clients.many_bad_ids,
-}
+_NOISES = [
+    ("prompts of {:,} bytes", noisy_clients.huge_prompt, 4_000_000),
+    ("chats of {:,} messages", noisy_clients.huge_chat, 100_000),
+    ("n=256 with a salt of {:,} bytes", noisy_clients.huge_salt, 3_000_000),
+    ("n=256 with {:,} stop ids", noisy_clients.many_stop_ids, 49_000),
+    ("n=256 with {:,} bad ids", noisy_clients.many_bad_ids, 49_000),
+]
 _TRANSPORTS: tuple[Literal["zmq", "grpc"], ...] = ("zmq", "grpc")
 _LONG = SamplingParams(max_tokens=512, ignore_eos=True)
+_BACKLOG, _ABORTS = 3000, 20_000
 _SILENCE_SECONDS, _ABORT_SECONDS = 0.3, 5
 _NEWCOMER_STEPS = 2  # The step that is under way when a request arrives, and the one that computes its prompt.
 
@@ -33,26 +36,32 @@ _NEWCOMER_STEPS = 2  # The step that is under way when a request arrives, and th
 @click.option("--engine", help="A custom engine, as module:Class.")
 @click.option("--max-batch-size", type=click.IntRange(1), default=16, show_default=True)
 @click.option("--seconds", type=click.FloatRange(0), default=10, show_default=True, help="The least for each noise.")
-@click.option("--backlog", type=click.IntRange(1), default=3000, show_default=True, help="Requests to queue behind.")
-@click.option("--aborts", type=click.IntRange(1), default=20_000, show_default=True, help="Requests to abort.")
-def neighbours(model: str, engine: str | None, max_batch_size: int, seconds: float, backlog: int, aborts: int) -> None:
+@click.option(
+    "--scale",
+    type=click.FloatRange(0.001, 1),
+    default=1,
+    show_default=True,
+    help="Multiplies the sizes of the neighbours' requests, and their numbers.",
+)
+def neighbours(model: str, engine: str | None, max_batch_size: int, seconds: float, scale: float) -> None:
     """Measure a client of a shared worker beside large requests, backlogs and mass aborts."""
     with scratch_key() as key, LLM(model, engine=engine, max_batch_size=max_batch_size, key_file=key) as llm:
         llm.chat([{"role": "user", "content": "Hi"}], SamplingParams(max_tokens=2))  # A warm-up.
-        _print_silences(llm, key, seconds)
-        _print_newcomers(llm, key, backlog)
-        _print_aborts(llm, key, aborts)
+        _print_silences(llm, key, seconds, scale)
+        _print_newcomers(llm, key, round(scale * _BACKLOG))
+        _print_aborts(llm, key, round(scale * _ABORTS))
 
 
-def _print_silences(llm: LLM, key: Path, seconds: float) -> None:
+def _print_silences(llm: LLM, key: Path, seconds: float, scale: float) -> None:
     def line(name: str, gaps: list[float], first_round: float) -> list[str]:
         figures = [f"{first_round:.1f}", f"{len(gaps) / sum(gaps):.1f}", f"{max(gaps):.3f}"]
         return [name, *figures, *verdict(max(gaps), _SILENCE_SECONDS, at_least=False, unit=" s")]
 
     lines = [line("nothing", _stream_gaps(llm, seconds, lambda: True)[0], 0)]
-    for name, noise in _NOISES.items():
-        with noisy_clients.neighbour(noise, llm.info.address, key) as has_done_a_round:
-            lines.append(line(name, *_stream_gaps(llm, seconds, has_done_a_round)))
+    for name, noise, full_size in _NOISES:
+        size = round(scale * full_size)
+        with noisy_clients.neighbour(partial(noise, size=size), llm.info.address, key) as has_done_a_round:
+            lines.append(line(name.format(size), *_stream_gaps(llm, seconds, has_done_a_round)))
         _wait_until_idle(llm)
     header = ["beside a client that sends", "its first took, s", "updates/s", "longest silence, s", "target", ""]
     print_table("One stream", header, lines)
@@ -79,7 +88,7 @@ def _print_newcomers(llm: LLM, key: Path, backlog: int) -> None:
     """The other client fills every slot with outputs that outlast the measurement."""
     loads = {
         f"{backlog:,} requests": (backlog, _LONG),
-        "one request with n=256": (1, SamplingParams(max_tokens=None, n=256, temperature=1, ignore_eos=True)),
+        "one request with n=256": (1, replace(_LONG, n=256, temperature=1)),
     }
     lines = []
     for name, (count, params) in loads.items():

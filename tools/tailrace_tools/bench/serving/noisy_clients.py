@@ -1,4 +1,4 @@
-"""Clients that are bad neighbours on a shared worker. Each function does one round of its noise.
+"""Clients that are bad neighbours on a shared worker. Each function sends one request of the given size.
 
 They ask the model for almost nothing, so that any delay to other clients comes from handling the requests.
 """
@@ -19,30 +19,30 @@ Noise = Callable[[LLM], object]
 _NICENESS = 10
 
 
-def huge_prompt(llm: LLM) -> None:
-    text = "The water leaves the wheel. " * (4_000_000 // 28) + "a1b2"  # It ends in tokens with low ids.
+def huge_prompt(llm: LLM, size: int) -> None:
+    text = "The water leaves the wheel. " * (size // 28) + "a1b2"  # It ends in tokens with low ids.
     llm.generate(text, SamplingParams(max_tokens=1, truncate_prompt_tokens=4))
 
 
-def huge_chat(llm: LLM) -> None:
-    messages = [{"role": "assistant" if turn % 2 else "user", "content": "Hi"} for turn in range(100_001)]
+def huge_chat(llm: LLM, size: int) -> None:
+    messages = [{"role": "assistant" if turn % 2 else "user", "content": "Hi"} for turn in range(size | 1)]
     llm.chat(messages, SamplingParams(max_tokens=1, truncate_prompt_tokens=4))
 
 
-def huge_salt(llm: LLM) -> None:
-    llm.generate([5], SamplingParams(max_tokens=1, n=256, temperature=1), cache_salt="s" * 3_000_000)
+def huge_salt(llm: LLM, size: int) -> None:
+    llm.generate([5], SamplingParams(max_tokens=1, n=256, temperature=1), cache_salt="s" * size)
 
 
-def many_stop_ids(llm: LLM) -> None:
-    llm.generate([5], SamplingParams(max_tokens=1, n=256, temperature=1, stop_token_ids=_most_ids(llm)))
+def many_stop_ids(llm: LLM, size: int) -> None:
+    llm.generate([5], SamplingParams(max_tokens=1, n=256, temperature=1, stop_token_ids=_first_ids(llm, size)))
 
 
-def many_bad_ids(llm: LLM) -> None:
-    llm.generate([5], SamplingParams(max_tokens=1, n=256, temperature=1, bad_token_ids=_most_ids(llm)))
+def many_bad_ids(llm: LLM, size: int) -> None:
+    llm.generate([5], SamplingParams(max_tokens=1, n=256, temperature=1, bad_token_ids=_first_ids(llm, size)))
 
 
-def _most_ids(llm: LLM) -> list[int]:
-    return list(range(min(llm.info.vocab_size - 1, 49_000)))
+def _first_ids(llm: LLM, size: int) -> list[int]:
+    return list(range(min(llm.info.vocab_size - 1, size)))
 
 
 @contextlib.contextmanager
@@ -54,7 +54,7 @@ def neighbour(noise: Noise, address: str, key_file: Path | None) -> Iterator[Cal
 
     def has_done_a_round() -> bool:
         if not process.is_alive():
-            raise TailraceError(f"the neighbour {noise.__name__} has failed")
+            raise TailraceError(f"the neighbour {noise} has failed")
         return round_done.is_set()
 
     process.start()
