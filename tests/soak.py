@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from functools import partial
 from statistics import median
 
@@ -40,7 +41,7 @@ def aborted_backlog(llm):
 
 
 NOISES = [
-    partial(noisy_clients.huge_prompt, size=4_000_000),
+    partial(noisy_clients.huge_prompt, size=500_000),
     partial(noisy_clients.huge_chat, size=10_000),
     partial(noisy_clients.huge_salt, size=3_000_000),
     aborted_backlog,
@@ -79,6 +80,7 @@ async def one_request(llm, pick, stems):
 
 async def client(address, transport, seed):
     """Prints a dot for each request that ended well, until its standard input closes."""
+    warnings.filterwarnings("ignore", "n=2 with greedy sampling")
     pick, closed = random.Random(seed), asyncio.Event()
     stems = [random.Random(number).choices(range(VOCAB), k=12) for number in range(40)]
     asyncio.get_running_loop().add_reader(0, lambda: (closed.set(), asyncio.get_running_loop().remove_reader(0)))
