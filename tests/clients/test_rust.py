@@ -20,7 +20,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoRe
 from tailrace import LLM, Monitor, RequestError
 from tailrace_rpc.auth.keys import Key, load_key, write_key
 from tailrace_rpc.auth.signing import sign_call
-from tailrace_rpc.v1.inference_pb2 import TokenizeRequest
+from tailrace_rpc.v1.inference_pb2 import GetVocabularyRequest, TokenizeRequest
 from tests.clients.rust_programs import (
     CRATE,
     EXAMPLES,
@@ -252,6 +252,8 @@ def test_replies_and_errors_are_the_workers_own(pair, router):
     tokenized, call = router.caller.stub.Tokenize.with_call(text, metadata=direct.metadata)
     assert tokenized == direct.stub.Tokenize(text, metadata=direct.metadata)
     assert worker_of(call) in {worker.address for worker in pair}
+    texts = router.caller.stub.GetVocabulary(GetVocabularyRequest(), metadata=direct.metadata).texts
+    assert texts[tokenized.token_ids[0]] == "Water"
     assert router.caller.generate(text.prompt, max_tokens=len(tokenized.token_ids)).tokens == tokenized.token_ids
     replies = router.caller.start(new_tokens(64), return_context_logits=True)
     assert sum(len(reply.logits.data) for reply in replies) == 64 * 49152 * 4

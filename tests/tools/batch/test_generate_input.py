@@ -339,3 +339,11 @@ def test_a_row_fails_for_lack_of_room_only_if_it_does_not_fit_alone():
 
     sizes = [11, 6, 6, 12, 3, 10, 9, 11, 1]
     assert asyncio.run(run_all(sizes)) == [size <= 10 for size in sizes]
+
+
+def test_a_job_keeps_to_the_workers_limit_on_queued_tokens(tmp_path, capfd):
+    with serving(*scripted_flags(pace=0.002), "--max-queued-tokens", 350) as server:
+        job = Job(server.address, tmp_path, capfd)
+        job.set_rows(*({"input_ids": [row] * 100} for row in range(20)))
+        job.run()
+    assert sorted(line["output_ids"] for line in job.results()) == [[row, row] for row in range(20)]
