@@ -20,7 +20,7 @@ _NICENESS = 10
 
 
 def huge_prompt(llm: LLM, size: int) -> None:
-    text = "The water leaves the wheel. " * (size // 28) + "a1b2"  # It ends in tokens with low ids.
+    text = "The water leaves the wheel. " * (size // 28) + ".a1b2c3"  # It ends in tokens with low ids.
     llm.generate(text, SamplingParams(max_tokens=1, truncate_prompt_tokens=4))
 
 
