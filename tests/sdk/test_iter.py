@@ -2,12 +2,13 @@
 
 import itertools
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tailrace import EngineDeadError, RequestError, SamplingParams
 from tests.engines import CRASH
-from tests.helpers import FOREVER, idle_stats, scripted_llm
+from tests.helpers import FOREVER, idle_stats, scripted_llm, wait_until
 
 pytestmark = pytest.mark.warm_start
 
@@ -99,3 +100,14 @@ def test_logits_narrow_the_window_and_a_dead_worker_raises():
             llm.generate_iter("text")
         with pytest.raises(EngineDeadError):
             list(llm.generate_iter([[CRASH]]))
+
+
+def test_a_refused_first_row_is_sent_again_like_any_other():
+    with ThreadPoolExecutor(1) as pool, scripted_llm(pace=0.02, max_queued_outputs=20) as llm:
+        held = next(llm.generate_async([5], SamplingParams(max_tokens=FOREVER, n=17, temperature=1), streaming=True))
+        # Only the second row fits beside `held`, and it runs until well after there is room for the first.
+        params = [SamplingParams(max_tokens=1, n=5, temperature=1), SamplingParams(max_tokens=150)]
+        results = pool.submit(llm.generate, [[6], [7]], params, use_tqdm=False)
+        wait_until(lambda: llm.get_totals()["finished"]["error"])
+        held.abort()
+        assert [result.outputs[0].length for result in results.result()] == [1, 150]

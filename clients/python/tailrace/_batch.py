@@ -49,11 +49,13 @@ class _PendingRow:
     request: GenerateRequest | None = None
     load: Load = field(default_factory=Load)
     logits_bytes: int = 0  # An upper bound.
-    was_sent_alone: bool = False
 
 
 def _half_of_limits(limits: Limits) -> Load:
-    """The client's other threads share its limits. An older worker gives 0 for those that it lacks."""
+    """The most that one list may queue. The other half is left for the client's other threads.
+
+    An older worker gives 0 for a limit that it lacks.
+    """
     both = zip(client_limit(limits), total_limit(limits), strict=True)
     return Load(*(min(own or sys.maxsize, total or sys.maxsize) // 2 for own, total in both))
 
@@ -75,9 +77,10 @@ class _Window:
         self._load = Load()
         self._logits_bytes = 0
         self._in_flight = 0
+        self._lone_row: int | None = None  # The row that was sent last, if no other was in flight then.
         self.rows: OrderedDict[int, _PendingRow] = OrderedDict()
         self._unsent: list[int] = []
-        self._refused: list[int] = []  # A heap.
+        self._refused: list[int] = []  # A heap of the rows that wait to be sent again.
         self._newly_ended: queue.SimpleQueue[int] = queue.SimpleQueue()  # Any thread may add to it.
         self._ended: set[int] = set()  # Taken from `_newly_ended`, and not yet yielded.
 
@@ -107,9 +110,10 @@ class _Window:
         if self._refused and not (self._in_flight or self._unsent):
             self._retry(1)
         submissions = []
-        for pending in map(self.rows.__getitem__, self._unsent):
+        for row in self._unsent:
+            pending = self.rows[row]
             assert isinstance(pending.state, RequestState) and pending.request
-            pending.was_sent_alone = not self._in_flight
+            self._lone_row = None if self._in_flight else row
             self._in_flight += 1
             submissions.append((pending.state, pending.request))
         self._unsent = []
@@ -142,10 +146,10 @@ class _Window:
         pending = self.rows[row]
         if isinstance(pending.state, RequestState):
             self._in_flight -= 1
-            if pending.state.error and not pending.was_sent_alone and is_queue_full(pending.state.error()):
+            if pending.state.error and row != self._lone_row and is_queue_full(pending.state.error()):
                 heapq.heappush(self._refused, row)
                 return
-            self._retry(2)  # One more than has ended, so that the list speeds up again once there is room.
+            self._retry(2)  # Two for each row that ends, so that the list speeds up again once there is room.
         self._ended.add(row)
 
     def _retry(self, count: int) -> None:
