@@ -180,3 +180,10 @@ def test_results_pass_through_multiprocessing_and_a_data_loader(echo_servers):
     """
     with script(source, echo_servers(0).address) as program:
         assert program.communicate(timeout=120)[0] == "[('Water', 2), (' turns', 2)]\n" * 3
+
+
+def test_an_llm_says_what_to_do_instead_of_pickling_it(echo):
+    for copier in COPIERS:
+        with pytest.raises(TypeError, match=r"an LLM cannot be pickled .* LLM\.connect"):
+            copier(echo)
+    assert copy.copy(echo).generate([5]).finished

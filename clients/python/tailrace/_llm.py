@@ -6,7 +6,7 @@ import tempfile
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, Self, cast, overload
+from typing import Any, Literal, NoReturn, Self, cast, overload
 
 from tailrace._arguments import FOR_CHAT, FOR_CONNECT, FOR_GENERATE, FOR_LLM, explain_unknown
 from tailrace._batch import BatchError, run_rows, stream_rows
@@ -19,6 +19,7 @@ from tailrace._info import WorkerInfo, describe_worker
 from tailrace._inputs import Conversation, Messages, Options, Prompt, build_request, split_inputs, with_conversations
 from tailrace._lease_room import check_lease_room
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
+from tailrace._result_parts.copies import shallow_copy
 from tailrace._results import RequestOutput
 from tailrace._telemetry.feeds import Source
 from tailrace._telemetry.monitor import LogReader
@@ -382,10 +383,19 @@ class LLM(LogReader):
     def __exit__(self, *exception: object) -> None:
         self.shutdown()
 
+    def __getstate__(self) -> NoReturn:
+        raise TypeError(
+            "an LLM cannot be pickled or deep-copied; pass its finished results, or have the other process call "
+            "LLM.connect(llm.info.address), with the key_file that the worker was given"
+        )
+
+    def __copy__(self) -> Self:
+        return shallow_copy(self)
+
     def _submit(self, prompt: Any, options: Options, streaming: bool) -> RequestOutput:
         request = build_request(prompt, options, streaming)
         state, proxy = RequestState(request, streaming), self._link.proxy
-        if proxy.ledger.death_reason:  # `submit` makes the other checks.
+        if proxy.ledger.death_reason:  # Only then is `live` needed: `submit` checks for a fork by itself.
             proxy = self._link.live(wait=False)
         proxy.submit([(state, request)])
         return RequestOutput(state, proxy.ledger, proxy.abort)
