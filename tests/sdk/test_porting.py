@@ -39,6 +39,8 @@ TALK = [{"role": "user", "content": "Hi"}]
         (lambda: LoraConfig(lora_dirs=[]), "did you mean 'lora_dir'?"),
         (lambda: SamplingParams(temprature=1), "did you mean 'temperature'?"),
         (lambda: SamplingParams(max_new_tokens=1), "use max_tokens"),
+        (lambda: SamplingParams(spaces_between_special_tokens=False), "(leave it out; "),
+        (lambda: LLM("m", download_dir="d"), "HF_HUB_CACHE"),
         (lambda: replace(SamplingParams(), topk=1), "did you mean 'top_k'?"),
     ],
 )
