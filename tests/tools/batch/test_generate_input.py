@@ -87,6 +87,8 @@ def test_messages_go_through_the_chat_template(job):
     ("row", "message"),
     [
         ({"id": 1}, "the row needs prompt, messages or input_ids"),
+        ({"question": "a", "id": 1}, "the row needs prompt, messages or input_ids; its fields are question, id"),
+        ({"Prompt": "", "id": 1}, "the row needs prompt, messages or input_ids; its prompt is empty"),
         ({"messages": "hello"}, "messages must be a list"),
         ({"messages": [{"from": "human", "value": "hi"}]}, "messages[0] must be an object with role"),
         ({"messages": [{"role": "user", "text": "hi"}]}, "messages[0] has no content"),

@@ -39,7 +39,7 @@ def parse_job_row(record: Any, number: int, max_tokens: int) -> JobRow:
         if fields.keys() & {"prompt", *_ID_FIELDS}:
             return read_prompt(fields)
         if "messages" not in fields:
-            raise ValueError("the row needs prompt, messages or input_ids")
+            raise ValueError(f"the row needs prompt, messages or input_ids; {_what_it_has(record)}")
         messages = _messages(fields["messages"])
         return ""
 
@@ -52,6 +52,14 @@ def parse_job_row(record: Any, number: int, max_tokens: int) -> JobRow:
     if not isinstance(row.content, str):
         copied[DIGEST_FIELD] = _digest(row.content)
     return JobRow(row.task_id, row.content, row.output_tokens, None, row.lora_request, messages, copied, renamed)
+
+
+def _what_it_has(record: dict[str, Any]) -> str:
+    """Describes a row that has nothing to run."""
+    for name in record:
+        if (plain := name.strip().lower()) in ("prompt", "messages", "input_ids"):
+            return f"its {plain} is empty"
+    return f"its fields are {', '.join(record):.100}" if record else "it has no fields"
 
 
 def _messages(value: Any) -> list[dict[str, Any]]:
