@@ -180,11 +180,8 @@ def _lock(descriptor: int, name: str) -> None:
     except BlockingIOError:
         raise click.ClickException(f"another command is writing to {name}") from None
     except OSError as error:
-        if error.errno not in (
-            errno.ENOLCK,
-            errno.ENOSYS,
-            errno.EOPNOTSUPP,
-        ):  # Some cluster file systems have no locks.
+        # Some cluster file systems have no locks.
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
             raise
 
 

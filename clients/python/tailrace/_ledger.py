@@ -1,4 +1,4 @@
-"""The SDK's ledger, through which a result reaches what belongs to its attachment."""
+"""A `Ledger` with what else a result needs from its attachment: the vocabulary, and an offset for `request_id`."""
 
 from tailrace._vocabulary import Vocabulary
 from tailrace_rpc.datapath.ledger import Ledger

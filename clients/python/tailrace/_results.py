@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 __all__ = ["CompletionOutput", "LogprobTensors", "RequestOutput", "Timings"]
 
 for _class in (CompletionOutput, LogprobTensors, Timings):
-    _class.__module__ = __name__  # Pickles name a class by its module, so that must not follow the files.
+    _class.__module__ = __name__  # A pickle names a class's module. This keeps it loadable if the class moves.
 
 
 class RequestOutput:

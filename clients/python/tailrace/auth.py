@@ -85,7 +85,8 @@ class _Call:
         self._method = _METHODS.get(details.method if isinstance(details.method, str) else details.method.decode())
         if any(name == "authorization" for name, _ in details.metadata or ()):
             self._method = None
-        # These two calls can name an adapter by its path, which takes the admin scope too.
+        # Naming an adapter by its path takes the admin scope too. A Generate request can do that, and so can any
+        # request that is later sent through an attachment, so Attach is always signed.
         names_adapter = isinstance(request, GenerateRequest) and request.lora_request.lora_path
         self.is_signed = bool(
             self._method and (self._method.scope == "admin" or self._method is methods.ATTACH or names_adapter)

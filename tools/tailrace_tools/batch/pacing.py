@@ -28,6 +28,7 @@ class Pacer:
                 self._waiting.popleft().set()
 
     async def _try(self, attempt: Callable[[], Awaitable[None]]) -> bool:
+        """Returns False if the row was refused, and another row was in flight at some time during the attempt."""
         self._in_flight += 1
         self._sent += 1
         started_alone, number = self._in_flight == 1, self._sent

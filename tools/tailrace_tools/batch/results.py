@@ -115,7 +115,8 @@ def _is_half_written(line: bytes) -> bool:
 def _changed_field(result: dict[str, Any], row: JobRow) -> str | None:
     """A field in which the row differs from the one that gave this result.
 
-    Other fields may have been added or removed. An output need not repeat any: the first release's has only `prompt`.
+    Fields that only one of the two has are ignored, unless they are the prompt. Token ids count as unchanged if the
+    result has no digest, as in the output of an older Tailrace.
     """
     for name in result.keys() & {"prompt", "messages", DIGEST_FIELD, *row.copied}:
         if name not in row.copied or _canonical(result[name]) != _canonical(row.copied[name]):

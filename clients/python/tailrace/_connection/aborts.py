@@ -49,7 +49,10 @@ class AbortSender:
                 self._deliver(AbortRequest(attachment_id=self.attachment_id, request_ids=request_ids, tickets=tickets))
 
     def _deliver(self, request: AbortRequest) -> None:
-        """Aborting twice is harmless. Once the attachment has closed, the worker ends its requests by itself."""
+        """Repeats the call until it succeeds, since aborting twice is harmless.
+
+        It gives up at `close`, because the worker then ends the attachment's requests by itself.
+        """
         while True:
             try:
                 self._channel.call(methods.ABORT, request)

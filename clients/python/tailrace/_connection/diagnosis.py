@@ -9,7 +9,7 @@ from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.control_pb2 import WORKER_STATE_READY, GetWorkerInfoRequest
 
-_ANSWER_SECONDS = 1.0  # For both questions together. Waiting calls must hear of a death within 2 s.
+_ANSWER_SECONDS = 1.0  # For both `is_ready` checks together. Waiting calls must hear of a death within 2 s.
 _EXIT_SECONDS = 0.2  # A worker that ends still answers for a moment after it has told its clients.
 _TRIES = 4  # The first call may still go out on the connection that has broken.
 _RETRY_SECONDS = 0.05
@@ -18,7 +18,10 @@ _LONG_PAUSE_SECONDS = 10.0  # No worker drops a client for a shorter pause than 
 
 
 def worker_lives_on(channel: Channel, paused_seconds: float) -> bool:
-    """Asks the worker. The call is signed for one instance id, so a restarted worker refuses it."""
+    """Whether the same worker is still ready. The call is signed for one instance id, so a restarted one refuses it.
+
+    `paused_seconds` is how long this process was suspended, if it has only just resumed.
+    """
     # A process that has just woken has much to catch up on, and its callers have been waiting anyway.
     deadline = time.monotonic() + _ANSWER_SECONDS * (2 if paused_seconds >= _LONG_PAUSE_SECONDS else 1)
 

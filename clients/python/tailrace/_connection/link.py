@@ -4,7 +4,7 @@ from tailrace._connection.proxy import Proxy
 
 
 class Link:
-    """One attachment, for good. `ReconnectingLink` replaces its attachment when that ends."""
+    """Holds one attachment, and never replaces it. `ReconnectingLink` attaches again when its attachment ends."""
 
     def __init__(self, proxy: Proxy) -> None:
         self.proxy = proxy  # The latest attachment, which may have ended.

@@ -1,6 +1,6 @@
 """The transport for other hosts: one Generate call for each request, with logits inline.
 
-A gRPC server takes up all its calls in one line, so a burst of thousands would hold up every caller's control calls.
+A gRPC server accepts all calls from one queue, so a burst of thousands would hold up every caller's control calls.
 Only enough calls to keep the worker's batch full are therefore open at once, and further requests wait here.
 """
 

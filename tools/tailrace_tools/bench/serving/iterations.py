@@ -33,8 +33,9 @@ def is_zmq_address(target: str) -> bool:
 
 @contextlib.contextmanager
 def open_log(target: str, problems: list[str]) -> Iterator[Callable[[], Write]]:
-    """Yields a function that starts the log, and returns one that writes a line. Until then a file is left as it is.
+    """Yields `start`, which begins the log and returns a function that writes one line to it.
 
+    An earlier file is left as it is until `start` is called.
     `target` is a file, or the address of a bound zmq PULL socket, which gets a message for each line.
     """
     if not is_zmq_address(target):

@@ -15,7 +15,7 @@ from tailrace import LLM, SamplingParams, TailraceError
 Noise = Callable[[LLM], object]
 
 # Building these requests takes the client itself up to a second. On a small host, that would take a core from the
-# model, as any other program does, and be measured in place of what the worker does with them.
+# model, and the benchmark would measure the client instead of the worker. So the client runs at a low priority.
 _NICENESS = 10
 
 
