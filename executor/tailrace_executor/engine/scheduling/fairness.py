@@ -72,6 +72,9 @@ class Turns:
         self._clients: dict[int, _Client] = {}
         self._clock = 0
 
+    def __len__(self) -> int:
+        return len(self._clients)
+
     def for_slot(self, client: int) -> int:
         """Decides between equal shares. A client goes to the back whenever one of its sequences ends."""
         return self._clients[client].slot_turn

@@ -13,7 +13,7 @@ from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import islice
+from itertools import chain, islice
 
 from tailrace_executor.engine.api import SequenceRequest, SequenceState
 from tailrace_executor.engine.scheduling.block_pool import BlockPool
@@ -41,7 +41,7 @@ class Batch:
     started: list[int] = field(default_factory=list)  # As in `StepOutput`.
     preempted: int = 0
     wanted: dict[int, int] = field(default_factory=dict)  # As in `StepOutput`.
-    preempted_clients: set[int] = field(default_factory=set)  # They start nothing in this step.
+    paused_clients: set[int] = field(default_factory=set)  # They start nothing more in this step.
 
 
 class Scheduler:
@@ -153,10 +153,14 @@ class Scheduler:
             if not self._chunked and self.running and length - cached > budget.tokens:
                 break
             preempted_before = batch.preempted
-            if victim:
+            if not self.pool.admit(sequence.table, hits, length):
+                if self._has_leased_its_share(sequence):
+                    batch.paused_clients.add(sequence.client)
+                    continue
+                if not self._allocate_by_preempting(sequence, hits, shares, batch):
+                    break  # Nothing behind it may start, or a long prompt could wait for ever.
+            elif victim:
                 self._preempt(victim, shares, batch)
-            if not self._allocate(sequence, hits, shares, batch):
-                break  # Nothing behind it may start, or a long prompt could wait for ever.
             free_slots += batch.preempted - preempted_before - 1
             runs_now = self._start(sequence, cached, batch)
             shares.add(sequence, preemptible=runs_now)
@@ -189,18 +193,30 @@ class Scheduler:
         line = sorted(map(place_of, queues))
         while line:
             *_, client = heapq.heappop(line)
-            if queues[client] and budgets[client].tokens and client not in batch.preempted_clients:
+            if queues[client] and budgets[client].tokens and client not in batch.paused_clients:
                 yield queues[client].popleft()
                 heapq.heappush(line, place_of(client))
 
-    def _allocate(self, sequence: Sequence, hits: list[int], shares: Shares, batch: Batch) -> bool:
-        """Gives a waiting sequence its blocks, if need be those of a client with a larger share."""
+    def _has_leased_its_share(self, sequence: Sequence) -> bool:
+        """Whether its client has leases, and with this sequence would hold more than an even part of the cache.
+
+        A lease's blocks cannot be won back. So such a client takes only free blocks, and no other waits behind it.
+        """
+        client = sequence.client
+        if not any(each.client == client for each in self.kept.values()):
+            return False
+        holders = chain(self.kept.values(), self.running.values())
+        held = set[int]().union(*(each.table.blocks for each in holders if each.client == client))
+        return (len(held) + self.pool.blocks_for(len(sequence.tokens))) * len(self._turns) > self.pool.num_blocks
+
+    def _allocate_by_preempting(self, sequence: Sequence, hits: list[int], shares: Shares, batch: Batch) -> bool:
+        """Gives a waiting sequence the blocks of clients with a larger share."""
         length = len(sequence.tokens)
-        while not self.pool.admit(sequence.table, hits, length):
-            if (victim := shares.victim_for(sequence.client, self.pool.blocks_for(length))) is None:
-                return False
+        while victim := shares.victim_for(sequence.client, self.pool.blocks_for(length)):
             self._preempt(victim, shares, batch)
-        return True
+            if self.pool.admit(sequence.table, hits, length):
+                return True
+        return False
 
     def _start(self, sequence: Sequence, cached: int, batch: Batch) -> bool:
         """Takes a sequence that has its blocks out of the queue. False if it must first receive their contents."""
@@ -226,7 +242,7 @@ class Scheduler:
         self.waiting[sequence_id] = self.running.pop(sequence_id)
         self.waiting.move_to_end(sequence_id, last=False)
         batch.preempted += 1
-        batch.preempted_clients.add(sequence.client)
+        batch.paused_clients.add(sequence.client)
 
     def _cut_chunks(self, batch: Batch) -> None:
         """Every decoding sequence gets its token. Clients take turns to go first with the rest of the budget."""

@@ -13,12 +13,13 @@ from tests.executor.engine.scheduling.test_scheduler import Simulation, next_tok
 A, B, C = 1, 2, 3
 
 
-def add(simulation, client, count, prompt_length=2, max_tokens=100):
+def add(simulation, client, count, prompt_length=2, max_tokens=100, **options):
     """Returns the new ids. No two prompts share a prefix."""
     ids = []
     for _ in range(count):
         simulation.last_id = number = getattr(simulation, "last_id", 0) + 1
-        simulation.scheduler.add(SequenceRequest(number, [number] * prompt_length, max_tokens, client=client))
+        prompt = [number] * prompt_length
+        simulation.scheduler.add(SequenceRequest(number, prompt, max_tokens, client=client, **options))
         ids.append(number)
     return ids
 
@@ -56,6 +57,40 @@ def test_a_client_that_fills_the_cache_gives_up_blocks_in_proportion():
     add(simulation, B, 30, prompt_length=17, max_tokens=3)
     simulation.step()
     assert running(simulation) == {A: 5, B: 10}
+
+
+def test_a_client_whose_leases_fill_the_cache_does_not_hold_up_a_sequence_that_fits():
+    simulation = Simulation(blocks=100, size=4, tokens=1000)
+    pinned = add(simulation, A, 4, prompt_length=120, max_tokens=1, keep_blocks=True)
+    simulation.step()
+    assert list(simulation.scheduler.kept) == pinned[:3]
+    for _ in range(3):
+        (small,) = add(simulation, B, 1, max_tokens=1)
+        simulation.step()
+        assert small in simulation.outputs
+    simulation.scheduler.remove(pinned[0])
+    simulation.step()
+    assert list(simulation.scheduler.kept) == pinned[1:]
+
+
+def test_leases_take_no_more_than_an_even_part_of_the_cache_by_preemption():
+    simulation = Simulation(blocks=100, size=4, batch=32, tokens=1000)
+    add(simulation, A, 10, prompt_length=33, max_tokens=8)
+    simulation.step()
+    add(simulation, B, 10, prompt_length=40, max_tokens=1, keep_blocks=True)
+    for _ in range(3):
+        simulation.step()
+    assert len(simulation.scheduler.kept) == 5 and running(simulation) == {A: 5}
+    assert not any(simulation.step().preempted for _ in range(3))
+
+
+def test_leases_cost_a_client_none_of_its_turns_for_a_slot():
+    simulation = Simulation(blocks=100, size=4, batch=1, tokens=1000)
+    add(simulation, A, 100, max_tokens=1)
+    pinned = add(simulation, B, 9, prompt_length=40, max_tokens=1, keep_blocks=True)
+    for _ in range(18):
+        simulation.step()
+    assert list(simulation.scheduler.kept) == pinned and len(simulation.outputs) == 18
 
 
 def test_with_one_slot_clients_take_turns():

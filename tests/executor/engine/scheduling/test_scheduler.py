@@ -35,7 +35,7 @@ class Simulation:
                 sequence.tokens.append(next_token(sequence.tokens))
                 if sequence.generated == request.max_tokens:
                     self.outputs[request.id] = sequence.tokens
-                    self.scheduler.remove(request.id)
+                    (self.scheduler.keep if request.keep_blocks else self.scheduler.remove)(request.id)
         return batch
 
 
