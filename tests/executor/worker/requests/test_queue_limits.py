@@ -90,6 +90,7 @@ def test_a_list_paces_itself_and_slows_down_when_others_have_filled_the_worker(t
             return llm.get_totals()["finished"]["error"]
 
         assert run(500, 1) == 0 and run(2, 10) == 0
+        llm.generate([1])  # A request counts until its client confirms the result, which this one's frame does.
         hold(other, 1, n=55)
         assert run(2, 2) > 0  # Some rows were refused, and sent again.
         hold(llm, 1, n=25)
