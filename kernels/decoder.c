@@ -1,12 +1,13 @@
-// A decoder layer of a Llama-shaped model, for the fused route. It is two calls, `attention_half` and `mlp_half`,
-// and each adds its output to the hidden state. With tensor parallelism, Python all-reduces that state after each.
+// A Llama-shaped model, for the fused route. A decoder layer is two halves, attention and the MLP, and each adds its
+// output to the hidden state. With tensor parallelism, Python all-reduces that state after each.
 #include <math.h>
 #include <string.h>
 
 #include "kernels.h"
 
-// One decoder layer's weights.
+// One decoder layer's weights and KV cache.
 typedef struct {
+    const Attention *attention;
     const Linear *qkv;            // q_proj, k_proj and v_proj, merged in that order.
     const Linear *out;            // o_proj.
     const Linear *gate_up;        // gate_proj and up_proj, as one gated layer.
@@ -31,7 +32,8 @@ typedef struct {
 // The inputs and buffers of one forward pass. The caller owns all the memory.
 typedef struct {
     const Batch *batch;      // Where each row is in its sequence and in the KV cache.
-    const float *cos, *sin;  // RoPE's factors for each row's position, as [row][key_size].
+    const Workspace *workspace;
+    const float *rotations;  // RoPE's factors, as [position][key_size]: half of them cosines, then as many sines.
     float *hidden;           // The hidden state, as [row][hidden size]. Each half updates it in place.
     float *normed;           // Scratch: `hidden` after the half's RMSNorm.
     float *wide;             // Scratch: the output of `qkv` in the attention half, and of `gate_up` in the MLP half.
@@ -43,7 +45,6 @@ typedef struct {
     // are summed, so only one rank may include the residual.
     int64_t residual;
     int64_t adapted_count;  // The length of `adapted`.
-    int64_t layer;          // The index of the decoder layer to run, for `Adapted.updates`.
 } Step;
 
 EXPORT_SIZE(Layer);
@@ -58,73 +59,102 @@ static void rms_norm(const float *x, const float *weight, int64_t size, double e
     for (int64_t index = 0; index < size; index++) y[index] = x[index] * scale * weight[index];
 }
 
-static void team_rms_norm(const Step *step, const float *weight, int64_t size, double epsilon) {
-#pragma omp for schedule(static)
-    for (int64_t row = 0; row < step->rows; row++)
-        rms_norm(step->hidden + row * size, weight, size, epsilon, step->normed + row * size);
-}
-
-// Applies RoPE in place to the queries and keys in `step->wide`, after their per-head norms if the model has them.
-static void team_rope(const Layer *layer, const Attention *attention, const Step *step) {
-    int64_t size = attention->key_size, half = size / 2;
+// Fills `step->normed`, and prepares it for the linear layer that reads it.
+static void team_rms_norm(const Step *step, const float *weight, double epsilon, const Linear *reader) {
+    int64_t size = reader->inputs;
 #pragma omp for schedule(static)
     for (int64_t row = 0; row < step->rows; row++) {
-        const float *cos = step->cos + row * size, *sin = step->sin + row * size;
-        for (int64_t head = 0; head < attention->heads + attention->kv_heads; head++) {
-            float *x = step->wide + row * layer->qkv->outputs + head * size;
-            const float *norm = head < attention->heads ? layer->query_norm : layer->key_norm;
-            if (norm) rms_norm(x, norm, size, layer->epsilon, x);
+        rms_norm(step->hidden + row * size, weight, size, epsilon, step->normed + row * size);
+        prepare_row(reader, step->normed + row * size, step->workspace, row);
+    }
+}
+
+// Applies RoPE in place to one token's queries and keys, after their per-head norms if the model has them.
+static void rotate(const Layer *layer, const float *rotations, float *x) {
+    const Attention *attention = layer->attention;
+    int64_t size = attention->key_size, half = size / 2;
+    const float *cos = rotations, *sin = rotations + half;
+    for (int64_t head = 0; head < attention->heads + attention->kv_heads; head++, x += size) {
+        const float *norm = head < attention->heads ? layer->query_norm : layer->key_norm;
+        if (norm) rms_norm(x, norm, size, layer->epsilon, x);
 #pragma omp simd
-            for (int64_t index = 0; index < half; index++) {
-                float a = x[index], b = x[half + index];
-                x[index] = a * cos[index] - b * sin[index], x[half + index] = b * cos[index] + a * sin[index];
-            }
+        for (int64_t index = 0; index < half; index++) {
+            float a = x[index], b = x[half + index];
+            x[index] = a * cos[index] - b * sin[index], x[half + index] = b * cos[index] + a * sin[index];
         }
+    }
+}
+
+static void team_rotate_and_cache(const Layer *layer, const Step *step) {
+#pragma omp for schedule(static, 1)
+    for (int64_t index = 0; index < step->batch->run_count; index++) {
+        const Run *run = step->batch->runs + index;
+        if (run->piece) continue;
+        for (int64_t position = run->start, row = run->row; position < run->stop; position++, row++)
+            rotate(layer, step->rotations + position * layer->attention->key_size, step->wide + row * layer->qkv->outputs);
+        cache_run(layer->attention, step->batch, run, step->wide);
     }
 }
 
 // Adds the LoRA updates of the linear layers from `first` to `last`, inclusive. Those layers all read x, and write to
 // different columns of y, so their updates can run in parallel.
-static void team_add_updates(const Step *step, int first, int last, const float *x, float *y, int64_t width) {
+static void team_add_updates(const Step *step, int64_t layer, int first, int last, const float *x, float *y,
+                             int64_t width) {
     if (!step->adapted_count) return;
     int linears = last - first + 1;
 #pragma omp for schedule(dynamic)
     for (int64_t task = 0; task < step->adapted_count * linears; task++) {
         const Adapted *range = step->adapted + task / linears;
-        const Update *update = &range->updates[step->layer][first + task % linears];
+        const Update *update = &range->updates[layer][first + task % linears];
         if (update->down)
             add_update(update, x + range->row * update->down->inputs, range->rows, y + range->row * width, width);
     }
 }
 
-EXPORT void attention_half(const Layer *layer, const Attention *attention, const Step *step) {
-#pragma omp parallel
-    {
-        team_rms_norm(step, layer->attention_norm, layer->qkv->inputs, layer->epsilon);
-        team_linear(layer->qkv, step->normed, step->rows, NULL, step->wide);
-        team_add_updates(step, QUERY, VALUE, step->normed, step->wide, layer->qkv->outputs);
-        team_rope(layer, attention, step);
-        team_attention(attention, step->batch, step->wide, step->attended);
-        team_linear(layer->out, step->attended, step->rows, step->residual ? step->hidden : NULL, step->hidden);
-        team_add_updates(step, OUT, OUT, step->attended, step->hidden, layer->out->outputs);
-    }
+// The last linear layer of a half, which adds to the hidden state. `name` is OUT or DOWN.
+static void team_project(const Linear *linear, int64_t layer, int name, const float *x, const Step *step) {
+    Output output = {.y = step->hidden, .add = step->residual ? step->hidden : NULL, .width = linear->outputs};
+    team_linear(linear, x, step->rows, step->workspace, output);
+    team_add_updates(step, layer, name, name, x, step->hidden, linear->outputs);
 }
 
-EXPORT void mlp_half(const Layer *layer, const Step *step) {
+static void team_attention_half(const Layer *layer, int64_t index, const Step *step) {
+    Output qkv = {.y = step->wide, .width = layer->qkv->outputs};
+    team_rms_norm(step, layer->attention_norm, layer->epsilon, layer->qkv);
+    team_multiply(layer->qkv, step->normed, step->rows, step->workspace, qkv);
+    team_add_updates(step, index, QUERY, VALUE, step->normed, qkv.y, qkv.width);
+    team_rotate_and_cache(layer, step);
+    team_attend(layer->attention, step->batch, qkv.y, step->attended);
+    team_project(layer->out, index, OUT, step->attended, step);
+}
+
+static void team_mlp_half(const Layer *layer, int64_t index, const Step *step) {
+    Output gated = {.y = step->wide, .add = step->adapted_count ? step->gains : NULL, .width = layer->gate_up->outputs};
+    // The activation is fused into `gate_up`, so LoRA updates cannot be added to its output. They are collected
+    // in `gains` first. Zeroing that needs no barrier of its own, as the norm ends in one.
+    if (step->adapted_count) {
+#pragma omp for schedule(static) nowait
+        for (int64_t row = 0; row < step->rows; row++)
+            memset(step->gains + row * 2 * gated.width, 0, 2 * gated.width * sizeof(float));
+    }
+    team_rms_norm(step, layer->mlp_norm, layer->epsilon, layer->gate_up);
+    team_add_updates(step, index, GATE, UP, step->normed, step->gains, 2 * gated.width);
+    team_multiply(layer->gate_up, step->normed, step->rows, step->workspace, gated);
+    team_project(layer->down, index, DOWN, gated.y, step);
+}
+
+// Runs the halves from `first` up to `stop`. Half 2n is the attention of layers[n], and half 2n + 1 its MLP.
+EXPORT void run_halves(const Layer *layers, int64_t first, int64_t stop, const Step *step) {
+#pragma omp parallel
+    for (int64_t half = first; half < stop; half++)
+        (half % 2 ? team_mlp_half : team_attention_half)(layers + half / 2, half / 2, step);
+}
+
+// The final norm and the output head. Each row's logits go to its own address.
+EXPORT void run_head(const Linear *head, const float *norm, double epsilon, const Step *step, float *const *logits) {
 #pragma omp parallel
     {
-        int64_t gains_width = 2 * layer->gate_up->outputs;
-        // The activation is fused into `gate_up`, so LoRA updates cannot be added to its output. They are collected
-        // in `gains` first. Zeroing that needs no barrier of its own, as the norm ends in one.
-        if (step->adapted_count) {
-#pragma omp for schedule(static) nowait
-            for (int64_t row = 0; row < step->rows; row++)
-                memset(step->gains + row * gains_width, 0, gains_width * sizeof(float));
-        }
-        team_rms_norm(step, layer->mlp_norm, layer->gate_up->inputs, layer->epsilon);
-        team_add_updates(step, GATE, UP, step->normed, step->gains, gains_width);
-        team_linear(layer->gate_up, step->normed, step->rows, step->adapted_count ? step->gains : NULL, step->wide);
-        team_linear(layer->down, step->wide, step->rows, step->residual ? step->hidden : NULL, step->hidden);
-        team_add_updates(step, DOWN, DOWN, step->wide, step->hidden, layer->down->outputs);
+        team_rms_norm(step, norm, epsilon, head);
+        team_multiply(head, step->normed, step->rows, step->workspace, (Output){.rows = logits});
     }
 }

@@ -4,22 +4,30 @@
 #include <stdint.h>
 #include <string.h>
 
-#ifdef __F16C__
-#include <immintrin.h>
+// X86_LANES says which intrinsics may be used. Without any, LANES can be set to test the code at another width.
+#if defined(__AVX512BW__)
+#define X86_LANES 16
+#define X86(name) _mm512_##name
+#elif defined(__AVX2__)
+#define X86_LANES 8
+#define X86(name) _mm256_##name
 #endif
 
-#ifndef LANES
-#if defined(__AVX512F__)
-#define LANES 16
-#elif defined(__AVX2__)
-#define LANES 8
-#else
+#ifdef X86_LANES
+#include <immintrin.h>
+#define LANES X86_LANES
+#elif !defined(LANES)
 #define LANES 4
 #endif
-#endif
 
+#ifndef INLINE
 #define INLINE static inline __attribute__((always_inline))
+#endif
+#define OUT_OF_LINE __attribute__((noinline))
+#define CACHE_LINE 64
+#ifndef UNROLLED
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 typedef float vec __attribute__((vector_size(4 * LANES)));
 typedef int32_t ivec __attribute__((vector_size(4 * LANES)));
@@ -28,16 +36,39 @@ typedef uint32_t uvec __attribute__((vector_size(4 * LANES)));
 INLINE int64_t min64(int64_t a, int64_t b) { return a < b ? a : b; }
 INLINE int64_t max64(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t ceil_div(int64_t total, int64_t size) { return (total + size - 1) / size; }
+INLINE int64_t round_up(int64_t total, int64_t size) { return ceil_div(total, size) * size; }
+
+// Into the L2 cache. The address need not be valid.
+INLINE void prefetch(const void *start, int64_t bytes) {
+    for (int64_t line = 0; line < bytes; line += CACHE_LINE) __builtin_prefetch((const char *)start + line, 0, 2);
+}
 
 INLINE vec splat(float value) { return value - (vec){0}; }
 // `mask` is the result of a comparison: each lane is all ones or all zeros.
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
-INLINE vec max_lanes(vec a, vec b) { return choose(a > b, a, b); }
+
+// Gives b where either is NaN.
+INLINE vec max_lanes(vec a, vec b) {
+#ifdef X86_LANES
+    return X86(max_ps)(a, b);
+#else
+    return choose(a > b, a, b);
+#endif
+}
 
 INLINE vec load(const void *from) {
     vec value;
     memcpy(&value, from, sizeof value);
     return value;
+}
+
+INLINE void store(void *to, vec value) { memcpy(to, &value, sizeof value); }
+
+// Four bytes, in every lane.
+INLINE ivec load_splat(const void *from) {
+    int32_t bits;
+    memcpy(&bits, from, sizeof bits);
+    return bits + (ivec){0};
 }
 
 // A partial load or store touches only the first `count` floats in memory, and none if `count` is 0 or negative.
@@ -59,35 +90,40 @@ INLINE ivec lane_numbers(void) {
     return numbers;
 }
 
-// to[k] = the sum of the lanes of vectors[k].
-INLINE void sum_each_of_four(const vec vectors[4], float *to) {
-    typedef float four __attribute__((vector_size(16)));
-    four parts[4][LANES / 4];
-    memcpy(parts, vectors, sizeof parts);
-    UNROLLED for (int k = 0; k < 4; k++)
-        UNROLLED for (int part = 1; part < LANES / 4; part++) parts[k][0] += parts[k][part];
-    four a = parts[0][0], b = parts[1][0], c = parts[2][0], d = parts[3][0];
-    four left = (four){a[0], b[0], a[1], b[1]} + (four){a[2], b[2], a[3], b[3]};
-    four right = (four){c[0], d[0], c[1], d[1]} + (four){c[2], d[2], c[3], d[3]};
-    four sums = (four){left[0], left[1], right[0], right[1]} + (four){left[2], left[3], right[2], right[3]};
-    memcpy(to, &sums, sizeof sums);
+INLINE float sum_of_lanes(vec value) {
+    float sum = 0;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) sum += value[lane];
+    return sum;
 }
 
-// Loads LANES float16 numbers as float32. They must be finite: the portable branch mishandles infinity and NaN.
-INLINE vec load_float16(const void *from) {
-#if defined(__AVX512F__) && LANES == 16
-    return _mm512_cvtph_ps(_mm256_loadu_si256(from));
-#elif defined(__F16C__) && LANES == 8
-    return _mm256_cvtph_ps(_mm_loadu_si128(from));
+INLINE float max_of_lanes(vec value) {
+    float most = value[0];
+    UNROLLED for (int lane = 1; lane < LANES; lane++) most = value[lane] > most ? value[lane] : most;
+    return most;
+}
+
+// The sums of neighbouring lanes: a's in the first half of the result, and b's in the second.
+INLINE vec add_neighbours(vec a, vec b) {
+#if X86_LANES == 16
+    __m512i even = (__m512i)(lane_numbers() * 2), odd = (__m512i)(lane_numbers() * 2 + 1);
+    return _mm512_permutex2var_ps(a, even, b) + _mm512_permutex2var_ps(a, odd, b);
+#elif X86_LANES == 8
+    return (vec)_mm256_permute4x64_pd((__m256d)(_mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd)), 0xd8);
 #else
-    uint16_t __attribute__((vector_size(2 * LANES))) halves;
-    memcpy(&halves, from, sizeof halves);
-    // Move the exponent and mantissa to their places in a float32, and change the exponent's bias from 15 to 127.
-    // A subnormal has no implicit leading 1, so it is built as a normal number, and that 1 is subtracted.
-    uvec bits = __builtin_convertvector(halves, uvec), moved = ((bits & 0x7fff) << 13) + (112 << 23);
-    vec magnitude = choose((bits & 0x7c00) == 0, (vec)(moved + (1 << 23)) - 0x1p-14f, (vec)moved);
-    return (vec)((uvec)magnitude | (bits & 0x8000) << 16);
+    vec sums;
+    UNROLLED for (int lane = 0; lane < LANES / 2; lane++)
+        sums[lane] = a[2 * lane] + a[2 * lane + 1], sums[LANES / 2 + lane] = b[2 * lane] + b[2 * lane + 1];
+    return sums;
 #endif
+}
+
+// Lane k of the result is the sum of the lanes of vectors[k].
+INLINE vec sum_each(const vec vectors[LANES]) {
+    vec sums[LANES];
+    UNROLLED for (int k = 0; k < LANES; k++) sums[k] = vectors[k];
+    UNROLLED for (int count = LANES / 2; count; count /= 2)
+        UNROLLED for (int k = 0; k < count; k++) sums[k] = add_neighbours(sums[2 * k], sums[2 * k + 1]);
+    return sums[0];
 }
 
 // e^x for x <= 0, within 2e-7 of it. It is 0 below -87, and NaN for NaN.

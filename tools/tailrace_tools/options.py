@@ -29,8 +29,9 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("trust_remote_code", bool, "Let the model's repository run its own code."),
     ("revision", str, "A branch, tag or commit of the model."),
     ("dtype", str, "auto, float32, bfloat16 or float16."),
+    ("quantization", str, "int8 or int4: quantize the weights as they are loaded."),
     ("device", str, "auto, cpu, cuda or cuda:N."),
-    ("kernels", str, "auto, torch, portable, avx2, avx512 or triton."),
+    ("kernels", str, "auto, torch, triton, or a CPU build such as portable, avx2 or avx512."),
     ("engine", str, "A custom engine, as module:Class."),
     ("tensor_parallel_size", int, "The number of tensor-parallel ranks."),
     ("max_batch_size", int, "The most sequences in one step."),
@@ -39,6 +40,7 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("max_input_len", int, "The most tokens in a prompt."),
     ("enable_chunked_prefill", bool, "Spread long prompts over steps (the default)."),
     ("kv_cache_max_tokens", int, "The KV cache's capacity, in tokens."),
+    ("kv_cache_dtype", str, "The KV cache's type: auto, float32, bfloat16 or float16."),
     ("free_gpu_memory_fraction", float, "The KV cache's share of free CUDA memory."),
     ("tokens_per_block", int, "Tokens in a block of the KV cache."),
     ("enable_block_reuse", bool, "Reuse cached prefixes (the default)."),
@@ -71,6 +73,7 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("transfer_tls_ca", str, "A file of certificates to trust when a context worker serves TLS."),
     ("lease_timeout", float, "Seconds that a context worker keeps KV blocks for a generation worker to pull."),
 ]
+_CACHE_FLAGS = {"max_tokens": "kv_cache_max_tokens", "dtype": "kv_cache_dtype"}  # Their own names are taken.
 _ALIASES = {"free_gpu_memory_fraction": ["--kv-cache-free-gpu-mem-fraction"], "tensor_parallel_size": ["--tp"]}
 
 
@@ -108,8 +111,6 @@ def llm_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
         if not equals:
             raise click.UsageError(f"--post-processor takes NAME=MODULE:FUNCTION, not {entry!r}")
         given.setdefault("post_processors", {})[name] = reference
-    if "kv_cache_max_tokens" in given:
-        given["max_tokens"] = given.pop("kv_cache_max_tokens")
     for entry in flags["lora_dir"]:
         name, equals, path = entry.partition("=")
         has_name = equals and "/" not in name  # Otherwise any "=" is part of the path.
@@ -121,7 +122,8 @@ def llm_arguments(flags: Mapping[str, Any]) -> dict[str, Any]:
             adapters[name] = path
     # The flags are flat, but `LLM` takes some of them inside a nested config.
     for option, message in (("kv_cache_config", KvCacheConfig), ("lora_config", LoraConfig)):
-        fields = {name: given.pop(name) for name in message.DESCRIPTOR.fields_by_name if name in given}
+        flag_names = {name: _CACHE_FLAGS.get(name, name) for name in message.DESCRIPTOR.fields_by_name}
+        fields = {name: given.pop(flag) for name, flag in flag_names.items() if flag in given}
         if fields:
             given[option] = fields
     return given

@@ -102,5 +102,7 @@ def _view(samples: list[_Sample], address: str) -> RenderableType:
     table.add_row("Last step", f"{stats.iter_latency_ms:,.1f} ms, {format_bytes(stats.cpu_mem_usage)} resident")
     state = WorkerState.Name(info.state).removeprefix("WORKER_STATE_").lower()
     finished = ", ".join(f"{count:,} {reason}" for reason, count in sorted(totals.finished.items()))
-    heading = Text(f"{info.model} at {address}: {state}, {info.device}, {info.dtype}\n", style="bold")
+    heading = Text(
+        f"{info.model} at {address}: {state}, {info.device}, {info.quantization or info.dtype}\n", style="bold"
+    )
     return Group(heading, table, Text(f"\nFinished: {finished}"))

@@ -93,7 +93,8 @@ type WorkerConfig struct {
 	SkipTokenizerInit bool `protobuf:"varint,3,opt,name=skip_tokenizer_init,json=skipTokenizerInit,proto3" json:"skip_tokenizer_init,omitempty"`
 	// Let the model's repository run its own Python code.
 	TrustRemoteCode bool `protobuf:"varint,4,opt,name=trust_remote_code,json=trustRemoteCode,proto3" json:"trust_remote_code,omitempty"`
-	// The data type of the arithmetic and the KV cache: "auto" (default), "float32", "bfloat16" or "float16".
+	// The data type of the weights that are not quantized, and of the arithmetic with them: "auto" (default),
+	// "float32", "bfloat16" or "float16". "auto" is float32 on a CPU, and the checkpoint's own type on CUDA.
 	Dtype *string `protobuf:"bytes,5,opt,name=dtype,proto3,oneof" json:"dtype,omitempty"`
 	// A branch, tag or commit of the model. Default: main.
 	Revision *string `protobuf:"bytes,6,opt,name=revision,proto3,oneof" json:"revision,omitempty"`
@@ -148,7 +149,7 @@ type WorkerConfig struct {
 	// Write a Perfetto timeline to this file on the worker's host. Default: none.
 	Trace *string `protobuf:"bytes,28,opt,name=trace,proto3,oneof" json:"trace,omitempty"`
 	// Which kernels run the model: "auto" (default) for the fastest that can run, "torch" for plain torch,
-	// "portable", "avx2" or "avx512" for float32 on a CPU, or "triton" on CUDA.
+	// "portable", "avx2", "avxvnni", "avx512", "avx512vnni" or "avx512bf16" on a CPU, or "triton" on CUDA.
 	Kernels *string `protobuf:"bytes,29,opt,name=kernels,proto3,oneof" json:"kernels,omitempty"`
 	// How many tensor-parallel ranks the model is sharded over. Default: as many as torchrun, mpirun or srun
 	// started, or else 1.
@@ -181,8 +182,11 @@ type WorkerConfig struct {
 	MaxTotalQueuedOutputs *int64 `protobuf:"varint,41,opt,name=max_total_queued_outputs,json=maxTotalQueuedOutputs,proto3,oneof" json:"max_total_queued_outputs,omitempty"`
 	// The most tokens in the unfinished requests of all clients together. Default: four times max_queued_tokens.
 	MaxTotalQueuedTokens *int64 `protobuf:"varint,42,opt,name=max_total_queued_tokens,json=maxTotalQueuedTokens,proto3,oneof" json:"max_total_queued_tokens,omitempty"`
-	unknownFields        protoimpl.UnknownFields
-	sizeCache            protoimpl.SizeCache
+	// "int8" or "int4" quantizes the weights as they are loaded, on a CPU. Default: the weights stay as the
+	// checkpoint has them. The name of a quantized checkpoint's own method, such as "awq", means the same.
+	Quantization  *string `protobuf:"bytes,43,opt,name=quantization,proto3,oneof" json:"quantization,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WorkerConfig) Reset() {
@@ -509,6 +513,13 @@ func (x *WorkerConfig) GetMaxTotalQueuedTokens() int64 {
 	return 0
 }
 
+func (x *WorkerConfig) GetQuantization() string {
+	if x != nil && x.Quantization != nil {
+		return *x.Quantization
+	}
+	return ""
+}
+
 // The LoRA adapters that any client may pick by name, and the limits that apply to every adapter.
 type LoraConfig struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -598,8 +609,11 @@ type KvCacheConfig struct {
 	TokensPerBlock *int32 `protobuf:"varint,4,opt,name=tokens_per_block,json=tokensPerBlock,proto3,oneof" json:"tokens_per_block,omitempty"`
 	// How many events the KV event log retains; 0 turns the log off. Default: 16384.
 	EventBufferMaxSize *int32 `protobuf:"varint,5,opt,name=event_buffer_max_size,json=eventBufferMaxSize,proto3,oneof" json:"event_buffer_max_size,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// The data type of keys and values: "auto" (default), "float32", "bfloat16" or "float16". "auto" follows
+	// WorkerConfig.dtype, except that it has 16 bits where that is "auto" too and the weights are quantized.
+	Dtype         *string `protobuf:"bytes,6,opt,name=dtype,proto3,oneof" json:"dtype,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *KvCacheConfig) Reset() {
@@ -667,6 +681,13 @@ func (x *KvCacheConfig) GetEventBufferMaxSize() int32 {
 	return 0
 }
 
+func (x *KvCacheConfig) GetDtype() string {
+	if x != nil && x.Dtype != nil {
+		return *x.Dtype
+	}
+	return ""
+}
+
 // A worker's identity and, once a model has loaded, what it runs.
 type WorkerInfo struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -690,7 +711,7 @@ type WorkerInfo struct {
 	HasChatTemplate bool `protobuf:"varint,9,opt,name=has_chat_template,json=hasChatTemplate,proto3" json:"has_chat_template,omitempty"`
 	// The Python class of the engine, as "module:Class".
 	Engine string `protobuf:"bytes,10,opt,name=engine,proto3" json:"engine,omitempty"`
-	// The data type of the arithmetic and the KV cache, such as "float32".
+	// The data type of the weights that are not quantized, and of the arithmetic with them, such as "float32".
 	Dtype string `protobuf:"bytes,11,opt,name=dtype,proto3" json:"dtype,omitempty"`
 	// Where the model runs, such as "cpu" or "cuda:0".
 	Device string `protobuf:"bytes,12,opt,name=device,proto3" json:"device,omitempty"`
@@ -724,8 +745,13 @@ type WorkerInfo struct {
 	Capabilities []string `protobuf:"bytes,25,rep,name=capabilities,proto3" json:"capabilities,omitempty"`
 	// Whether prefix caching is on; see KvCacheConfig.enable_block_reuse. Unset from a worker older than this field.
 	EnableBlockReuse *bool `protobuf:"varint,26,opt,name=enable_block_reuse,json=enableBlockReuse,proto3,oneof" json:"enable_block_reuse,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// How the weights are quantized: "int8", "int4", or the method of a quantized checkpoint, such as "gguf" or
+	// "gptq". Empty if they are not.
+	Quantization string `protobuf:"bytes,27,opt,name=quantization,proto3" json:"quantization,omitempty"`
+	// The data type of the KV cache, such as "bfloat16". Empty from a worker older than this field.
+	KvCacheDtype  string `protobuf:"bytes,28,opt,name=kv_cache_dtype,json=kvCacheDtype,proto3" json:"kv_cache_dtype,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WorkerInfo) Reset() {
@@ -938,6 +964,20 @@ func (x *WorkerInfo) GetEnableBlockReuse() bool {
 		return *x.EnableBlockReuse
 	}
 	return false
+}
+
+func (x *WorkerInfo) GetQuantization() string {
+	if x != nil {
+		return x.Quantization
+	}
+	return ""
+}
+
+func (x *WorkerInfo) GetKvCacheDtype() string {
+	if x != nil {
+		return x.KvCacheDtype
+	}
+	return ""
 }
 
 // The limits that a worker enforces. A request past one fails with an error that names it.
@@ -2125,7 +2165,7 @@ var File_tailrace_v1_control_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\n" +
-	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\x82\x16\n" +
+	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xbc\x16\n" +
 	"\fWorkerConfig\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12!\n" +
 	"\ttokenizer\x18\x02 \x01(\tH\x00R\ttokenizer\x88\x01\x01\x12.\n" +
@@ -2172,7 +2212,8 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x11max_queued_tokens\x18' \x01(\x03H\x1fR\x0fmaxQueuedTokens\x88\x01\x01\x12>\n" +
 	"\x19max_total_queued_requests\x18( \x01(\x03H R\x16maxTotalQueuedRequests\x88\x01\x01\x12<\n" +
 	"\x18max_total_queued_outputs\x18) \x01(\x03H!R\x15maxTotalQueuedOutputs\x88\x01\x01\x12:\n" +
-	"\x17max_total_queued_tokens\x18* \x01(\x03H\"R\x14maxTotalQueuedTokens\x88\x01\x01\x1aA\n" +
+	"\x17max_total_queued_tokens\x18* \x01(\x03H\"R\x14maxTotalQueuedTokens\x88\x01\x01\x12'\n" +
+	"\fquantization\x18+ \x01(\tH#R\fquantization\x88\x01\x01\x1aA\n" +
 	"\x13PostProcessorsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\f\n" +
@@ -2212,7 +2253,8 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x12_max_queued_tokensB\x1c\n" +
 	"\x1a_max_total_queued_requestsB\x1b\n" +
 	"\x19_max_total_queued_outputsB\x1a\n" +
-	"\x18_max_total_queued_tokens\"\xaf\x02\n" +
+	"\x18_max_total_queued_tokensB\x0f\n" +
+	"\r_quantization\"\xaf\x02\n" +
 	"\n" +
 	"LoraConfig\x12?\n" +
 	"\blora_dir\x18\x01 \x03(\v2$.tailrace.v1.LoraConfig.LoraDirEntryR\aloraDir\x12'\n" +
@@ -2225,19 +2267,21 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x0e_max_lora_rankB\f\n" +
 	"\n" +
 	"_max_lorasB\x10\n" +
-	"\x0e_max_cpu_loras\"\xfd\x02\n" +
+	"\x0e_max_cpu_loras\"\xa2\x03\n" +
 	"\rKvCacheConfig\x121\n" +
 	"\x12enable_block_reuse\x18\x01 \x01(\bH\x00R\x10enableBlockReuse\x88\x01\x01\x12\"\n" +
 	"\n" +
 	"max_tokens\x18\x02 \x01(\x03H\x01R\tmaxTokens\x88\x01\x01\x12<\n" +
 	"\x18free_gpu_memory_fraction\x18\x03 \x01(\x01H\x02R\x15freeGpuMemoryFraction\x88\x01\x01\x12-\n" +
 	"\x10tokens_per_block\x18\x04 \x01(\x05H\x03R\x0etokensPerBlock\x88\x01\x01\x126\n" +
-	"\x15event_buffer_max_size\x18\x05 \x01(\x05H\x04R\x12eventBufferMaxSize\x88\x01\x01B\x15\n" +
+	"\x15event_buffer_max_size\x18\x05 \x01(\x05H\x04R\x12eventBufferMaxSize\x88\x01\x01\x12\x19\n" +
+	"\x05dtype\x18\x06 \x01(\tH\x05R\x05dtype\x88\x01\x01B\x15\n" +
 	"\x13_enable_block_reuseB\r\n" +
 	"\v_max_tokensB\x1b\n" +
 	"\x19_free_gpu_memory_fractionB\x13\n" +
 	"\x11_tokens_per_blockB\x18\n" +
-	"\x16_event_buffer_max_size\"\xfa\a\n" +
+	"\x16_event_buffer_max_sizeB\b\n" +
+	"\x06_dtype\"\xc4\b\n" +
 	"\n" +
 	"WorkerInfo\x12\x1f\n" +
 	"\vinstance_id\x18\x01 \x01(\tR\n" +
@@ -2269,7 +2313,9 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x14tensor_parallel_size\x18\x17 \x01(\rR\x12tensorParallelSize\x12\x1a\n" +
 	"\badapters\x18\x18 \x03(\tR\badapters\x12\"\n" +
 	"\fcapabilities\x18\x19 \x03(\tR\fcapabilities\x121\n" +
-	"\x12enable_block_reuse\x18\x1a \x01(\bH\x00R\x10enableBlockReuse\x88\x01\x01\x1a;\n" +
+	"\x12enable_block_reuse\x18\x1a \x01(\bH\x00R\x10enableBlockReuse\x88\x01\x01\x12\"\n" +
+	"\fquantization\x18\x1b \x01(\tR\fquantization\x12$\n" +
+	"\x0ekv_cache_dtype\x18\x1c \x01(\tR\fkvCacheDtype\x1a;\n" +
 	"\rVersionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x15\n" +

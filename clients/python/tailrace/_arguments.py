@@ -40,7 +40,8 @@ FOR_LLM: Advice = {
     "max_logprobs": "leave it out; the limit is fixed, and is in llm.info.limits",
     "tokenizer_mode": "leave it out; Tailrace always uses the fast tokenizer",
     "distributed_executor_backend": "leave it out; the worker starts its own ranks",
-    **_missing("quantization", "quantization", "quant_config", "kv_cache_dtype"),
+    "quant_config": 'use quantization="int8" or "int4"; a quantized checkpoint needs no option',
+    "kv_cache_dtype": "use kv_cache_config=KvCacheConfig(dtype=...)",
     **_missing("speculative decoding", "speculative_config"),
 }
 FOR_CONNECT: Advice = {

@@ -23,6 +23,7 @@ class KvCacheConfig:
         free_gpu_memory_fraction: On CUDA, the largest share of free device memory to take.
         tokens_per_block: The block size.
         event_buffer_max_size: How many KV events the worker retains. 0 turns them off.
+        dtype: The type of keys and values: float32, bfloat16 or float16. "auto" follows the model's precision.
     """
 
     enable_block_reuse: bool = True
@@ -30,6 +31,7 @@ class KvCacheConfig:
     free_gpu_memory_fraction: float = 0.9
     tokens_per_block: int = 32
     event_buffer_max_size: int | None = None
+    dtype: Any = "auto"
 
 
 @explain_unknown_fields(FOR_LORA)
@@ -64,10 +66,12 @@ def worker_config(options: Mapping[str, Any]) -> WorkerConfig:
     """Builds the message from `LLM`'s arguments. Arguments that are not fields of WorkerConfig are ignored."""
     values = {name: options.get(name) for name in WorkerConfig.DESCRIPTOR.fields_by_name}
     values = {name: os.fspath(value) if isinstance(value, os.PathLike) else value for name, value in values.items()}
-    for name in ("dtype", "device"):  # These may be torch's own objects.
-        if values[name]:
-            values[name] = str(values[name]).removeprefix("torch.")
     cache = _as_fields("kv_cache_config", values.pop("kv_cache_config"), KvCacheConfig)
+    for fields, name in ((values, "dtype"), (values, "device"), (cache, "dtype")):  # These may be torch's own objects.
+        if fields[name]:
+            fields[name] = str(fields[name]).removeprefix("torch.")
+    if cache["dtype"] == "auto":
+        del cache["dtype"]  # An older worker refuses a field that it does not know.
     lora = _as_fields("lora_config", values.pop("lora_config"), LoraConfig)
     functions = values.pop("post_processors") or {}
     config = WorkerConfig(post_processors={name: _function_reference(name, each) for name, each in functions.items()})

@@ -38,6 +38,8 @@ class WorkerInfo:
     versions: dict[str, str]
     limits: dict[str, Any]  # All are integers, except `stall_timeout`.
     capabilities: tuple[str, ...] = ()
+    quantization: str = ""
+    kv_cache_dtype: str = ""
 
 
 def describe_worker(info: control_pb2.WorkerInfo, transport: str, pids: list[int]) -> WorkerInfo:
@@ -45,5 +47,5 @@ def describe_worker(info: control_pb2.WorkerInfo, transport: str, pids: list[int
     limits = {name: getattr(info.limits, name) for name in info.limits.DESCRIPTOR.fields_by_name}
     values.update(transport=transport, pids=list(pids), versions=dict(info.versions), limits=limits)
     values.update(post_processors=list(info.post_processors), adapters=list(info.adapters))
-    values.update(capabilities=tuple(info.capabilities))
+    values.update(capabilities=tuple(info.capabilities), kv_cache_dtype=info.kv_cache_dtype or info.dtype)
     return WorkerInfo(**values)  # type: ignore[arg-type]

@@ -63,6 +63,7 @@ class LLM(LogReader):
         dtype: Any = "auto",
         revision: str | None = None,
         *,
+        quantization: str | None = None,
         max_batch_size: int | None = None,
         max_num_tokens: int | None = None,
         max_seq_len: int | None = None,

@@ -65,6 +65,8 @@ class EngineInfo:
     schedules_fairly: bool = False
     # The tokenizer's end-of-sequence token ends an output too, besides `end_token_ids`.
     ends_at_tokenizer_eos: bool = False
+    quantization: str = ""  # Such as "int8". The worker refuses to start if that was asked for and this differs.
+    kv_cache_dtype: str = ""  # Empty if it is `dtype`.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -6,6 +6,7 @@ import importlib.util
 import logging
 import re
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -13,21 +14,24 @@ import torch
 from tailrace_executor.engine.model import llama_layout, sizing
 from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.model.fingerprint import fingerprint
-from tailrace_executor.engine.model.layers import LayerShape
+from tailrace_executor.engine.model.layers import LayerShape, Weights
+from tailrace_executor.engine.model.loading import load_model
 from tailrace_executor.engine.model.model_check import check_config, check_layers, check_step_size
+from tailrace_executor.engine.model.precision import Precision, pick_precision
 from tailrace_executor.engine.model.stock_model import StockModel
 from tailrace_executor.engine.parallel import sharding
 from tailrace_executor.engine.parallel.group import Group, Place
 from tailrace_executor.engine.routes.fused import FusedRoute
 from tailrace_executor.engine.routes.kernels import library
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
-from tailrace_executor.engine.routes.kernels.linear import PackedLinear
+from tailrace_executor.engine.routes.kernels.linear import Packer
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.probe import Probe
 from tailrace_executor.engine.routes.route import Route
 from tailrace_executor.engine.routes.stock import StockRoute
 from tailrace_executor.engine.routes.torch_attention import TorchAttention
 from tailrace_executor.memory import release_free_memory
+from tailrace_executor.pages import HugePageAllocator
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
@@ -41,7 +45,7 @@ class Runner:
     route: Route
     cache: KvCache
     kernels: str
-    dtype: torch.dtype
+    precision: Precision
     device: torch.device
     max_seq_len: int
     vocab_size: int
@@ -63,19 +67,22 @@ def load_runner(
     place = group.place if group else Place()
     all_gather = group.all_gather if group else lambda number: [number]
     device = sizing.pick_device(config.device, place.local_rank)
-    dtype = sizing.pick_dtype(config.dtype, checkpoint, device)
+    precision = pick_precision(config, checkpoint, device)
     max_seq_len = sizing.pick_max_seq_len(config, checkpoint)
     check_step_size(checkpoint, max_seq_len, sizing.pick_max_num_tokens(config, device, max_seq_len))
-    kernels = _pick_kernels(config.kernels, dtype, device)
+    kernels = _pick_kernels(config.kernels, device)
     if any(all_gather(kernels == "torch")):
         kernels = "torch"
-    sizing.check_model_fits(checkpoint, dtype, device, place.size, place.local_size)
+    sizing.check_model_fits(checkpoint, precision, kernels in library.BUILDS, device, place.size, place.local_size)
     all_gather(0)  # A barrier: no rank takes memory before all have seen how much is free.
 
     while True:  # At most twice: with the chosen kernels, then with plain torch.
-        model, unused = checkpoint.load(dtype, report)
+        packer = None
+        if kernels in library.BUILDS:
+            packer = Packer(library.load(kernels), precision.dtype, HugePageAllocator())
+        model, unused = load_model(checkpoint, precision, packer is not None, report)
         report("checking the model")
-        digest = fingerprint(model.module)
+        digest = fingerprint(model.module, precision.dtype)
         if not group:  # A rank moves only its shard to its device.
             model.module.to(device)
         shapes = check_layers(checkpoint, model, max_seq_len)
@@ -85,8 +92,10 @@ def load_runner(
         if group:
             shapes = sharding.shard(checkpoint, model, shapes, group)
             model.module.to(device)
-        route = _make_route(model, shapes, kernels, group)
-        problem = probe.find_problem(route, model, shapes)
+        route = _kernel_route(packer, model, shapes, max_seq_len, group) if packer else _torch_route(model, kernels)
+        problem = probe.find_problem(
+            route, model, shapes, precision, packer.without_rounding if packer else nullcontext
+        )
         if not any(all_gather(bool(problem))):
             break
         problem = problem or "another rank's logits are wrong"
@@ -102,12 +111,13 @@ def load_runner(
     if unused and not place.rank:
         logger.warning("%r has tensors that generating text does not use: %s", config.model, _summarize(unused))
     release_free_memory()
+    dtype = precision.cache_dtype
     num_blocks = min(all_gather(sizing.pick_num_blocks(config, shapes, dtype, device, max_seq_len, place.local_size)))
     return Runner(
         route=route,
         cache=KvCache(shapes, num_blocks, config.kv_cache_config.tokens_per_block, dtype, device),
         kernels=kernels,
-        dtype=dtype,
+        precision=precision,
         device=device,
         max_seq_len=max_seq_len,
         vocab_size=model.vocab_size,
@@ -122,32 +132,37 @@ def _summarize(names: list[str]) -> str:
     return ", ".join(kinds[:4]) + (f" and others, {len(names)} in all" if len(kinds) > 4 else "")
 
 
-def _pick_kernels(asked: str, dtype: torch.dtype, device: torch.device) -> str:
+def _pick_kernels(asked: str, device: torch.device) -> str:
     usable = ["torch"]  # The fastest comes last.
     if device.type == "cuda":
         if importlib.util.find_spec("triton"):
             usable.append("triton")
-    elif dtype == torch.float32:
+    else:
         usable += library.usable_builds()
     if asked == "auto":
         return usable[-1]
     if asked not in usable:
-        raise LoadError(
-            f"kernels={asked!r} cannot run here in {sizing.dtype_name(dtype)} on {device}; "
-            f"what can is auto, {', '.join(usable)}"
-        )
+        raise LoadError(f"kernels={asked!r} cannot run here on {device}; what can is auto, {', '.join(usable)}")
     return asked
 
 
-def _make_route(model: StockModel, shapes: list[LayerShape], kernels: str, group: Group | None) -> Route:
-    if kernels == "torch":
-        return StockRoute(model, TorchAttention)
+def _torch_route(model: StockModel, kernels: str) -> Route:
     if kernels == "triton":
         from tailrace_executor.engine.routes.kernels.triton_attention import TritonAttention
 
         return StockRoute(model, TritonAttention)
-    build = library.load(kernels)
+    return StockRoute(model, TorchAttention)
+
+
+def _kernel_route(
+    packer: Packer, model: StockModel, shapes: list[LayerShape], max_seq_len: int, group: Group | None
+) -> Route:
     if parts := llama_layout.take_apart(model):
-        return FusedRoute(build, parts, shapes, group)
-    model.replace_linears(lambda weights: PackedLinear(build, weights.weight, weights.bias))
-    return StockRoute(model, functools.partial(KernelAttention, build))
+        return FusedRoute(packer, parts, shapes, max_seq_len, group)
+
+    def pack(weights: Weights) -> torch.nn.Module:
+        release_free_memory()  # That of the layer before, so that the model is never in memory twice.
+        return packer.pack(*weights)
+
+    model.replace_linears(pack)
+    return StockRoute(model, functools.partial(KernelAttention, packer.library))

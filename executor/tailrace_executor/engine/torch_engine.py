@@ -5,11 +5,9 @@ This module's path appears in `WorkerInfo.engine` and in tickets, so it must not
 
 import logging
 from collections.abc import Callable
-from itertools import accumulate
 from typing import ParamSpec, TypeVar
 
 import torch
-from torch import Tensor
 
 from tailrace_executor.engine.api import EngineContext, EngineInfo, SequenceRequest, StepOutput, StepStats
 from tailrace_executor.engine.block_transfers import BlockTransfers
@@ -17,12 +15,14 @@ from tailrace_executor.engine.lora.adapter_files import BaseModel
 from tailrace_executor.engine.lora.adapters import Adapters
 from tailrace_executor.engine.model import sizing
 from tailrace_executor.engine.model.checkpoint import TRANSFORMERS_VERSION, Checkpoint
+from tailrace_executor.engine.model.precision import dtype_name
 from tailrace_executor.engine.parallel import ranks
 from tailrace_executor.engine.parallel.group import Group
 from tailrace_executor.engine.routes.step_input import AdapterRows, Span, StepInput, encode_step
 from tailrace_executor.engine.runner import Runner, check_checkpoint, load_runner
+from tailrace_executor.engine.sampling.logprobs import write_generation_logprobs, write_prompt_logprobs
 from tailrace_executor.engine.sampling.sampler import NO_TOKEN, SamplerState, sample
-from tailrace_executor.engine.sampling.scores import write_generation_scores, write_prompt_scores
+from tailrace_executor.engine.sampling.step_logits import StepLogits
 from tailrace_executor.engine.scheduling.block_pool import BlockPool
 from tailrace_executor.engine.scheduling.scheduler import Batch, Scheduler
 from tailrace_executor.engine.scheduling.sequence import Chunk
@@ -124,12 +124,14 @@ class TorchEngine:
             self._fail(sequence_id, error, output)
         return batch, output
 
-    def _run_model(self, chunks: list[Chunk]) -> Tensor:
-        """Returns the logits that the chunks want, one chunk's rows after another's."""
-        step = self._pack(chunks)
+    def _run_model(self, chunks: list[Chunk]) -> StepLogits:
+        route, step, logits = self._runner.route, self._pack(chunks), StepLogits(chunks)
         if self._group:
             self._group.broadcast(encode_step(step))
-        return self._runner.route.forward(self._runner.cache, step, self._context.progress)
+        if route.fused:
+            step = step._replace(logit_outputs=logits.reserve_outputs())
+        logits.computed = route.forward(self._runner.cache, step, self._context.progress)
+        return logits
 
     def _pack(self, chunks: list[Chunk]) -> StepInput:
         tokens: list[int] = []
@@ -147,24 +149,24 @@ class TorchEngine:
         spans = [Span(chunk.start, chunk.stop, chunk.sequence.table.blocks) for chunk in chunks]
         return StepInput(tokens, spans, logit_rows, adapter_rows)
 
-    def _sample(self, chunks: list[Chunk], logits: Tensor, output: StepOutput) -> dict[int, int]:
+    def _sample(self, chunks: list[Chunk], logits: StepLogits, output: StepOutput) -> dict[int, int]:
         """Returns the new tokens by sequence id, and writes out the logits and logprobs that requests asked for."""
-        ends = list(accumulate(chunk.logit_count for chunk in chunks))  # Where each chunk's rows of `logits` end.
         requests = [chunk.sequence.request for chunk in chunks if chunk.samples]
         tokens: dict[int, int] = {}
         if requests:
-            last_rows = logits
-            if len(requests) < len(logits):
-                last_rows = logits[[end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.samples]]
+            last_rows = logits.last_rows()
             picked = self._pick_tokens(last_rows, [self._samplers[request.id] for request in requests])
-            write_generation_scores(requests, last_rows, picked, output)
+            write_generation_logprobs(requests, last_rows, picked, output)
             for row, request in enumerate(requests):
                 tokens[request.id] = picked[row]
+                if request.generation_logits is not None:
+                    logits.deliver(request.generation_logits, last_rows[row : row + 1])
                 if request.keep_blocks:
                     self._transfers.keep_logits(request.id, last_rows[row])
-        for chunk, end in zip(chunks, ends, strict=True):
+        for index, chunk in enumerate(chunks):
             if chunk.logit_count and not chunk.sequence.generated:
-                write_prompt_scores(chunk, logits[end - chunk.logit_count : end], tokens, output)
+                logits.deliver(chunk.sequence.request.context_logits, logits.of_chunk(index))
+                write_prompt_logprobs(chunk, logits.of_chunk(index), tokens, output)
         return tokens
 
     def _commit(self, chunks: list[Chunk], tokens: dict[int, int], output: StepOutput) -> None:
@@ -194,7 +196,9 @@ class TorchEngine:
 
     def _start_imported(self, batch: Batch, output: StepOutput) -> None:
         """Prompts that another worker computed arrive with their logits, so they skip straight to sampling."""
-        for chunk, logits in self._transfers.take_imports():
+        for chunk, rows in self._transfers.take_imports():
+            logits = StepLogits([chunk])
+            logits.computed = rows
             batch.chunks.append(chunk)
             self._commit([chunk], self._sample([chunk], logits, output), output)
 
@@ -255,7 +259,9 @@ def _describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) 
         tokens_per_block=runner.cache.tokens_per_block,
         num_blocks=runner.cache.num_blocks,
         end_token_ids=runner.end_token_ids,
-        dtype=sizing.dtype_name(runner.dtype),
+        dtype=dtype_name(runner.precision.dtype),
+        quantization=runner.precision.quantization,
+        kv_cache_dtype=dtype_name(runner.precision.cache_dtype),
         device=str(runner.device),
         versions={"torch": str(torch.__version__), "transformers": TRANSFORMERS_VERSION},
         kernels=runner.kernels,

@@ -34,6 +34,7 @@ _DEFAULTS = WorkerConfig(
         free_gpu_memory_fraction=0.9,
         tokens_per_block=32,
         event_buffer_max_size=16384,
+        dtype="auto",
     ),
 )
 _DTYPES = ("auto", "float32", "bfloat16", "float16")
@@ -56,8 +57,9 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
         raise LoadError(f"num_postprocess_workers must be at most {_MAX_POSTPROCESS_WORKERS}, not {count}")
     if config.max_unread_bytes < 1 << 20:  # Clients acknowledge in batches, so even a fast reader leaves some unread.
         raise LoadError(f"max_unread_bytes must be at least {1 << 20}, not {config.max_unread_bytes}")
-    if config.dtype not in _DTYPES:
-        raise LoadError(f"dtype must be one of {', '.join(_DTYPES)}, not {config.dtype!r}")
+    for name, dtype in (("dtype", config.dtype), ("the KV cache's dtype", config.kv_cache_config.dtype)):
+        if dtype not in _DTYPES:
+            raise LoadError(f"{name} must be one of {', '.join(_DTYPES)}, not {dtype!r}")
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", config.device):
         raise LoadError(f"device must be auto, cpu, cuda or cuda:N, not {config.device!r}")
     if config.skip_tokenizer_init and config.tokenizer:

@@ -33,6 +33,8 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
     undo.callback(close_engine, engine)
     if len(engine.info.other_pids) + 1 != config.tensor_parallel_size:
         raise LoadError(f"the engine {config.engine!r} does not support tensor_parallel_size")
+    if config.quantization in ("int8", "int4") and engine.info.quantization != config.quantization:
+        raise LoadError(f"the engine {config.engine!r} does not support quantization={config.quantization!r}")
     capabilities = capabilities_of(engine)
     tokenizer = None
     if not config.skip_tokenizer_init:
@@ -54,6 +56,8 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
         tracing=bool(config.trace),
         versions=model.versions,
         dtype=model.dtype,
+        quantization=model.quantization,
+        kv_cache_dtype=model.kv_cache_dtype or model.dtype,
         device=model.device,
         kernels=model.kernels,
         fused=model.fused,

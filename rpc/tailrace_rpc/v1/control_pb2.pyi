@@ -119,6 +119,7 @@ class WorkerConfig(_message.Message):
     MAX_TOTAL_QUEUED_REQUESTS_FIELD_NUMBER: _builtins.int
     MAX_TOTAL_QUEUED_OUTPUTS_FIELD_NUMBER: _builtins.int
     MAX_TOTAL_QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A Hugging Face model name, or a folder on the worker's host. Required."""
     tokenizer: _builtins.str
@@ -128,7 +129,9 @@ class WorkerConfig(_message.Message):
     trust_remote_code: _builtins.bool
     """Let the model's repository run its own Python code."""
     dtype: _builtins.str
-    """The data type of the arithmetic and the KV cache: "auto" (default), "float32", "bfloat16" or "float16"."""
+    """The data type of the weights that are not quantized, and of the arithmetic with them: "auto" (default),
+    "float32", "bfloat16" or "float16". "auto" is float32 on a CPU, and the checkpoint's own type on CUDA.
+    """
     revision: _builtins.str
     """A branch, tag or commit of the model. Default: main."""
     device: _builtins.str
@@ -183,7 +186,7 @@ class WorkerConfig(_message.Message):
     """Write a Perfetto timeline to this file on the worker's host. Default: none."""
     kernels: _builtins.str
     """Which kernels run the model: "auto" (default) for the fastest that can run, "torch" for plain torch,
-    "portable", "avx2" or "avx512" for float32 on a CPU, or "triton" on CUDA.
+    "portable", "avx2", "avxvnni", "avx512", "avx512vnni" or "avx512bf16" on a CPU, or "triton" on CUDA.
     """
     tensor_parallel_size: _builtins.int
     """How many tensor-parallel ranks the model is sharded over. Default: as many as torchrun, mpirun or srun
@@ -219,6 +222,10 @@ class WorkerConfig(_message.Message):
     """The most outputs in the unfinished requests of all clients together. Default: four times max_queued_outputs."""
     max_total_queued_tokens: _builtins.int
     """The most tokens in the unfinished requests of all clients together. Default: four times max_queued_tokens."""
+    quantization: _builtins.str
+    """"int8" or "int4" quantizes the weights as they are loaded, on a CPU. Default: the weights stay as the
+    checkpoint has them. The name of a quantized checkpoint's own method, such as "awq", means the same.
+    """
     @_builtins.property
     def kv_cache_config(self) -> Global___KvCacheConfig:
         """The size and behaviour of the KV cache."""
@@ -278,10 +285,11 @@ class WorkerConfig(_message.Message):
         max_total_queued_requests: _builtins.int | None = ...,
         max_total_queued_outputs: _builtins.int | None = ...,
         max_total_queued_tokens: _builtins.int | None = ...,
+        quantization: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_outputs", b"_max_queued_outputs", "_max_queued_requests", b"_max_queued_requests", "_max_queued_tokens", b"_max_queued_tokens", "_max_seq_len", b"_max_seq_len", "_max_total_queued_outputs", b"_max_total_queued_outputs", "_max_total_queued_requests", b"_max_total_queued_requests", "_max_total_queued_tokens", b"_max_total_queued_tokens", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_seq_len", b"max_seq_len", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_outputs", b"_max_queued_outputs", "_max_queued_requests", b"_max_queued_requests", "_max_queued_tokens", b"_max_queued_tokens", "_max_seq_len", b"_max_seq_len", "_max_total_queued_outputs", b"_max_total_queued_outputs", "_max_total_queued_requests", b"_max_total_queued_requests", "_max_total_queued_tokens", b"_max_total_queued_tokens", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_quantization", b"_quantization", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_seq_len", b"max_seq_len", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "quantization", b"quantization", "revision", b"revision", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_outputs", b"_max_queued_outputs", "_max_queued_requests", b"_max_queued_requests", "_max_queued_tokens", b"_max_queued_tokens", "_max_seq_len", b"_max_seq_len", "_max_total_queued_outputs", b"_max_total_queued_outputs", "_max_total_queued_requests", b"_max_total_queued_requests", "_max_total_queued_tokens", b"_max_total_queued_tokens", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_seq_len", b"max_seq_len", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_outputs", b"_max_queued_outputs", "_max_queued_requests", b"_max_queued_requests", "_max_queued_tokens", b"_max_queued_tokens", "_max_seq_len", b"_max_seq_len", "_max_total_queued_outputs", b"_max_total_queued_outputs", "_max_total_queued_requests", b"_max_total_queued_requests", "_max_total_queued_tokens", b"_max_total_queued_tokens", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_quantization", b"_quantization", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_seq_len", b"max_seq_len", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "quantization", b"quantization", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
@@ -335,6 +343,8 @@ class WorkerConfig(_message.Message):
     _WhichOneofArgType__num_postprocess_workers: _TypeAlias = _typing.Literal["_num_postprocess_workers", b"_num_postprocess_workers"]  # noqa: Y015
     _WhichOneofReturnType__postprocess_tokenizer_dir: _TypeAlias = _typing.Literal["postprocess_tokenizer_dir"]  # noqa: Y015
     _WhichOneofArgType__postprocess_tokenizer_dir: _TypeAlias = _typing.Literal["_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir"]  # noqa: Y015
+    _WhichOneofReturnType__quantization: _TypeAlias = _typing.Literal["quantization"]  # noqa: Y015
+    _WhichOneofArgType__quantization: _TypeAlias = _typing.Literal["_quantization", b"_quantization"]  # noqa: Y015
     _WhichOneofReturnType__revision: _TypeAlias = _typing.Literal["revision"]  # noqa: Y015
     _WhichOneofArgType__revision: _TypeAlias = _typing.Literal["_revision", b"_revision"]  # noqa: Y015
     _WhichOneofReturnType__stall_timeout: _TypeAlias = _typing.Literal["stall_timeout"]  # noqa: Y015
@@ -405,6 +415,8 @@ class WorkerConfig(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__num_postprocess_workers) -> _WhichOneofReturnType__num_postprocess_workers | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__postprocess_tokenizer_dir) -> _WhichOneofReturnType__postprocess_tokenizer_dir | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__quantization) -> _WhichOneofReturnType__quantization | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__revision) -> _WhichOneofReturnType__revision | None: ...
     @_typing.overload
@@ -508,6 +520,7 @@ class KvCacheConfig(_message.Message):
     FREE_GPU_MEMORY_FRACTION_FIELD_NUMBER: _builtins.int
     TOKENS_PER_BLOCK_FIELD_NUMBER: _builtins.int
     EVENT_BUFFER_MAX_SIZE_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
     enable_block_reuse: _builtins.bool
     """Prefix caching: reuse KV blocks between prompts that share a prefix. Default: true."""
     max_tokens: _builtins.int
@@ -520,6 +533,10 @@ class KvCacheConfig(_message.Message):
     """The block size, in tokens. Default: 32."""
     event_buffer_max_size: _builtins.int
     """How many events the KV event log retains; 0 turns the log off. Default: 16384."""
+    dtype: _builtins.str
+    """The data type of keys and values: "auto" (default), "float32", "bfloat16" or "float16". "auto" follows
+    WorkerConfig.dtype, except that it has 16 bits where that is "auto" too and the weights are quantized.
+    """
     def __init__(
         self,
         *,
@@ -528,11 +545,14 @@ class KvCacheConfig(_message.Message):
         free_gpu_memory_fraction: _builtins.float | None = ...,
         tokens_per_block: _builtins.int | None = ...,
         event_buffer_max_size: _builtins.int | None = ...,
+        dtype: _builtins.str | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "_event_buffer_max_size", b"_event_buffer_max_size", "_free_gpu_memory_fraction", b"_free_gpu_memory_fraction", "_max_tokens", b"_max_tokens", "_tokens_per_block", b"_tokens_per_block", "enable_block_reuse", b"enable_block_reuse", "event_buffer_max_size", b"event_buffer_max_size", "free_gpu_memory_fraction", b"free_gpu_memory_fraction", "max_tokens", b"max_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_dtype", b"_dtype", "_enable_block_reuse", b"_enable_block_reuse", "_event_buffer_max_size", b"_event_buffer_max_size", "_free_gpu_memory_fraction", b"_free_gpu_memory_fraction", "_max_tokens", b"_max_tokens", "_tokens_per_block", b"_tokens_per_block", "dtype", b"dtype", "enable_block_reuse", b"enable_block_reuse", "event_buffer_max_size", b"event_buffer_max_size", "free_gpu_memory_fraction", b"free_gpu_memory_fraction", "max_tokens", b"max_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "_event_buffer_max_size", b"_event_buffer_max_size", "_free_gpu_memory_fraction", b"_free_gpu_memory_fraction", "_max_tokens", b"_max_tokens", "_tokens_per_block", b"_tokens_per_block", "enable_block_reuse", b"enable_block_reuse", "event_buffer_max_size", b"event_buffer_max_size", "free_gpu_memory_fraction", b"free_gpu_memory_fraction", "max_tokens", b"max_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_dtype", b"_dtype", "_enable_block_reuse", b"_enable_block_reuse", "_event_buffer_max_size", b"_event_buffer_max_size", "_free_gpu_memory_fraction", b"_free_gpu_memory_fraction", "_max_tokens", b"_max_tokens", "_tokens_per_block", b"_tokens_per_block", "dtype", b"dtype", "enable_block_reuse", b"enable_block_reuse", "event_buffer_max_size", b"event_buffer_max_size", "free_gpu_memory_fraction", b"free_gpu_memory_fraction", "max_tokens", b"max_tokens", "tokens_per_block", b"tokens_per_block"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__dtype: _TypeAlias = _typing.Literal["dtype"]  # noqa: Y015
+    _WhichOneofArgType__dtype: _TypeAlias = _typing.Literal["_dtype", b"_dtype"]  # noqa: Y015
     _WhichOneofReturnType__enable_block_reuse: _TypeAlias = _typing.Literal["enable_block_reuse"]  # noqa: Y015
     _WhichOneofArgType__enable_block_reuse: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse"]  # noqa: Y015
     _WhichOneofReturnType__event_buffer_max_size: _TypeAlias = _typing.Literal["event_buffer_max_size"]  # noqa: Y015
@@ -543,6 +563,8 @@ class KvCacheConfig(_message.Message):
     _WhichOneofArgType__max_tokens: _TypeAlias = _typing.Literal["_max_tokens", b"_max_tokens"]  # noqa: Y015
     _WhichOneofReturnType__tokens_per_block: _TypeAlias = _typing.Literal["tokens_per_block"]  # noqa: Y015
     _WhichOneofArgType__tokens_per_block: _TypeAlias = _typing.Literal["_tokens_per_block", b"_tokens_per_block"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__dtype) -> _WhichOneofReturnType__dtype | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__enable_block_reuse) -> _WhichOneofReturnType__enable_block_reuse | None: ...
     @_typing.overload
@@ -608,6 +630,8 @@ class WorkerInfo(_message.Message):
     ADAPTERS_FIELD_NUMBER: _builtins.int
     CAPABILITIES_FIELD_NUMBER: _builtins.int
     ENABLE_BLOCK_REUSE_FIELD_NUMBER: _builtins.int
+    QUANTIZATION_FIELD_NUMBER: _builtins.int
+    KV_CACHE_DTYPE_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Identifies this run of the worker: random, and new each time it starts. Signed calls and cursors name it."""
     state: Global___WorkerState.ValueType
@@ -625,7 +649,7 @@ class WorkerInfo(_message.Message):
     engine: _builtins.str
     """The Python class of the engine, as "module:Class"."""
     dtype: _builtins.str
-    """The data type of the arithmetic and the KV cache, such as "float32"."""
+    """The data type of the weights that are not quantized, and of the arithmetic with them, such as "float32"."""
     device: _builtins.str
     """Where the model runs, such as "cpu" or "cuda:0"."""
     vocab_size: _builtins.int
@@ -650,6 +674,12 @@ class WorkerInfo(_message.Message):
     """How many tensor-parallel ranks the model is sharded over."""
     enable_block_reuse: _builtins.bool
     """Whether prefix caching is on; see KvCacheConfig.enable_block_reuse. Unset from a worker older than this field."""
+    quantization: _builtins.str
+    """How the weights are quantized: "int8", "int4", or the method of a quantized checkpoint, such as "gguf" or
+    "gptq". Empty if they are not.
+    """
+    kv_cache_dtype: _builtins.str
+    """The data type of the KV cache, such as "bfloat16". Empty from a worker older than this field."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids of the worker's processes, rank 0 first."""
@@ -705,10 +735,12 @@ class WorkerInfo(_message.Message):
         adapters: _abc.Iterable[_builtins.str] | None = ...,
         capabilities: _abc.Iterable[_builtins.str] | None = ...,
         enable_block_reuse: _builtins.bool | None = ...,
+        quantization: _builtins.str = ...,
+        kv_cache_dtype: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "enable_block_reuse", b"enable_block_reuse", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "adapters", b"adapters", "address", b"address", "capabilities", b"capabilities", "device", b"device", "dtype", b"dtype", "enable_block_reuse", b"enable_block_reuse", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kernels", b"kernels", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "revision", b"revision", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "adapters", b"adapters", "address", b"address", "capabilities", b"capabilities", "device", b"device", "dtype", b"dtype", "enable_block_reuse", b"enable_block_reuse", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "quantization", b"quantization", "revision", b"revision", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__enable_block_reuse: _TypeAlias = _typing.Literal["enable_block_reuse"]  # noqa: Y015
     _WhichOneofArgType__enable_block_reuse: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse"]  # noqa: Y015

@@ -14,7 +14,8 @@ pub struct WorkerConfig {
     /// Let the model's repository run its own Python code.
     #[prost(bool, tag = "4")]
     pub trust_remote_code: bool,
-    /// The data type of the arithmetic and the KV cache: "auto" (default), "float32", "bfloat16" or "float16".
+    /// The data type of the weights that are not quantized, and of the arithmetic with them: "auto" (default),
+    /// "float32", "bfloat16" or "float16". "auto" is float32 on a CPU, and the checkpoint's own type on CUDA.
     #[prost(string, optional, tag = "5")]
     pub dtype: ::core::option::Option<::prost::alloc::string::String>,
     /// A branch, tag or commit of the model. Default: main.
@@ -100,7 +101,7 @@ pub struct WorkerConfig {
     #[prost(string, optional, tag = "28")]
     pub trace: ::core::option::Option<::prost::alloc::string::String>,
     /// Which kernels run the model: "auto" (default) for the fastest that can run, "torch" for plain torch,
-    /// "portable", "avx2" or "avx512" for float32 on a CPU, or "triton" on CUDA.
+    /// "portable", "avx2", "avxvnni", "avx512", "avx512vnni" or "avx512bf16" on a CPU, or "triton" on CUDA.
     #[prost(string, optional, tag = "29")]
     pub kernels: ::core::option::Option<::prost::alloc::string::String>,
     /// How many tensor-parallel ranks the model is sharded over. Default: as many as torchrun, mpirun or srun
@@ -147,6 +148,10 @@ pub struct WorkerConfig {
     /// The most tokens in the unfinished requests of all clients together. Default: four times max_queued_tokens.
     #[prost(int64, optional, tag = "42")]
     pub max_total_queued_tokens: ::core::option::Option<i64>,
+    /// "int8" or "int4" quantizes the weights as they are loaded, on a CPU. Default: the weights stay as the
+    /// checkpoint has them. The name of a quantized checkpoint's own method, such as "awq", means the same.
+    #[prost(string, optional, tag = "43")]
+    pub quantization: ::core::option::Option<::prost::alloc::string::String>,
 }
 /// The LoRA adapters that any client may pick by name, and the limits that apply to every adapter.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -170,7 +175,7 @@ pub struct LoraConfig {
     pub max_cpu_loras: ::core::option::Option<i32>,
 }
 /// The size and behaviour of the paged KV cache.
-#[derive(Clone, Copy, PartialEq, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct KvCacheConfig {
     /// Prefix caching: reuse KV blocks between prompts that share a prefix. Default: true.
     #[prost(bool, optional, tag = "1")]
@@ -188,6 +193,10 @@ pub struct KvCacheConfig {
     /// How many events the KV event log retains; 0 turns the log off. Default: 16384.
     #[prost(int32, optional, tag = "5")]
     pub event_buffer_max_size: ::core::option::Option<i32>,
+    /// The data type of keys and values: "auto" (default), "float32", "bfloat16" or "float16". "auto" follows
+    /// WorkerConfig.dtype, except that it has 16 bits where that is "auto" too and the weights are quantized.
+    #[prost(string, optional, tag = "6")]
+    pub dtype: ::core::option::Option<::prost::alloc::string::String>,
 }
 /// A worker's identity and, once a model has loaded, what it runs.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -225,7 +234,7 @@ pub struct WorkerInfo {
     /// The Python class of the engine, as "module:Class".
     #[prost(string, tag = "10")]
     pub engine: ::prost::alloc::string::String,
-    /// The data type of the arithmetic and the KV cache, such as "float32".
+    /// The data type of the weights that are not quantized, and of the arithmetic with them, such as "float32".
     #[prost(string, tag = "11")]
     pub dtype: ::prost::alloc::string::String,
     /// Where the model runs, such as "cpu" or "cuda:0".
@@ -275,6 +284,13 @@ pub struct WorkerInfo {
     /// Whether prefix caching is on; see KvCacheConfig.enable_block_reuse. Unset from a worker older than this field.
     #[prost(bool, optional, tag = "26")]
     pub enable_block_reuse: ::core::option::Option<bool>,
+    /// How the weights are quantized: "int8", "int4", or the method of a quantized checkpoint, such as "gguf" or
+    /// "gptq". Empty if they are not.
+    #[prost(string, tag = "27")]
+    pub quantization: ::prost::alloc::string::String,
+    /// The data type of the KV cache, such as "bfloat16". Empty from a worker older than this field.
+    #[prost(string, tag = "28")]
+    pub kv_cache_dtype: ::prost::alloc::string::String,
 }
 /// The limits that a worker enforces. A request past one fails with an error that names it.
 #[derive(Clone, Copy, PartialEq, ::prost::Message)]

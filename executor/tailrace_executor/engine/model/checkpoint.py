@@ -1,4 +1,4 @@
-"""Finds a Hugging Face checkpoint, reads its configuration, and loads its weights."""
+"""Finds a Hugging Face checkpoint, reads its configuration, and lists its tensors."""
 
 import os
 from collections.abc import Callable
@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, is_peft_available
 
 from tailrace_executor.engine.model import quantization
 from tailrace_executor.engine.model.download import download_weights
-from tailrace_executor.engine.model.stock_model import StockModel, is_linear, weights_of
-from tailrace_executor.engine.model.stored_tensors import find_file, list_tensors
-from tailrace_executor.engine.model.weight_check import WeightCheck
+from tailrace_executor.engine.model.stock_model import is_linear, weights_of
+from tailrace_executor.engine.model.stored_tensors import StoredTensor, find_file, list_tensors
 from tailrace_executor.hub import as_load_error, hub_options
 from tailrace_rpc.errors import LoadError, describe
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
@@ -34,7 +34,7 @@ class Checkpoint:
             if os.path.isdir(config.model) and not os.path.exists(os.path.join(config.model, "config.json")):
                 raise FileNotFoundError("the folder has no config.json")
             model_config = AutoConfig.from_pretrained(config.model, **hub_options(config))
-            self._quantization = quantization.quantization_method(model_config)
+            self.quantization = quantization.quantization_method(model_config) or ""  # Such as "gptq".
             # The file itself, since `model_config` fills in its class's default where the file names no end token.
             settings, _ = PreTrainedConfig.get_config_dict(config.model, revision=config.revision or None)
         self._end_token_ids = _end_tokens(settings) + _end_tokens(settings.get("text_config") or {})
@@ -94,31 +94,47 @@ class Checkpoint:
         """The error with which to refuse this model."""
         return LoadError(f"{self.name!r} has the unsupported architecture {self.model_type!r}: {reason}")
 
-    def load(self, dtype: torch.dtype, report: Callable[[str], None]) -> tuple[StockModel, list[str]]:
-        """Returns the model, on the CPU, and the names of the checkpoint's tensors that it has no use for."""
-        config, check = self._config, WeightCheck(self.meta_model)
-        with as_load_error("model", config.model):
-            if not os.path.isdir(config.model):
-                download_weights(config, report)
-            report("loading weights")
-            if not is_peft_available() and find_file(config, ADAPTER_CONFIG_NAME):
-                raise ValueError(
-                    f"it comes with an adapter ({ADAPTER_CONFIG_NAME}), which is applied only if peft is installed; "
-                    "install peft, or remove that file if the adapter is already merged into the weights"
-                )
-            check.check_stored(quantization.as_expanded(list_tensors(config, self._weight_file), self._quantization))
-            module, loading = AutoModelForCausalLM.from_pretrained(
-                config.model,
-                dtype=dtype,
-                attn_implementation="eager",
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # They are refused below, by name.
-                **quantization.load_options(self._quantization),
-                **hub_options(config),
+    def list_tensors(self, report: Callable[[str], None]) -> list[StoredTensor]:
+        """Downloads the weights if need be. A quantized weight and its scales are listed as one tensor."""
+        config = self._config
+        if not os.path.isdir(config.model):
+            download_weights(config, report)
+        report("loading weights")
+        if not is_peft_available() and find_file(config, ADAPTER_CONFIG_NAME):
+            raise ValueError(
+                f"it comes with an adapter ({ADAPTER_CONFIG_NAME}), which is applied only if peft is installed; "
+                "install peft, or remove that file if the adapter is already merged into the weights"
             )
-            check.check_loaded(loading)
-        end_token_ids = _end_tokens(vars(module.generation_config)) + self._end_token_ids
-        return StockModel(module.eval().requires_grad_(False), end_token_ids), sorted(check.unused)
+        return quantization.as_expanded(list_tensors(config, self._weight_file), self.quantization)
+
+    def reads_tensors(self, tensors: list[StoredTensor]) -> bool:
+        """Whether these tensors can be read one by one, and are the whole model. If not, transformers must load it."""
+        is_readable = bool(tensors) and all(tensor.is_separate for tensor in tensors)
+        return is_readable and not self.quantization and not find_file(self._config, ADAPTER_CONFIG_NAME)
+
+    def build(self, dtype: torch.dtype, state: dict[str, Tensor] | None) -> tuple[Any, dict[str, Any]]:
+        """The model with the given tensors, or else with those that transformers reads, and its report on them."""
+        options = {
+            "dtype": dtype,
+            "attn_implementation": "eager",
+            "output_loading_info": True,
+            "ignore_mismatched_sizes": True,  # `WeightCheck` refuses them, by name.
+        }
+        if state is None:
+            options |= quantization.load_options(self.quantization) | hub_options(self._config)
+            module, loading = AutoModelForCausalLM.from_pretrained(self.name, **options)
+        else:
+            model_class, settings = type(self.meta_model), self.meta_model.config
+            module, loading = model_class.from_pretrained(None, config=settings, state_dict=state, **options)
+        return module, loading
+
+    def end_token_ids(self) -> list[int]:
+        """Those of generation_config.json, then those of config.json."""
+        try:
+            settings = vars(GenerationConfig.from_pretrained(self.name, revision=self._config.revision or None))
+        except OSError:
+            settings = {}
+        return _end_tokens(settings) + self._end_token_ids
 
 
 def _end_tokens(settings: dict[str, Any]) -> list[int]:

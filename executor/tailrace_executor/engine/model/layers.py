@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from tailrace_executor.engine.model.matrix import Matrix
+
 # One layer's attention, called as attend(query, key, value, scaling, window, softcap, sinks).
 # It takes and returns tensors of [tokens, heads, head size].
 Attend = Callable[[Tensor, Tensor, Tensor, float, int | None, float | None, Tensor | None], Tensor]
@@ -24,5 +26,5 @@ class LayerShape(NamedTuple):
 class Weights(NamedTuple):
     """The parameters of one linear layer."""
 
-    weight: Tensor  # [outputs, inputs]
+    weight: Matrix  # [outputs, inputs]
     bias: Tensor | None

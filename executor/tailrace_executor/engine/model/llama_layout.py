@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from tailrace_executor.engine.model.layers import Weights
+from tailrace_executor.engine.model.matrix import Matrix, can_stack
 from tailrace_executor.engine.model.stock_model import StockModel, weights_of
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
@@ -35,10 +36,11 @@ class LlamaLayer(NamedTuple):
 
 
 class LlamaParts(NamedTuple):
-    embed: Callable[[Tensor], Tensor]
+    embedding: Matrix
     rotary_embedding: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]  # (hidden, positions) -> (cos, sin)
     layers: Iterator[LlamaLayer]
-    final_norm: Callable[[Tensor], Tensor]
+    final_norm: Tensor
+    epsilon: float
     head: Weights
 
 
@@ -48,7 +50,7 @@ def linear_names(layer: int) -> list[str]:
 
 
 def take_apart(model: StockModel) -> LlamaParts | None:
-    """Returns None unless the model is Llama-shaped.
+    """Returns None unless the model is Llama-shaped, and the linear layers that the route merges have like formats.
 
     Reading `layers` removes each layer from the model, so that a layer's original weights are freed once they
     are packed. The model cannot run afterwards.
@@ -58,8 +60,13 @@ def take_apart(model: StockModel) -> LlamaParts | None:
     if is_remote_code or module.config.model_type not in _MODEL_TYPES or module.config.hidden_act != "silu":
         return None
     body = module.model
+    merged = (group for layer in map(_read_layer, body.layers) for group in (layer.qkv, layer.gate_up))
+    if not all(can_stack([part.weight for part in group]) for group in merged):
+        return None
     layers = (_read_layer(body.layers.pop(0)) for _ in range(len(body.layers)))
-    return LlamaParts(body.embed_tokens, body.rotary_emb, layers, body.norm, weights_of(module.lm_head))
+    embedding, head = body.embed_tokens.matrix, weights_of(module.lm_head)
+    del body.embed_tokens, module.lm_head
+    return LlamaParts(embedding, body.rotary_emb, layers, body.norm.weight, body.norm.variance_epsilon, head)
 
 
 def _read_layer(layer: Any) -> LlamaLayer:

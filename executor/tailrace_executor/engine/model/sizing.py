@@ -6,6 +6,7 @@ import torch
 
 from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.model.layers import LayerShape
+from tailrace_executor.engine.model.precision import Precision, dtype_name
 from tailrace_executor.memory import available_memory, format_bytes
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
@@ -26,17 +27,6 @@ def pick_device(name: str, local_rank: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-def pick_dtype(name: str, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
-    if name == "auto":
-        return checkpoint.dtype if device.type == "cuda" else torch.float32
-    dtype: torch.dtype = getattr(torch, name)
-    return dtype
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def pick_max_seq_len(config: WorkerConfig, checkpoint: Checkpoint) -> int:
     context = checkpoint.context_length
     if context and config.max_seq_len > context:
@@ -51,14 +41,24 @@ def pick_max_num_tokens(config: WorkerConfig, device: torch.device, max_seq_len:
 
 
 def check_model_fits(
-    checkpoint: Checkpoint, dtype: torch.dtype, device: torch.device, ranks: int, local_ranks: int
+    checkpoint: Checkpoint, precision: Precision, for_kernels: bool, device: torch.device, ranks: int, local_ranks: int
 ) -> None:
     """`ranks` is the tensor-parallel size, and `local_ranks` how many of them run on this host."""
-    what, size = f"the model in {dtype_name(dtype)}", checkpoint.parameters * dtype.itemsize
+    what = f"the model in {precision.quantization or dtype_name(precision.dtype)}"
+    size = _model_bytes(checkpoint, precision, for_kernels)
     if device.type == "cuda":
         _check_fits(what, size // ranks, device)
     else:  # Each rank loads the whole model before it cuts that down to its shard.
         _check_fits(f"{what}, for {local_ranks} ranks," if ranks > 1 else what, size * local_ranks, device)
+
+
+def _model_bytes(checkpoint: Checkpoint, precision: Precision, for_kernels: bool) -> int:
+    """The least that the loaded model can take. Too high a guess would refuse a model that fits."""
+    body, _ = checkpoint.linear_weight_counts()
+    body_bits = other_bits = min(precision.dtype.itemsize, checkpoint.dtype.itemsize if for_kernels else 4) * 8.0
+    if precision.quantization:
+        body_bits, other_bits = 8.5 if precision.quantization in ("int8", "fp8") else 4.5, 8.5
+    return int(body * body_bits + (checkpoint.parameters - body) * other_bits) // 8
 
 
 def _check_fits(what: str, size: int, device: torch.device) -> None:

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
+from tailrace_executor.engine.model.compact import CompactLinear
 from tailrace_executor.engine.model.layers import Attend, Weights
 
 
@@ -30,12 +31,19 @@ AttentionInterface.register("tailrace", _attention_hook)
 
 def is_linear(module: object) -> bool:
     """GPT-2's `Conv1D` is a linear layer too. A subclass may compute something else, so it does not count."""
-    return type(module) in (torch.nn.Linear, Conv1D)
+    return type(module) in (torch.nn.Linear, Conv1D, CompactLinear)
+
+
+def is_transposed(linear: object) -> bool:
+    """Whether its weight is [inputs, outputs]."""
+    return type(linear) is Conv1D
 
 
 def weights_of(linear: Any) -> Weights:
     linear = getattr(linear, "shard", linear)  # A `RowParallelLinear` wraps this rank's shard.
-    return Weights(linear.weight.T if type(linear) is Conv1D else linear.weight, linear.bias)
+    if isinstance(linear, CompactLinear):
+        return Weights(linear.matrix, linear.bias)
+    return Weights(linear.weight.T if is_transposed(linear) else linear.weight, linear.bias)
 
 
 class StockModel:

@@ -1,14 +1,18 @@
 """Lists the tensors in a checkpoint's files, from their headers."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from safetensors import safe_open
 from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
+from tailrace_executor.engine.model.matrix import Matrix
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 # In the order in which `from_pretrained` looks for them.
@@ -22,12 +26,10 @@ _WEIGHT_FILES = (
 
 class StoredTensor(NamedTuple):
     name: str
-    dtype: torch.dtype
-    path: str
-
-    def read(self) -> Tensor:
-        tensor: Tensor = load_state_dict(self.path)[self.name]
-        return tensor
+    dtype: torch.dtype  # float32 if `read` gives a `Quantized`.
+    shape: tuple[int, ...]
+    read: Callable[[], Matrix]  # The result has memory of its own, and does not map the file.
+    is_separate: bool = True  # Whether reading it leaves the rest of its file unread. A pickle is read whole.
 
 
 def find_file(config: WorkerConfig, name: str) -> str | None:
@@ -41,10 +43,19 @@ def find_file(config: WorkerConfig, name: str) -> str | None:
 def list_tensors(config: WorkerConfig, weight_file: str | None) -> list[StoredTensor]:
     """`weight_file` is the name that config.json gives, if any. With no file to read, the list is empty."""
     return [
-        StoredTensor(name, tensor.dtype, path)
+        StoredTensor(name, tensor.dtype, tuple(tensor.shape), partial(_read, path, name), path.endswith(".safetensors"))
         for path in _weight_paths(config, weight_file)
         for name, tensor in load_state_dict(path, map_location="meta").items()
     ]
+
+
+def _read(path: str, name: str) -> Tensor:
+    if path.endswith(".safetensors"):
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+    else:
+        tensor = load_state_dict(path)[name]
+    return tensor.clone()
 
 
 def _weight_paths(config: WorkerConfig, weight_file: str | None) -> list[str]:

@@ -44,7 +44,7 @@ class WeightCheck:
         sources: dict[str, StoredTensor] = {}
         needed = []
         for tensor in tensors:
-            name, is_one_of_many = self._name_in_model(tensor.name)
+            name, is_one_of_many = self.name_in_model(tensor.name)
             if name not in self._state:
                 if self._is_unused(name) or _is_zero_bias(tensor):
                     self.unused.add(name)
@@ -54,7 +54,7 @@ class WeightCheck:
             if isinstance(self._state[name], torch.nn.Parameter) and self._state[name].is_floating_point():
                 _check_dtype(tensor)
             first = sources.setdefault(tensor.name if is_one_of_many else name, tensor)
-            if first is not tensor and not torch.equal(first.read().double(), tensor.read().double()):
+            if first is not tensor and not torch.equal(*(each.read().to(torch.float64) for each in (first, tensor))):
                 raise ValueError(f"it has two different tensors for {name}")
         _refuse_unplaced(needed)
         if sources:
@@ -70,7 +70,7 @@ class WeightCheck:
         _refuse_unplaced([name for name in unexpected if not self._is_unused(name)])
         self.unused |= unexpected
 
-    def _name_in_model(self, stored: str) -> tuple[str, bool]:
+    def name_in_model(self, stored: str) -> tuple[str, bool]:
         """Also says whether transformers merges the tensor with others, as it does the experts of a layer."""
         prefix = self._model.base_model_prefix
         name, pattern = rename_source_key(stored, self._renamings, self._converters, prefix, self._state)
@@ -81,7 +81,7 @@ class WeightCheck:
     def _check_optional_parameters(self, sources: Mapping[str, StoredTensor]) -> None:
         """Checks the parameters that the model's class keeps out of the report. Tied ones need one tensor in all."""
         patterns = self._model._keys_to_ignore_on_load_missing or ()
-        loaded = {id(self._state[self._name_in_model(tensor.name)[0]]) for tensor in sources.values()}
+        loaded = {id(self._state[self.name_in_model(tensor.name)[0]]) for tensor in sources.values()}
         parameters = self._model.named_parameters()
         _refuse_missing([name for name, each in parameters if _matches(patterns, name) and id(each) not in loaded])
 
@@ -121,7 +121,7 @@ def _matches(patterns: Iterable[str], name: str) -> bool:
 
 
 def _is_zero_bias(tensor: StoredTensor) -> bool:
-    return tensor.name.endswith(".bias") and tensor.dtype in _PLAIN_DTYPES and not tensor.read().any()
+    return tensor.name.endswith(".bias") and tensor.dtype in _PLAIN_DTYPES and not tensor.read().to(tensor.dtype).any()
 
 
 def _check_dtype(tensor: StoredTensor) -> None:

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tailrace_executor.engine.model import matrix
 from tailrace_executor.engine.model.checkpoint import Checkpoint
+from tailrace_executor.engine.model.compact import CompactLinear
 from tailrace_executor.engine.model.layers import LayerShape
 from tailrace_executor.engine.model.stock_model import StockModel
 from tailrace_executor.engine.parallel.group import Group
@@ -61,7 +63,10 @@ def shard(checkpoint: Checkpoint, model: StockModel, shapes: list[LayerShape], g
         return torch.nn.Parameter(part, requires_grad=False)
 
     for name, linear, dimension in list(_linears_to_split(checkpoint, model.module)):
-        linear.weight = own_part(linear.weight, dimension)
+        if isinstance(linear, CompactLinear):
+            linear.matrix = matrix.shard(linear.matrix, dimension, rank, size)
+        else:
+            linear.weight = own_part(linear.weight, dimension)
         if dimension == _INPUTS:
             if rank:  # The ranks' outputs are summed, so only one adds the bias.
                 linear.bias = None

@@ -1,4 +1,4 @@
-"""The fused route: each layer of a Llama-shaped model is two C calls, so a step spends little time in Python.
+"""The fused route: a Llama-shaped model runs in a few C calls, so a step spends little time in Python.
 
 The structs hold raw addresses. Whatever an address points into must stay referenced for as long as C may use it.
 """
@@ -14,97 +14,127 @@ from torch import Tensor
 from tailrace_executor.engine.lora.adapter_files import Factors
 from tailrace_executor.engine.model.layers import LayerShape, Weights
 from tailrace_executor.engine.model.llama_layout import LlamaLayer, LlamaParts, linear_names
+from tailrace_executor.engine.model.matrix import stack
 from tailrace_executor.engine.parallel.group import Group
 from tailrace_executor.engine.routes.kernels import structs
-from tailrace_executor.engine.routes.kernels.attention import KernelAttention
-from tailrace_executor.engine.routes.kernels.library import Library, address
-from tailrace_executor.engine.routes.kernels.linear import PackedLinear
+from tailrace_executor.engine.routes.kernels.attention import KernelBatch
+from tailrace_executor.engine.routes.kernels.library import address
+from tailrace_executor.engine.routes.kernels.linear import PackedLinear, Packer
+from tailrace_executor.engine.routes.kernels.panels import FLOAT_FORMATS
 from tailrace_executor.engine.routes.kv_cache import KvCache
+from tailrace_executor.engine.routes.rotations import Rotations
 from tailrace_executor.engine.routes.step_input import AdapterRows, StepInput
+from tailrace_executor.memory import release_free_memory
 
 _ADAPTER_TASK_ROWS = 24  # An adapter's rows are shared among the threads in tasks of at most this many.
+_WORK_PER_CALL = 1 << 30  # Rows times bytes of weights. It keeps a C call so short that progress is reported often.
 
 
 class FusedRoute:
-    """A `Route` for Llama-shaped models in float32 on a CPU."""
+    """A `Route` for Llama-shaped models on a CPU."""
 
     fused = True
 
-    def __init__(self, library: Library, parts: LlamaParts, shapes: Sequence[LayerShape], group: Group | None) -> None:
+    def __init__(
+        self, packer: Packer, parts: LlamaParts, shapes: Sequence[LayerShape], max_seq_len: int, group: Group | None
+    ) -> None:
         self._group = group
-        self._library = library
-        self._embed = parts.embed
-        self._rotary_embedding = parts.rotary_embedding
-        self._final_norm = parts.final_norm
-        self._layers = [_FusedLayer(library, layer, shape) for layer, shape in zip(parts.layers, shapes, strict=True)]
-        self._head = _merge_linears(library, [parts.head])
+        self._packer = packer
+        self._rotations = Rotations(parts.rotary_embedding, max_seq_len)
+        self._layers = [_FusedLayer(packer, layer, shape) for layer, shape in zip(parts.layers, shapes, strict=True)]
+        self._layer_structs = (structs.Layer * len(shapes))(*(layer.struct for layer in self._layers))
+        self._final_norm, self._epsilon = parts.final_norm, parts.epsilon
+        self._head = packer.pack(*parts.head)
+        self._embedding = self._head if parts.embedding is parts.head.weight else packer.pack(parts.embedding)
+        self._half_bytes = sum(linear.nbytes for linear in self._layers[0].linears) // 2
         self._width = max(max(linear.inputs, linear.outputs) for layer in self._layers for linear in layer.linears)
-        self._scratch = self._new_scratch(0)
+        self._cache: KvCache | None = None
+        # The ranks' outputs are summed, so only one adds the residual.
+        self._state = structs.Step(residual=group is None or group.place.rank == 0)
+        self._make_scratch(1)
 
     def pack_adapter(self, factors: dict[str, Factors]) -> "_PackedAdapter":
-        return _PackedAdapter(self._library, self._layers, factors)
+        return _PackedAdapter(Packer(self._packer.library), self._layers, factors)
 
     def forward(self, cache: KvCache, step: StepInput, progress: Callable[[], None]) -> Tensor:
-        library, group = self._library, self._group
-        hidden = self._embed(torch.tensor(step.tokens))
-        cos, sin = (part[0].contiguous() for part in self._rotary_embedding(hidden, torch.tensor([step.positions()])))
-        if len(hidden) > self._scratch.shape[1]:
-            self._scratch = self._new_scratch(len(hidden))
-        attention = KernelAttention(library, cache, step.spans, progress)
-        normed, wide, attended, gains = map(address, self._scratch[:4])
-        state = structs.Step(
-            batch=addressof(attention.batch),
-            cos=address(cos),
-            sin=address(sin),
-            hidden=address(hidden),
-            normed=normed,
-            wide=wide,
-            attended=attended,
-            gains=gains,
-            rows=len(hidden),
-            residual=group is None or group.place.rank == 0,  # The ranks' outputs are summed, so only one adds it.
-        )
-        adapter_tasks = _adapter_tasks(step.adapter_rows)
+        state, rows, last = self._state, len(step.tokens), 2 * len(self._layers) - 1
+        if cache is not self._cache:
+            self._use_cache(cache)
+        if rows > self._scratch.shape[1]:
+            self._make_scratch(rows)
+        batch = KernelBatch(cache, step.spans)
+        state.batch, state.workspace = addressof(batch.struct), addressof(self._packer.workspace(rows))
+        state.rotations = self._rotations.up_to(max(span.stop for span in step.spans))
+
+        hidden = self._embed(step.tokens)
+        if len(step.logit_rows) == rows:
+            self._run_halves(range(last + 1), hidden, step.adapter_rows, progress)
+        else:
+            # Every row's keys and values are cached before the last MLP, so that runs only on rows that need logits.
+            self._run_halves(range(last), hidden, step.adapter_rows, progress)
+            hidden = hidden[step.logit_rows]
+            self._run_halves(range(last, last + 1), hidden, _among_logit_rows(step), progress)
+        return self._run_head(step)
+
+    def _embed(self, tokens: list[int]) -> Tensor:
+        if not 0 <= min(tokens) <= max(tokens) < self._embedding.outputs:  # C checks nothing.
+            raise IndexError("a token id is outside the vocabulary")
+        hidden, ids = torch.empty(len(tokens), self._embedding.inputs), array("q", tokens)
+        self._packer.library.embed(self._embedding.struct, ids.buffer_info()[0], len(ids), hidden.data_ptr())
+        return hidden
+
+    def _run_halves(
+        self, halves: range, hidden: Tensor, adapter_rows: Sequence[AdapterRows], progress: Callable[[], None]
+    ) -> None:
+        state, adapter_tasks = self._state, _adapter_tasks(adapter_rows)
+        state.hidden, state.rows = hidden.data_ptr(), hidden.shape[0]
         state.adapted, state.adapted_count = structs.as_c_array(adapter_tasks, structs.Adapted)
-
-        for index, layer in enumerate(self._layers):
-            state.layer = index
-            layer.attention.keys, layer.attention.values = cache.keys[index].data_ptr(), cache.values[index].data_ptr()
-            library.attention_half(layer.struct, layer.attention, state)
-            if layer is self._layers[-1] and len(step.logit_rows) < len(hidden):
-                # Every row's keys and values are cached by now, so the last MLP runs only on rows that need logits.
-                hidden = hidden[step.logit_rows]
-                state.hidden, state.rows = hidden.data_ptr(), len(hidden)
-                adapter_tasks = _adapter_tasks(_among_logit_rows(step))
-                state.adapted, state.adapted_count = structs.as_c_array(adapter_tasks, structs.Adapted)
-            if group:
-                group.all_reduce(hidden)
-            library.mlp_half(layer.struct, state)
-            if group:
-                group.all_reduce(hidden)
+        per_call = 1 if self._group else max(_WORK_PER_CALL // (self._half_bytes * max(state.rows, 1)), 1)
+        for first in halves[::per_call]:
+            self._packer.library.run_halves(self._layer_structs, first, min(first + per_call, halves.stop), state)
+            if self._group:
+                self._group.all_reduce(hidden)
             progress()
-        return self._head.forward(self._final_norm(hidden))
 
-    def _new_scratch(self, rows: int) -> Tensor:
+    def _run_head(self, step: StepInput) -> Tensor:
+        logits = torch.empty(len(step.logit_rows), self._head.outputs)
+        addresses = _row_addresses(logits)
+        for first, output in step.logit_outputs:
+            assert (output.shape[1], output.dtype) == (self._head.outputs, torch.float32)
+            addresses[first : first + len(output)] = _row_addresses(output)
+        norm = self._final_norm.data_ptr()
+        self._packer.library.run_head(self._head.struct, norm, self._epsilon, self._state, addresses.buffer_info()[0])
+        return logits
+
+    def _use_cache(self, cache: KvCache) -> None:
+        self._cache = cache
+        for layer, keys, values in zip(self._layers, cache.keys, cache.values, strict=True):
+            attention = layer.attention
+            attention.keys, attention.values, attention.format = (
+                address(keys),
+                address(values),
+                FLOAT_FORMATS[keys.dtype],
+            )
+
+    def _make_scratch(self, rows: int) -> None:
         """The C `Step`'s four buffers. The last, for adapters' updates to gate and up, takes two slices."""
-        return torch.empty(5, rows, self._width)
+        self._scratch, state = torch.empty(5, rows, self._width), self._state
+        state.normed, state.wide, state.attended, state.gains = map(address, self._scratch[:4])
 
 
 class _FusedLayer:
     """One decoder layer's packed weights, and the structs that describe it to C."""
 
-    def __init__(self, library: Library, layer: LlamaLayer, shape: LayerShape) -> None:
-        qkv = _merge_linears(library, layer.qkv)
-        out = _merge_linears(library, [layer.out])
-        gate_up = _merge_linears(library, layer.gate_up, gated=True)
-        down = _merge_linears(library, [layer.down])
+    def __init__(self, packer: Packer, layer: LlamaLayer, shape: LayerShape) -> None:
+        qkv = _merge_linears(packer, layer.qkv)
+        out = _merge_linears(packer, [layer.out])
+        gate_up = _merge_linears(packer, layer.gate_up, gated=True)
+        down = _merge_linears(packer, [layer.down])
         self.linears = [qkv, out, gate_up, down]
         # For each of `linear_names` (q, k, v, o, gate, up, down), its first column in the merged layer's output.
         query_width, key_width, _ = (len(part.weight) for part in layer.qkv)
         self.first_columns = [0, query_width, query_width + key_width, 0, 0, gate_up.outputs, 0]
         self._norms = layer.norms
-        linears = (addressof(linear.struct) for linear in self.linears)
-        self.struct = structs.Layer(*linears, *map(address, self._norms), layer.epsilon)
         self.attention = structs.Attention(
             heads=shape.heads,
             kv_heads=shape.kv_heads,
@@ -113,18 +143,21 @@ class _FusedLayer:
             window=shape.window or 0,
             scaling=shape.scaling,
         )
+        linears = (addressof(linear.struct) for linear in self.linears)
+        self.struct = structs.Layer(addressof(self.attention), *linears, *map(address, self._norms), layer.epsilon)
+        release_free_memory()  # That of the layer before, so that the model is never in memory twice.
 
 
 class _PackedAdapter:
     """A LoRA adapter as C reads it: an `Update` for every linear layer of the model, empty where it changes none."""
 
-    def __init__(self, library: Library, layers: list[_FusedLayer], factors: dict[str, Factors]) -> None:
+    def __init__(self, packer: Packer, layers: list[_FusedLayer], factors: dict[str, Factors]) -> None:
         self._linears: list[PackedLinear] = []
         updates = []
         for index, layer in enumerate(layers):
             for name, column in zip(linear_names(index), layer.first_columns, strict=True):
                 if name in factors:
-                    down, up = (PackedLinear(library, factor, None) for factor in factors[name])
+                    down, up = map(packer.pack, factors[name])
                     self._linears += [down, up]
                     updates.append(structs.Update(addressof(down.struct), addressof(up.struct), column))
                 else:
@@ -132,13 +165,17 @@ class _PackedAdapter:
         self.updates = (structs.Update * len(updates))(*updates)
 
 
-def _merge_linears(library: Library, parts: Sequence[Weights], *, gated: bool = False) -> PackedLinear:
+def _merge_linears(packer: Packer, parts: Sequence[Weights], *, gated: bool = False) -> PackedLinear:
     """Packs linear layers that share their input as one layer."""
-    weight = torch.cat([part.weight for part in parts]) if len(parts) > 1 else parts[0].weight
     bias = None
     if any(part.bias is not None for part in parts):
         bias = torch.cat([torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts])
-    return PackedLinear(library, weight, bias, gated=gated)
+    return packer.pack(stack([part.weight for part in parts]), bias, gated=gated)
+
+
+def _row_addresses(matrix: Tensor) -> "array[int]":
+    start = address(matrix) or 0
+    return array("Q", range(start, start + matrix.nbytes, matrix.shape[1] * matrix.itemsize))
 
 
 def _adapter_tasks(adapter_rows: Sequence[AdapterRows]) -> "array[int]":

@@ -31,6 +31,7 @@ class KvCache:
                 return empty_in_huge_pages(shape, dtype)
             return torch.empty(shape, dtype=dtype, device=device)
 
+        self.shapes = shapes
         self.num_blocks = num_blocks
         self.tokens_per_block = tokens_per_block
         self.device = device

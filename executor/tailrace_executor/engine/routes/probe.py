@@ -1,18 +1,21 @@
 """A check at load that a route gives the same logits as transformers' own attention.
 
-Rounding to 16 bits moves logits as much as many faults do. A 16-bit model is therefore checked twice: closely, with
-float32 math on both sides, and then loosely, as it will run.
+Rounding activations to 16 or 8 bits moves logits as much as many faults do. A model that rounds them is therefore
+checked twice: closely, with float32 math on both sides, and then loosely, as it will run. Both sides have the same
+weights, so what quantizing those has cost plays no part.
 """
 
 import logging
 import math
 import random
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
 
 from tailrace_executor.engine.model.layers import LayerShape
+from tailrace_executor.engine.model.precision import Precision
 from tailrace_executor.engine.model.stock_model import StockModel
 from tailrace_executor.engine.routes.float32_math import Float32Math
 from tailrace_executor.engine.routes.kv_cache import KvCache
@@ -25,7 +28,7 @@ from tailrace_rpc.errors import EngineDeadError, describe
 logger = logging.getLogger("tailrace.engine")
 
 # How far the logprobs may be from the reference, as a share of their spread.
-_FLOAT32_TOLERANCE, _SIXTEEN_BIT_TOLERANCE = 1e-3, 0.25
+_FLOAT32_TOLERANCE, _ROUNDED_TOLERANCE = 1e-3, 0.25
 _LENGTH = 12
 _TOKENS_PER_BLOCK = 4
 _BLOCK_TABLES = ([4, 0, 2], [1, 5, 3])  # One for each sequence, out of order on purpose.
@@ -40,31 +43,44 @@ class Probe:
         pick = random.Random(0)
         self._sequences = [[pick.randrange(model.vocab_size) for _ in range(_LENGTH)] for _ in _BLOCK_TABLES]
         self._reference = self._run_separately(model)
-        self._widened_reference = _with_float32_math(model, lambda: self._run_separately(model))
+        self._close_reference: Tensor | None = self._reference
+        if model.dtype != torch.float32:
+            self._close_reference = _with_float32_math(lambda: self._run_separately(model))
 
-    def find_problem(self, route: Route, model: StockModel, shapes: list[LayerShape]) -> str:
-        """Says what is wrong with the route, or returns an empty string."""
+    def find_problem(
+        self,
+        route: Route,
+        model: StockModel,
+        shapes: list[LayerShape],
+        precision: Precision,
+        without_rounding: Callable[[], AbstractContextManager[None]],
+    ) -> str:
+        """Says what is wrong with the route, or returns an empty string. See `Packer.without_rounding`."""
+        device = model.device
         try:
-            logprobs = self._run_packed(route, shapes, model.dtype, model.device)
+            logprobs = self._run_packed(route, shapes, precision.cache_dtype, device)
         except EngineDeadError:
             raise
         except Exception as failure:
             return f"it cannot run a packed batch ({describe(failure)})"
-        # This run is about the model's own modules and their sharding, so it leaves out the attention kernel.
-        plain = StockRoute(model, TorchAttention)
-        widened = _with_float32_math(model, lambda: self._run_packed(plain, shapes, torch.float32, model.device))
+        with without_rounding():
+            if model.dtype != torch.float32:
+                # This run is about the model's own modules and their sharding, so it leaves out the attention kernel.
+                plain = StockRoute(model, TorchAttention)
+                close = _with_float32_math(lambda: self._run_packed(plain, shapes, torch.float32, device))
+            else:
+                close = logprobs if precision.is_float32 else self._run_packed(route, shapes, torch.float32, device)
 
         if logprobs.isnan().any():
-            advice = "; try dtype='bfloat16' or 'float32'" if model.dtype == torch.float16 else ""
+            advice = "; try dtype='bfloat16' or 'float32'" if precision.dtype == torch.float16 else ""
             return f"its logits are not finite{advice}"
         error = _distance(logprobs, self._reference)
-        if self._widened_reference is not None:
-            if widened is not None and (close := _distance(widened, self._widened_reference)) > _FLOAT32_TOLERANCE:
-                return _describe_distance(close)
+        if self._close_reference is not None:
+            if close is not None and (distance := _distance(close, self._close_reference)) > _FLOAT32_TOLERANCE:
+                return _describe_distance(distance)
             # In 16 bits the reference may be the one that is off: eager attention's scores can overflow float16.
-            error = min(error, _distance(logprobs, self._widened_reference))
-        tolerance = _FLOAT32_TOLERANCE if model.dtype == torch.float32 else _SIXTEEN_BIT_TOLERANCE
-        return _describe_distance(error) if error > tolerance else ""
+            error = min(error, _distance(logprobs, self._close_reference))
+        return _describe_distance(error) if error > _ROUNDED_TOLERANCE else ""
 
     def _run_separately(self, model: StockModel) -> Tensor:
         return model.reference_logits(self._sequences).flatten(0, 1).log_softmax(-1).cpu()
@@ -86,10 +102,8 @@ class Probe:
         return torch.cat(first + second).log_softmax(-1).cpu()
 
 
-def _with_float32_math(model: StockModel, run: Callable[[], Tensor]) -> Tensor | None:
-    """Returns None for a model that is in float32 already, and for one that cannot run this way."""
-    if model.dtype == torch.float32:
-        return None
+def _with_float32_math(run: Callable[[], Tensor]) -> Tensor | None:
+    """Returns None for a model that cannot run this way."""
     try:
         with Float32Math():  # type: ignore[no-untyped-call]
             return run()

@@ -18,7 +18,8 @@ class Route(Protocol):
     def forward(self, cache: KvCache, step: StepInput, progress: Callable[[], None]) -> Tensor:
         """Writes the step's keys and values to the cache, and returns float32 logits for `step.logit_rows`.
 
-        It calls `progress` at least once a layer, so that a long step does not count as a stall.
+        Logits that go to `step.logit_outputs` are left out: their rows of the result are not written.
+        It calls `progress` between layers, so that a long step does not count as a stall.
         """
 
     def pack_adapter(self, factors: dict[str, Factors]) -> Any:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 
 class Span(NamedTuple):
     """Positions `start` up to `stop` of a sequence, and that sequence's block table."""
@@ -29,6 +31,8 @@ class StepInput(NamedTuple):
     spans: list[Span]  # One for each sequence, in the order of `tokens`.
     logit_rows: list[int]  # The rows whose logits are wanted, in increasing order.
     adapter_rows: Sequence[AdapterRows] = ()
+    # For a fused route: float32 tensors that take some of the logits, each after the index of its first among them all.
+    logit_outputs: Sequence[tuple[int, Tensor]] = ()
 
     def positions(self) -> list[int]:
         """The position of each row."""
@@ -57,7 +61,7 @@ def decode_step(encoded: list[int]) -> StepInput:
 
 
 def cut_into_runs(spans: Sequence[Span], max_tokens: int) -> tuple[list[int], list[int]]:
-    """Cuts spans into runs of at most `max_tokens`, which are the attention kernels' units of work.
+    """Cuts spans into runs of at most `max_tokens`, which are the Triton kernel's units of work.
 
     Returns two flat lists. The first has four numbers for each run: its first row, its start and stop
     positions, and where its block table begins in the second, which has all block tables end to end.

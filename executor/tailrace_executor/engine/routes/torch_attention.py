@@ -53,12 +53,14 @@ class TorchAttention:
         """Takes and returns [tokens, heads, size]."""
         keys, values = self._cache.write(self._layer, self._slot_mapping, key, value)
         self._layer += 1
-        output = values.new_empty(*query.shape[:2], values.shape[-1])
+        query = query.to(value.dtype)  # Some models' RoPE leaves queries in float32.
+        output = query.new_empty(*query.shape[:2], values.shape[-1])
         for group in self._groups:
             slots = group.slots.flatten()
-            q = query.index_select(0, group.rows).to(keys.dtype).unflatten(0, group.positions.shape)
+            q = query.index_select(0, group.rows).unflatten(0, group.positions.shape)
             k, v = (
-                part.index_select(1, slots).unflatten(1, group.slots.shape).transpose(0, 1) for part in (keys, values)
+                part.index_select(1, slots).to(q.dtype).unflatten(1, group.slots.shape).transpose(0, 1)
+                for part in (keys, values)
             )
             result = _attend(
                 q.transpose(1, 2), k, v, mask=group.mask(window), scaling=scaling, softcap=softcap, sinks=sinks

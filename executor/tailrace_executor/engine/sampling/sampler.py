@@ -5,7 +5,6 @@ with the last one kept is kept too.
 """
 
 import math
-from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.api import SequenceRequest
+from tailrace_executor.engine.sampling.penalties import Penalties, apply_penalties
 
 NO_TOKEN = -1  # The result for a row that has a NaN, or whose tokens are all banned.
 
@@ -23,10 +23,9 @@ class SamplerState:
     def __init__(self, request: SequenceRequest) -> None:
         self.options = options = request.sampling
         self.greedy = options.temperature == 0 or options.top_k == 1
-        self.penalizes = bool(options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty)
-        self.counts: Counter[int] = Counter()  # How often each token occurs in the output.
+        penalizes = options.repetition_penalty != 1 or options.presence_penalty or options.frequency_penalty
+        self.penalties = Penalties(request) if penalizes else None
         # These can hold tens of thousands of ids, so they become tensors once, and not in every step.
-        self.penalized_prompt = _distinct(request.prompt if options.repetition_penalty != 1 else ())
         self._bad = _distinct(options.bad_token_ids)
         self._bad_or_ending = _distinct((*options.bad_token_ids, *request.end_token_ids) if options.min_tokens else ())
         self._generated = 0
@@ -47,25 +46,24 @@ class SamplerState:
         if not self._generated and self._first_token is not None:
             token = self._first_token
         self._generated += 1
-        if self.penalizes:
-            self.counts[token] += 1
+        if self.penalties:
+            self.penalties.count(token)
         return token
 
 
 def sample(logits: Tensor, states: list[SamplerState]) -> list[int]:
     """One token for each row. `logits` is left as it is."""
-    if any(state.penalizes or state.banned is not None for state in states):
+    if any(state.penalties or state.banned is not None for state in states):
         logits = _penalize(logits.clone(), states)
-    best, tokens = logits.max(-1)
-    usable = best.isfinite()
+    best, tokens = _likeliest(logits)
     if random_rows := [row for row, state in enumerate(states) if not state.greedy]:
         random_states = [states[row] for row in random_rows]
         temperature = _column(logits, [min(max(state.options.temperature, 1e-30), 1e30) for state in random_states])
         # Weights are probabilities scaled so that the likeliest token has 1.
         weights = logits[random_rows].sub_(best[random_rows, None]).div_(temperature).exp_().nan_to_num_(0.0)
         tokens[random_rows] = _draw(_truncate(weights, random_states), random_states)
-    picked: list[int] = tokens.where(usable, NO_TOKEN).tolist()
-    return [state.accept(token) for state, token in zip(states, picked, strict=True)]
+    picks = zip(states, tokens.tolist(), best.tolist(), strict=True)
+    return [state.accept(token if math.isfinite(logit) else NO_TOKEN) for state, token, logit in picks]
 
 
 def _distinct(token_ids: Collection[int]) -> Tensor | None:
@@ -77,36 +75,18 @@ def _column(like: Tensor, values: list[float]) -> Tensor:
     return like.new_tensor(values)[:, None]
 
 
-def _indices(device: torch.device, tokens_by_row: list[list[int]]) -> tuple[Tensor, Tensor]:
-    """Row and column indices that select the given tokens of each row."""
-    rows = np.repeat(np.arange(len(tokens_by_row)), [len(tokens) for tokens in tokens_by_row])
-    columns = np.concatenate([np.array(tokens, np.int64) for tokens in tokens_by_row])
-    return torch.from_numpy(rows).to(device), torch.from_numpy(columns).to(device)
+def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """The largest logit of each row, or a NaN if it has one, and its token. On a CPU numpy is far quicker at this."""
+    tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
+    return logits.gather(1, tokens[:, None])[:, 0], tokens
 
 
 def _penalize(logits: Tensor, states: list[SamplerState]) -> Tensor:
-    rows, columns = _indices(logits.device, [list(state.counts) for state in states])
-    counts = logits.new_tensor([count for state in states for count in state.counts.values()])
-    options = [state.options for state in states]
-    penalties = logits.new_tensor(
-        [(each.repetition_penalty, each.presence_penalty, each.frequency_penalty) for each in options]
-    )
-    repetition, presence, frequency = penalties[rows].unbind(1)
-    # Read before the prompt's tokens are penalized, so that a token in both prompt and output is penalized once.
-    in_output = _discourage(logits[rows, columns], repetition) - presence - frequency * counts
-    for row, state in enumerate(states):
-        if state.penalized_prompt is not None:
-            ids = state.penalized_prompt.to(logits.device)
-            logits[row].index_copy_(0, ids, _discourage(logits[row].index_select(0, ids), penalties[row, 0]))
-    logits[rows, columns] = in_output
+    apply_penalties(logits, {row: state.penalties for row, state in enumerate(states) if state.penalties})
     for row, state in enumerate(states):
         if state.banned is not None:
             logits[row].index_fill_(0, state.banned.to(logits.device), -torch.inf)
     return logits
-
-
-def _discourage(logits: Tensor, repetition_penalty: Tensor) -> Tensor:
-    return torch.where(logits > 0, logits / repetition_penalty, logits * repetition_penalty)
 
 
 def _truncate(weights: Tensor, states: list[SamplerState]) -> Tensor:

@@ -27,11 +27,13 @@ class Tickets:
         self._model = loaded.config.model
         info = loaded.engine.info
         # Both workers must agree on these. The first to differ is named in the error, so the model comes last:
-        # its fingerprint also changes with the dtype.
+        # its fingerprint also changes with the precision.
         self._terms = {
             "transfer_backend": loaded.config.transfer_backend,
             "engine": loaded.config.engine,
             "dtype": info.dtype,
+            "quantization": info.quantization or "none",
+            "KV cache dtype": info.kv_cache_dtype or info.dtype,
             "tokens_per_block": str(info.tokens_per_block),
             "model": info.fingerprint,
         }
@@ -50,8 +52,10 @@ class Tickets:
     def accept(self, signed: bytes, prompt: Sequence[int]) -> Ticket:
         """Verifies a ticket, and checks that this worker can generate from its blocks."""
         ticket = self.verify(signed)
+        # An older worker leaves out the terms that it had no choice in.
+        terms = {"quantization": "none", "KV cache dtype": ticket.terms.get("dtype"), **ticket.terms}
         for name, ours in self._terms.items():
-            if (theirs := ticket.terms.get(name)) != ours:
+            if (theirs := terms.get(name)) != ours:
                 if name == "model":
                     theirs, ours = f"{ticket.model!r} ({theirs})", f"{self._model!r} ({ours})"
                 cause = f"the context worker's {name} is {theirs}, and this worker's is {ours}"

@@ -8,30 +8,55 @@ from torch import Tensor
 
 from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.library import Library, address
+from tailrace_executor.engine.routes.kernels.panels import FLOAT_FORMATS
 from tailrace_executor.engine.routes.kv_cache import KvCache
-from tailrace_executor.engine.routes.step_input import Span, cut_into_runs
+from tailrace_executor.engine.routes.step_input import Span
 
 _RUN_TOKENS = 32  # The most tokens in a run, which is the unit of work that threads share.
+# A decoding token's keys are shared among threads in pieces. Their number depends on the sequence's length alone, so
+# that neither the batch nor the number of threads changes the result.
+_PIECE_KEYS, _MOST_PIECES = 128, 32
+
+
+class KernelBatch:
+    """A step's `structs.Batch`, and the memory that it points to."""
+
+    def __init__(self, cache: KvCache, spans: Sequence[Span]) -> None:
+        self._runs, self._blocks = runs, blocks = array("q"), array("q")
+        self.rows, is_split = 0, False
+        for start, stop, table in spans:
+            if stop - start == 1 and (pieces := min(stop // _PIECE_KEYS, _MOST_PIECES)) > 1:
+                is_split = True
+                for piece in range(pieces):
+                    runs.extend((self.rows, start, stop, len(blocks), piece, pieces))
+            else:
+                for first in range(start, stop, _RUN_TOKENS):
+                    runs.extend((self.rows + first - start, first, min(first + _RUN_TOKENS, stop), len(blocks), 0, 1))
+            blocks.extend(table)
+            self.rows += stop - start
+        first_run, run_count = structs.as_c_array(runs, structs.Run)
+        self._partials = None
+        if is_split:
+            self._partials = torch.empty(run_count, max(each.heads * (each.value_size + 2) for each in cache.shapes))
+        self.struct = structs.Batch(
+            runs=first_run,
+            blocks=blocks.buffer_info()[0],
+            partials=address(self._partials),
+            run_count=run_count,
+            tokens_per_block=cache.tokens_per_block,
+            slots=cache.num_blocks * cache.tokens_per_block,
+        )
 
 
 class KernelAttention:
-    """Does what `TorchAttention` does, for a float32 cache on the CPU. The fused route uses only its `batch`."""
+    """Does what `TorchAttention` does, on the CPU."""
 
     def __init__(self, library: Library, cache: KvCache, spans: Sequence[Span], progress: Callable[[], None]) -> None:
         self._library = library
         self._cache = cache
         self._progress = progress
         self._layer = 0
-        self._runs, self._blocks = (array("q", numbers) for numbers in cut_into_runs(spans, _RUN_TOKENS))
-        self._rows = sum(span.stop - span.start for span in spans)
-        runs, run_count = structs.as_c_array(self._runs, structs.Run)
-        self.batch = structs.Batch(
-            runs=runs,
-            blocks=self._blocks.buffer_info()[0],
-            run_count=run_count,
-            tokens_per_block=cache.tokens_per_block,
-            slots=cache.keys[0].shape[1],
-        )
+        self._batch = KernelBatch(cache, spans)
 
     def __call__(
         self,
@@ -47,12 +72,12 @@ class KernelAttention:
         self._layer += 1
         rows, heads, key_size = query.shape
         # C checks no sizes. `shape[::2]` of the cache is (kv_heads, head size).
-        assert (rows, key.shape[1:], value.shape[1:]) == (self._rows, keys.shape[::2], values.shape[::2])
+        assert (rows, key.shape[1:], value.shape[1:]) == (self._batch.rows, keys.shape[::2], values.shape[::2])
         qkv = torch.cat([query.flatten(1), key.flatten(1), value.flatten(1)], 1).float()
         sinks = None if sinks is None else sinks.float().contiguous()
         output = qkv.new_empty(rows, heads, value.shape[2])
-        sizes = (heads, key.shape[1], key_size, value.shape[2], window or 0)
+        sizes = (FLOAT_FORMATS[keys.dtype], heads, key.shape[1], key_size, value.shape[2], window or 0)
         layer = structs.Attention(address(keys), address(values), address(sinks), *sizes, scaling, softcap or 0)
-        self._library.attention(layer, self.batch, qkv.data_ptr(), output.data_ptr())
+        self._library.attention(layer, self._batch.struct, qkv.data_ptr(), output.data_ptr())
         self._progress()
-        return output
+        return output.to(query.dtype)

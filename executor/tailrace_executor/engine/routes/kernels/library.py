@@ -4,22 +4,44 @@ import ctypes
 import functools
 import importlib.resources
 import logging
-from ctypes import POINTER, c_int64, c_void_p
+from ctypes import POINTER, c_double, c_int64, c_void_p
+from enum import Flag, auto
 from importlib.resources.abc import Traversable
 
 from torch import Tensor
 
-from tailrace_executor.engine.routes.kernels.structs import MIRRORS, Attention, Batch, Layer, Linear, Step
+from tailrace_executor.engine.routes.kernels.structs import MIRRORS, Attention, Batch, Layer, Linear, Step, Workspace
 
 logger = logging.getLogger("tailrace.engine")
 
-BUILDS = ("portable", "avx2", "avx512")  # Each needs all the instructions of the one before, and more.
+
+class Feature(Flag):
+    """The bits of `cpu_features` in kernels/cpu.c."""
+
+    AVX2 = auto()
+    AVX_VNNI = auto()
+    AVX512 = auto()
+    AVX512_VNNI = auto()
+    AVX512_BF16 = auto()
+    AMX = auto()
+
+
+# What each build needs of the CPU. The fastest comes last.
+BUILDS = {
+    "portable": Feature(0),
+    "avx2": Feature.AVX2,
+    "avxvnni": Feature.AVX2 | Feature.AVX_VNNI,
+    "avx512": Feature.AVX2 | Feature.AVX512,
+    "avx512vnni": Feature.AVX2 | Feature.AVX512 | Feature.AVX512_VNNI,
+    "avx512bf16": Feature.AVX2 | Feature.AVX512 | Feature.AVX512_VNNI | Feature.AVX512_BF16,
+}
 
 _SIGNATURES = {
-    "linear": (POINTER(Linear), c_void_p, c_int64, c_void_p),
+    "linear": (POINTER(Linear), c_void_p, c_int64, POINTER(Workspace), c_void_p),
+    "embed": (POINTER(Linear), c_void_p, c_int64, c_void_p),
     "attention": (POINTER(Attention), POINTER(Batch), c_void_p, c_void_p),
-    "attention_half": (POINTER(Layer), POINTER(Attention), POINTER(Step)),
-    "mlp_half": (POINTER(Layer), POINTER(Step)),
+    "run_halves": (POINTER(Layer), c_int64, c_int64, POINTER(Step)),
+    "run_head": (POINTER(Linear), c_void_p, c_double, POINTER(Step), c_void_p),
 }
 
 
@@ -34,6 +56,7 @@ class Library(ctypes.CDLL):
         for name, arguments in _SIGNATURES.items():
             function = getattr(self, name)
             function.argtypes, function.restype = arguments, None
+        self.prepared_bytes.argtypes = (POINTER(Linear),)
 
     def _check_size(self, mirror: type[ctypes.Structure]) -> None:
         """A library built from other source would read the wrong fields, and so the wrong memory."""
@@ -67,8 +90,12 @@ def load(build: str) -> Library:
 def usable_builds() -> tuple[str, ...]:
     """The builds that are installed and that this CPU can run, the fastest last."""
     try:
-        return BUILDS[: load("portable").instruction_sets()]
+        features = Feature(load("portable").cpu_features())
     except OSError as error:
         if _file("portable").is_file():
             logger.warning("the CPU kernels do not load, so only plain torch can run, more slowly: %s", error)
         return ()
+    builds = [name for name, needs in BUILDS.items() if needs in features and _file(name).is_file()]
+    if Feature.AMX in features and builds[-1] == "avx512bf16":
+        builds.insert(-1, builds.pop())  # On Intel's CPUs with AMX, the bfloat16 dot product is no faster than float32.
+    return tuple(builds)

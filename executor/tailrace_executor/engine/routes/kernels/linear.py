@@ -1,60 +1,94 @@
-"""Linear layers for the C kernels. Weights are stored in 16 bits where that is exact, and the math is float32."""
+"""Linear layers for the C kernels."""
+
+import contextlib
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
 
+from tailrace_executor.engine.model.matrix import Matrix, Quantized
 from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.library import Library, address
+from tailrace_executor.engine.routes.kernels.panels import Format, arrange, narrowest_format, panel_rows
 
-_FORMATS = (torch.float32, torch.bfloat16, torch.float16)  # In the order of the C enum.
-_PIECE = 1 << 18  # Elements converted at a time, so that they stay in the processor's cache.
+_PIECE = 1 << 18  # Weights that are arranged at a time, so that they stay in the processor's cache.
+
+
+def _empty_bytes(size: int) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8)
+
+
+class Packer:
+    """Packs a model's linear layers, and holds the workspace that they share. So only one of them may run at a time."""
+
+    def __init__(
+        self, library: Library, dtype: torch.dtype = torch.float32, allocate: Callable[[int], Tensor] = _empty_bytes
+    ) -> None:
+        """With a `dtype` of bfloat16, activations may be rounded to that. `allocate` gives bytes for the weights."""
+        self.library = library
+        self._uses_pairs = dtype == torch.bfloat16 and bool(library.multiplies_bfloat16())
+        self._allocate = allocate
+        self._workspace = structs.Workspace(passes=1)
+        self._prepared = _empty_bytes(0)
+        self._row_bytes = 0  # The most that any of the layers needs in the workspace for one row.
+
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False) -> "PackedLinear":
+        """If `gated`, the matrix is gate_proj above up_proj, and the layer's output is silu(gate) * up."""
+        format = narrowest_format(matrix)
+        if format == Format.BFLOAT16 and self._uses_pairs:
+            format = Format.BFLOAT16_PAIRS
+        rows = panel_rows(len(matrix), self.library.lanes(), gated)
+        panel_bytes = arrange(matrix, rows[:1], format).numel()
+        weights = self._allocate(len(rows) * panel_bytes).view(-1, panel_bytes)
+        step = max(_PIECE // (rows[0].numel() * matrix.shape[1]), 1)
+        for panels, their_rows in zip(weights.split(step), rows.split(step), strict=True):
+            panels.copy_(arrange(matrix, their_rows, format))
+        linear = PackedLinear(self, matrix, format, gated, weights, None if bias is None else bias.float()[rows])
+        self._row_bytes = max(self._row_bytes, self.library.prepared_bytes(linear.struct))
+        return linear
+
+    def workspace(self, rows: int) -> structs.Workspace:
+        """With room for `rows` rows of any layer's input."""
+        if (size := rows * self._row_bytes * self._workspace.passes) > self._prepared.numel():
+            self._prepared = _empty_bytes(size)
+            self._workspace.prepared = address(self._prepared)
+        return self._workspace
+
+    @contextlib.contextmanager
+    def without_rounding(self) -> Iterator[None]:
+        """Within this, the layers take twice as long, and make up for nearly all the rounding of their activations."""
+        self._workspace.passes = 2
+        try:
+            yield
+        finally:
+            self._workspace.passes = 1
 
 
 class PackedLinear(torch.nn.Module):
-    """Takes and returns float32. If `gated`, the weight is gate_proj above up_proj, and the output silu(gate) * up."""
+    """Make one with `Packer.pack`."""
 
-    def __init__(self, library: Library, weight: Tensor, bias: Tensor | None, *, gated: bool = False) -> None:
+    def __init__(
+        self, packer: Packer, matrix: Matrix, format: Format, gated: bool, weights: Tensor, bias: Tensor | None
+    ) -> None:
         super().__init__()
-        self._library = library
-        self.inputs, self.outputs = weight.shape[1], len(weight) // (2 if gated else 1)
-        lanes = library.lanes()
-        weight = _narrowest(weight)
-        # kernels.h describes both layouts.
-        order = (0, 3, 2, 1) if weight.dtype == torch.bfloat16 else (0, 3, 1, 2)
-        self._weights = _panels(weight, lanes, gated).permute(order).contiguous()
-        self._bias = None if bias is None else _panels(bias.float()[:, None], lanes, gated).contiguous()
-        self.struct = structs.Linear(
-            address(self._weights), address(self._bias), self.inputs, self.outputs, _FORMATS.index(weight.dtype), gated
-        )
+        self._packer = packer
+        self.inputs, self.outputs = matrix.shape[1], len(matrix) // (2 if gated else 1)
+        self.nbytes = weights.nbytes
+        self.struct = struct = structs.Linear(inputs=self.inputs, outputs=self.outputs, format=format, gated=gated)
+        order = None
+        if isinstance(matrix, Quantized):
+            struct.group, struct.columns, struct.has_offsets = matrix.group, matrix.columns, matrix.offsets is not None
+            order = matrix.order
+        else:
+            struct.group = 2 if format == Format.BFLOAT16_PAIRS else 1
+            struct.columns = self.inputs + -self.inputs % struct.group
+        self._tensors = weights, bias, order
+        struct.weights, struct.bias, struct.order = map(address, self._tensors)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.inputs or x.dtype != torch.float32:
-            raise TypeError(f"a linear layer of {self.inputs} float32 inputs was given {x.shape[-1]} of {x.dtype}")
-        x = x.contiguous()
-        y = x.new_empty(*x.shape[:-1], self.outputs)
-        self._library.linear(self.struct, x.data_ptr(), x.numel() // self.inputs, y.data_ptr())
-        return y
-
-
-def _narrowest(weight: Tensor) -> Tensor:
-    """The weight in bfloat16 or float16 if one of them holds every value exactly, and otherwise in float32."""
-    rows = max(_PIECE // weight.shape[1], 1)
-    for dtype in _FORMATS[1:]:
-        narrow = torch.empty(weight.shape, dtype=dtype)
-        pieces = zip(narrow.split(rows), weight.split(rows), strict=True)
-        # An infinite weight gives a NaN here and so stays in float32, as it must: the kernels' conversion from
-        # float16 does not handle infinities.
-        if all(float(piece.copy_(wide).float().sub_(wide).abs_().amax()) == 0 for piece, wide in pieces):
-            return narrow
-    return weight.float()
-
-
-def _panels(matrix: Tensor, lanes: int, gated: bool) -> Tensor:
-    """Groups the rows into panels of two SIMD vectors, as [panel, vector, lane, input], padded with zeros."""
-
-    def padded(rows: Tensor, size: int) -> Tensor:
-        return torch.nn.functional.pad(rows, (0, 0, 0, -len(rows) % size)) if len(rows) % size else rows
-
-    if gated:
-        return torch.stack([padded(half, lanes).unflatten(0, (-1, lanes)) for half in matrix.chunk(2)], 1)
-    return padded(matrix, 2 * lanes).reshape(-1, 2, lanes, matrix.shape[1])
+        if x.shape[-1] != self.inputs:
+            raise TypeError(f"a linear layer of {self.inputs} inputs was given {x.shape[-1]}")
+        wide, rows = x.float().contiguous(), x.numel() // self.inputs
+        y = wide.new_empty(*x.shape[:-1], self.outputs)
+        self._packer.library.linear(self.struct, wide.data_ptr(), rows, self._packer.workspace(rows), y.data_ptr())
+        return y.to(x.dtype)

@@ -11,11 +11,19 @@ class Linear(Structure):
     _fields_ = (
         ("weights", c_void_p),
         ("bias", c_void_p),
+        ("order", c_void_p),
         ("inputs", c_int64),
+        ("columns", c_int64),
         ("outputs", c_int64),
         ("format", c_int64),
+        ("group", c_int64),
+        ("has_offsets", c_int64),
         ("gated", c_int64),
     )
+
+
+class Workspace(Structure):
+    _fields_ = (("prepared", c_void_p), ("passes", c_int64))
 
 
 class Update(Structure):
@@ -23,13 +31,21 @@ class Update(Structure):
 
 
 class Run(Structure):
-    _fields_ = (("row", c_int64), ("start", c_int64), ("stop", c_int64), ("table", c_int64))
+    _fields_ = (
+        ("row", c_int64),
+        ("start", c_int64),
+        ("stop", c_int64),
+        ("table", c_int64),
+        ("piece", c_int64),
+        ("pieces", c_int64),
+    )
 
 
 class Batch(Structure):
     _fields_ = (
         ("runs", c_void_p),
         ("blocks", c_void_p),
+        ("partials", c_void_p),
         ("run_count", c_int64),
         ("tokens_per_block", c_int64),
         ("slots", c_int64),
@@ -41,6 +57,7 @@ class Attention(Structure):
         ("keys", c_void_p),
         ("values", c_void_p),
         ("sinks", c_void_p),
+        ("format", c_int64),
         ("heads", c_int64),
         ("kv_heads", c_int64),
         ("key_size", c_int64),
@@ -53,6 +70,7 @@ class Attention(Structure):
 
 class Layer(Structure):
     _fields_ = (
+        ("attention", c_void_p),
         ("qkv", c_void_p),
         ("out", c_void_p),
         ("gate_up", c_void_p),
@@ -72,8 +90,8 @@ class Adapted(Structure):
 class Step(Structure):
     _fields_ = (
         ("batch", c_void_p),
-        ("cos", c_void_p),
-        ("sin", c_void_p),
+        ("workspace", c_void_p),
+        ("rotations", c_void_p),
         ("hidden", c_void_p),
         ("normed", c_void_p),
         ("wide", c_void_p),
@@ -83,11 +101,10 @@ class Step(Structure):
         ("rows", c_int64),
         ("residual", c_int64),
         ("adapted_count", c_int64),
-        ("layer", c_int64),
     )
 
 
-MIRRORS = (Linear, Update, Run, Batch, Attention, Layer, Adapted, Step)
+MIRRORS = (Linear, Workspace, Update, Run, Batch, Attention, Layer, Adapted, Step)
 
 
 def as_c_array(fields: "array[int]", struct: type[Structure]) -> tuple[int, int]:

@@ -1,11 +1,11 @@
-"""Gives a step's scores, which are logits and logprobs, to the sequences that asked for them."""
+"""Gives a step's logprobs to the sequences that asked for them."""
 
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.api import LogitsRows, SequenceRequest, StepOutput
+from tailrace_executor.engine.api import SequenceRequest, StepOutput
 from tailrace_executor.engine.scheduling.sequence import Chunk
 from tailrace_rpc.logprobs import LogprobRows, logprob_rows
 
@@ -36,13 +36,10 @@ def compute_logprobs(logits: Tensor, tokens: list[int], top: int) -> Logprobs:
     return Logprobs(ids.cpu(), (values - log_totals).cpu(), ranks.cpu())
 
 
-def write_generation_scores(
+def write_generation_logprobs(
     requests: list[SequenceRequest], logits: Tensor, tokens: list[int], output: StepOutput
 ) -> None:
     """`logits` has one row for each request, and `tokens` the token that was sampled from that row."""
-    for row, request in enumerate(requests):
-        if request.generation_logits is not None:
-            _write_logits(request.generation_logits, logits[row : row + 1])
     top_by_row = {row: request.logprobs for row, request in enumerate(requests) if request.logprobs is not None}
     if top_by_row:
         rows = list(top_by_row)
@@ -51,11 +48,9 @@ def write_generation_scores(
             output.logprobs[requests[row].id] = logprobs.select(slice(index, index + 1), top)
 
 
-def write_prompt_scores(chunk: Chunk, logits: Tensor, sampled: dict[int, int], output: StepOutput) -> None:
+def write_prompt_logprobs(chunk: Chunk, logits: Tensor, sampled: dict[int, int], output: StepOutput) -> None:
     """`logits` has the rows of one prefill chunk, and `sampled` the step's new tokens by sequence id."""
     request = chunk.sequence.request
-    if request.context_logits is not None:
-        _write_logits(request.context_logits, logits)
     if (top := request.prompt_logprobs) is not None:
         # A position's row scores the token that follows it. After the prompt's last comes the one just sampled.
         following = request.prompt[chunk.stop - chunk.logit_count + 1 : chunk.stop + 1]
@@ -67,8 +62,3 @@ def write_prompt_scores(chunk: Chunk, logits: Tensor, sampled: dict[int, int], o
 def _as_index(token: int) -> int:
     """The sampler's NO_TOKEN is negative. Its sequence is about to fail, so any valid index will do."""
     return max(token, 0)
-
-
-def _write_logits(destination: LogitsRows, logits: Tensor) -> None:
-    memory = destination.next_rows(len(logits))
-    torch.frombuffer(memory, dtype=getattr(torch, destination.dtype)).view_as(logits).copy_(logits)

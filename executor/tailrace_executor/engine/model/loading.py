@@ -1,0 +1,132 @@
+"""Builds a checkpoint's model, and reads its weights into it one at a time.
+
+transformers would hold every weight in the model's dtype at once. So it is given placeholders for the large matrices,
+which take no memory, and each module with a placeholder is then replaced by one from `compact.py`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tailrace_executor.engine.model.checkpoint import Checkpoint
+from tailrace_executor.engine.model.compact import CompactEmbedding, CompactLinear
+from tailrace_executor.engine.model.matrix import Matrix, Quantized
+from tailrace_executor.engine.model.precision import Precision
+from tailrace_executor.engine.model.rounding import quantize
+from tailrace_executor.engine.model.stock_model import StockModel, is_linear, is_transposed
+from tailrace_executor.engine.model.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.weight_check import WeightCheck
+from tailrace_executor.hub import as_load_error
+
+# A layer with fewer outputs for its inputs, such as the router of a mixture of experts, is small and decides much.
+_FEWEST_QUANTIZED_OUTPUTS = 1 / 16
+
+
+def load_model(
+    checkpoint: Checkpoint, precision: Precision, for_kernels: bool, report: Callable[[str], None]
+) -> tuple[StockModel, list[str]]:
+    """Returns the model, on the CPU, and the names of the checkpoint's tensors that it has no use for.
+
+    `for_kernels` says that the C kernels will take over its linear layers.
+    """
+    dtype = activation_dtype(checkpoint, precision, for_kernels)
+    is_compact = for_kernels or bool(precision.quantization)
+    check, placeholders = WeightCheck(checkpoint.meta_model), _Placeholders(checkpoint.meta_model, dtype)
+    with as_load_error("model", checkpoint.name):
+        tensors = checkpoint.list_tensors(report)
+        check.check_stored(tensors)
+        state = None
+        if checkpoint.reads_tensors(tensors) and (is_compact or checkpoint.quantization):
+            state = {}
+            for tensor in tensors:
+                name, is_one_of_many = check.name_in_model(tensor.name)
+                if is_compact and not is_one_of_many and placeholders.fits(name, tensor):
+                    state[tensor.name] = placeholders.add(name, tensor)
+                elif name not in check.unused:
+                    stored = tensor.read()
+                    state[tensor.name] = stored.to(dtype) if isinstance(stored, Quantized) else stored
+        module, loading = checkpoint.build(dtype, state)
+        check.check_loaded(loading)
+        if is_compact:
+            _compact(module.requires_grad_(False), placeholders, precision, report)
+    return StockModel(module.eval().requires_grad_(False), checkpoint.end_token_ids()), sorted(check.unused)
+
+
+def activation_dtype(checkpoint: Checkpoint, precision: Precision, for_kernels: bool) -> torch.dtype:
+    """The kernels take and give float32. But experts are no linear layers, and would double in size with it."""
+    has_experts = any(each.dim() > 2 for each in checkpoint.meta_model.get_decoder().parameters())
+    return torch.float32 if for_kernels and not has_experts else precision.dtype
+
+
+class _Placeholders:
+    """Tensors that repeat one element. Each is known by that element's address, whatever it is renamed or tied to."""
+
+    def __init__(self, meta_model: Any, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._head = meta_model.get_output_embeddings()
+        self._modules = {f"{name}.weight": each for name, each in meta_model.named_modules() if _has_matrix(each)}
+        # A subclass of Embedding, such as Gemma's, needs a real weight, and so does a head that is tied to it.
+        self._real = {id(each.weight) for each in meta_model.modules() if _is_special_embedding(each)}
+        self._sources: dict[int, tuple[Tensor, StoredTensor]] = {}
+        self._taken: set[str] = set()
+
+    def fits(self, name: str, tensor: StoredTensor) -> bool:
+        module = self._modules.get(name)
+        if module is None or name in self._taken or id(module.weight) in self._real:
+            return False
+        return tuple(module.weight.shape) == tensor.shape
+
+    def add(self, name: str, tensor: StoredTensor) -> Tensor:
+        # transformers ties a stored head to the embedding if the two are equal, which their placeholders must not be.
+        element = torch.full((), self._modules[name] is self._head, dtype=self._dtype)
+        self._sources[element.data_ptr()] = element, tensor
+        self._taken.add(name)
+        return element.expand(tensor.shape)
+
+    def resolve(self, weight: Tensor) -> Matrix:
+        """The stored weight that a placeholder stands for. Any other tensor stands for itself."""
+        source = self._sources.pop(weight.data_ptr(), None)
+        return source[1].read() if source else weight.data
+
+    def check_all_resolved(self) -> None:
+        if self._sources:
+            name = min(tensor.name for _, tensor in self._sources.values())
+            raise ValueError(f"transformers changes its tensor {name} as it loads it; pass kernels='torch'")
+
+
+def _has_matrix(module: object) -> bool:
+    return is_linear(module) or (type(module) is torch.nn.Embedding and module.max_norm is None)
+
+
+def _is_special_embedding(module: object) -> bool:
+    return isinstance(module, torch.nn.Embedding) and not _has_matrix(module)
+
+
+def _compact(model: Any, placeholders: _Placeholders, precision: Precision, report: Callable[[str], None]) -> None:
+    """Replaces the model's linear layers and embeddings. Modules that shared a weight go on sharing it."""
+    vocabulary = {id(each.weight) for each in (model.get_input_embeddings(), model.get_output_embeddings())}
+    names_by_weight: dict[int, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if _has_matrix(module):
+            names_by_weight.setdefault(id(module.weight), []).append(name)
+    dtype = model.dtype
+    for number, (weight, names) in enumerate(names_by_weight.items()):
+        if precision.rounds_to:
+            report(f"quantizing weights, {number} of {len(names_by_weight)}")
+        modules = [model.get_submodule(name) for name in names]
+        matrix = placeholders.resolve(modules[0].weight)
+        if is_transposed(modules[0]):
+            matrix = matrix.to(torch.float32).T if isinstance(matrix, Quantized) else matrix.T
+        outputs, inputs = matrix.shape
+        if precision.rounds_to and weight in vocabulary:  # An error here goes straight into the logits.
+            matrix = quantize(matrix, "int8")
+        elif precision.rounds_to and is_linear(modules[0]) and outputs >= inputs * _FEWEST_QUANTIZED_OUTPUTS:
+            matrix = quantize(matrix, precision.rounds_to)
+        elif isinstance(matrix, Tensor) and (precision.dtype != torch.float32 or matrix.dtype == torch.float64):
+            matrix = matrix.to(precision.dtype)
+        for name, module in zip(names, modules, strict=True):
+            new = CompactLinear(matrix, module.bias, dtype) if is_linear(module) else CompactEmbedding(matrix, dtype)
+            model.set_submodule(name, new)
+    placeholders.check_all_resolved()

@@ -1,0 +1,73 @@
+// Tiles for int8 and int4 weights. A group is summed exactly, in integers, and then scaled and added up in float32.
+//
+// Each lane is one output. Four activations are broadcast to all lanes, so nothing is ever summed across lanes.
+#include "panel.h"
+
+// The sums of one group: sums[row][half] = that row's int8 values times the weights' values.
+INLINE void sum_group(const Tile *tile, const int rows, const int format, const int columns, ivec sums[][2]) {
+    // Without VNNI, an int4 group's products are small enough to be summed in 16 bits, which halves the multiplications.
+    const int in_16_bits = format == INT4 && !HAS_VNNI;
+    ivec corrections[INTEGER_TILE_ROWS];
+    UNROLLED for (int row = 0; row < rows; row++) {
+        corrections[row] = load_splat(&((const Rounding *)(tile->x + row * tile->x_stride + columns))->correction);
+        sums[row][0] = sums[row][1] = in_16_bits ? (ivec){0} : corrections[row];
+    }
+    UNROLLED for (int column = 0; column < columns; column += 4) {
+        const char *from = tile->panel + code_bytes(format, column);
+        ivec codes[2] = {(ivec)load(from), (ivec)load(from + (format == INT4 ? 0 : sizeof(ivec)))};
+        if (format == INT4) codes[1] = (ivec)((uvec)codes[0] >> 4) & 0x0f0f0f0f, codes[0] &= 0x0f0f0f0f;
+        UNROLLED for (int row = 0; row < rows; row++) {
+            ivec inputs = load_splat(tile->x + row * tile->x_stride + column);
+            UNROLLED for (int half = 0; half < 2; half++) {
+                if (in_16_bits) sums[row][half] = (ivec)((shorts)sums[row][half] + multiply_pairs(codes[half], inputs));
+                else sums[row][half] = add_quad_products(sums[row][half], codes[half], inputs);
+                SETTLE(sums[row][half]);
+            }
+        }
+    }
+    if (in_16_bits)
+        UNROLLED for (int row = 0; row < rows; row++)
+            UNROLLED for (int half = 0; half < 2; half++)
+                sums[row][half] = widen_pairs((shorts)sums[row][half]) + corrections[row];
+}
+
+INLINE void multiply_groups(Tile tile, const int rows, const int format, const int columns, int has_offsets,
+                            vec out[][2]) {
+    vec totals[INTEGER_TILE_ROWS][2] = {0};
+    for (int64_t group = 0; group < tile.groups; group++) {
+        ivec sums[INTEGER_TILE_ROWS][2];
+        prefetch(tile.ahead, tile.stride);
+        sum_group(&tile, rows, format, columns, sums);
+        tile.panel += code_bytes(format, columns), tile.x += columns;
+
+        vec scales[2] = {load_float16(tile.panel), load_float16(tile.panel + 2 * LANES)};
+        UNROLLED for (int row = 0; row < rows; row++) {
+            float scale = ((const Rounding *)(tile.x + row * tile.x_stride))->scale;
+            UNROLLED for (int half = 0; half < 2; half++)
+                totals[row][half] += __builtin_convertvector(sums[row][half], vec) * (scales[half] * scale);
+        }
+        tile.panel += 2 * PANEL;
+        if (has_offsets) {
+            vec offsets[2] = {load_float16(tile.panel), load_float16(tile.panel + 2 * LANES)};
+            UNROLLED for (int row = 0; row < rows; row++) {
+                float sum = ((const Rounding *)(tile.x + row * tile.x_stride))->sum;
+                UNROLLED for (int half = 0; half < 2; half++) totals[row][half] += offsets[half] * sum;
+            }
+            tile.panel += 2 * PANEL;
+        }
+        tile.x += sizeof(Rounding), tile.ahead += tile.stride;
+    }
+    UNROLLED for (int row = 0; row < rows; row++) out[row][0] = totals[row][0], out[row][1] = totals[row][1];
+}
+
+INLINE void multiply(const Linear *linear, const Tile *tile, const int rows, vec out[][2]) {
+    int is_int4 = linear->format == INT4, has_offsets = linear->has_offsets;
+    if (linear->group == 32 && is_int4) multiply_groups(*tile, rows, INT4, 32, has_offsets, out);
+    else if (linear->group == 32) multiply_groups(*tile, rows, INT8, 32, has_offsets, out);
+    else if (is_int4) multiply_groups(*tile, rows, INT4, 16, has_offsets, out);
+    else multiply_groups(*tile, rows, INT8, 16, has_offsets, out);
+}
+
+void multiply_integer_tile(const Linear *linear, const Tile *tile, int rows, vec out[][2]) {
+    WITH_ROWS(rows, INTEGER_TILE_ROWS, multiply(linear, tile, ROWS, out))
+}
