@@ -6,6 +6,7 @@ import click
 
 from tailrace import TailraceError
 from tailrace_tools import admin
+from tailrace_tools.bench.accuracy.command import accuracy
 from tailrace_tools.bench.datapath.postprocess import postprocess
 from tailrace_tools.bench.datapath.transfer import transfer
 from tailrace_tools.bench.datapath.transport import transport
@@ -61,7 +62,7 @@ def bench(context: click.Context, model: str | None) -> None:
 
 for command in (generate, serve, top, admin.key, admin.token, admin.init, admin.reset_cache, admin.shutdown):
     main.add_command(command)
-for command in (throughput, latency, dataset, compare, distill, scoring, adapters):
+for command in (throughput, latency, dataset, compare, accuracy, distill, scoring, adapters):
     bench.add_command(command)
 for command in (transport, transfer, postprocess, watchers, routing, neighbours):
     bench.add_command(command)

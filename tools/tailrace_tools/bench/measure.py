@@ -61,7 +61,7 @@ def print_table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]
     for row in rows:
         table.add_row(*row)
     console = Console(markup=False)
-    console.width = console.width if console.is_terminal else 120
+    console.width = console.width if console.is_terminal else 160
     with console.capture() as capture:  # If rich wrote to a closed pipe itself, it would exit the process.
         console.print(table)
     print(capture.get(), end="", flush=True)

@@ -1,10 +1,10 @@
 """One contender of `tailrace bench compare`, as a process of its own.
 
-`compare.py` runs this file by its path, possibly with the Python of another environment, such as vLLM's, in which
+`process.py` runs this file by its path, possibly with the Python of another environment, such as vLLM's, in which
 Tailrace is not installed. So only the standard library is imported at the top.
 
 The arguments are the name of a factory function below, and its keyword arguments as JSON. Each line of standard input
-is the JSON `[prompts, output lengths]`, and is answered on standard output with `[seconds, outputs]`.
+is the JSON `[prompts, output lengths]`, and is answered on standard output with `[seconds, outputs, facts]`.
 """
 
 import contextlib
@@ -25,13 +25,15 @@ from typing import Any
 
 # Takes prompts and output lengths, and returns the outputs. It must not reuse KV cache from an earlier call.
 Generate = Callable[[list[list[int]], list[int]], list[list[int]]]
+# What a factory returns. The facts are the precision that the engine chose, under the names that `llm.info` has for it.
+Started = tuple[Generate, dict[str, Any]]
 
 
 def _sampling(top_p: float | None) -> dict[str, Any]:
     return {"temperature": 1.0, "top_p": top_p} if top_p else {"temperature": 0.0}
 
 
-def tailrace(model: str, top_p: float | None, options: dict[str, Any], logits: bool = False) -> Generate:
+def tailrace(model: str, top_p: float | None, options: dict[str, Any], logits: bool = False) -> Started:
     from tailrace import LLM, SamplingParams
 
     llm = LLM(model, **options)
@@ -43,10 +45,11 @@ def tailrace(model: str, top_p: float | None, options: dict[str, Any], logits: b
         assert not logits or all(result.outputs[0].generation_logits is not None for result in results)
         return [result.outputs[0].token_ids for result in results]
 
-    return generate
+    names = ("dtype", "quantization", "kv_cache_dtype")
+    return generate, {name: value for name, value in vars(llm.info).items() if name in names}
 
 
-def engine(model: str, top_p: float | None, options: dict[str, Any]) -> Generate:
+def engine(model: str, top_p: float | None, options: dict[str, Any]) -> Started:
     """Tailrace's engine, stepped in this process with no worker around it."""
     from tailrace._config import worker_config
     from tailrace_executor.engine import EngineContext, Sampling, SequenceRequest
@@ -70,15 +73,15 @@ def engine(model: str, top_p: float | None, options: dict[str, Any]) -> Generate
                 outputs[number].append(token)
         return outputs
 
-    return generate
+    return generate, {}
 
 
-def transformers(model: str, top_p: float | None) -> Generate:
+def transformers(model: str, top_p: float | None, dtype: str) -> Started:
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model)
-    module = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+    module = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
     module.to("cuda" if torch.cuda.is_available() else "cpu")
     sampling = {"do_sample": True, "top_k": 0, **_sampling(top_p)} if top_p else {"do_sample": False}
 
@@ -92,16 +95,16 @@ def transformers(model: str, top_p: float | None) -> Generate:
         tokenizer.batch_decode(outputs)  # Tailrace and vLLM detokenize too, so it counts in the time.
         return outputs
 
-    return generate
+    return generate, {"dtype": str(module.dtype).removeprefix("torch.")}
 
 
-def vllm(model: str, top_p: float | None) -> Generate:
+def vllm(model: str, top_p: float | None, dtype: str, cache_gib: int, longest: int) -> Started:
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", VLLM_NO_USAGE_STATS="1")
-    os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", "2")
+    os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", str(cache_gib))
     os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", ",".join(map(str, sorted(os.sched_getaffinity(0)))))
     from vllm import LLM, SamplingParams
 
-    llm = LLM(model, dtype="float32")
+    llm = LLM(model, dtype=dtype, max_model_len=longest)
 
     def generate(prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
         salt = secrets.token_hex(8)
@@ -111,13 +114,17 @@ def vllm(model: str, top_p: float | None) -> Generate:
         )
         return [list(result.outputs[0].token_ids) for result in results]
 
-    return generate
+    return generate, {"dtype": str(llm.llm_engine.model_config.dtype).removeprefix("torch.")}
 
 
-def llama_cpp(program: str, gguf: str, top_p: float | None, slots: int, longest: int) -> Generate:
-    sizes = {"-np": slots, "-c": slots * max(longest + 1, 512), "-t": len(os.sched_getaffinity(0))}
+def llama_cpp(
+    program: str, gguf: str, top_p: float | None, slots: int, context: int, flash_attention: bool, unified_cache: bool
+) -> Started:
+    sizes = {"-np": slots, "-c": context, "-t": len(os.sched_getaffinity(0))}
     command = [program, "-m", gguf, "--host", "127.0.0.1", "--port", "0", "--cache-ram", "0"]
     command += [str(part) for pair in sizes.items() for part in pair]
+    command += ["--flash-attn", "on" if flash_attention else "off"]
+    command += ["--kv-unified"] if unified_cache else []
     log = subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     ).stdout
@@ -142,23 +149,45 @@ def llama_cpp(program: str, gguf: str, top_p: float | None, slots: int, longest:
         with ThreadPoolExecutor(slots) as pool:
             return list(pool.map(complete, prompts, counts))
 
-    return generate
+    return generate, {}
+
+
+def openvino(gguf: str, top_p: float | None, cache_gib: int, step_tokens: int, kv_cache: str) -> Started:
+    import numpy
+    import openvino_genai
+    from openvino import Tensor
+
+    scheduler = openvino_genai.SchedulerConfig()
+    scheduler.cache_size = cache_gib  # Otherwise the cache grows, by copying, while it is being timed.
+    scheduler.enable_prefix_caching = False
+    scheduler.max_num_batched_tokens = step_tokens
+    pipeline = openvino_genai.ContinuousBatchingPipeline(gguf, scheduler, "CPU", {"KV_CACHE_PRECISION": kv_cache})
+    sampling = {"do_sample": True, **_sampling(top_p)} if top_p else {"do_sample": False}
+
+    def generate(prompts: list[list[int]], counts: list[int]) -> list[list[int]]:
+        inputs = [Tensor(numpy.array([prompt], dtype=numpy.int64)) for prompt in prompts]
+        configs = [openvino_genai.GenerationConfig(max_new_tokens=n, ignore_eos=True, **sampling) for n in counts]
+        return [list(result.m_generation_ids[0]) for result in pipeline.generate(inputs, configs)]
+
+    return generate, {}
 
 
 def main() -> None:
-    # If the benchmark is killed, so are this process and whatever it has started.
-    signal.signal(signal.SIGHUP, lambda *_: os.killpg(0, signal.SIGKILL))
-    ctypes.CDLL(None).prctl(1, int(signal.SIGHUP), 0, 0, 0)  # PR_SET_PDEATHSIG
+    # If the benchmark is killed, so are this process and whatever it has started. Between its turns the process is
+    # stopped, and SIGCONT is the only signal that it can then handle.
+    parent = os.getppid()
+    signal.signal(signal.SIGCONT, lambda *_: os.killpg(0, signal.SIGKILL) if os.getppid() != parent else None)
+    ctypes.CDLL(None).prctl(1, int(signal.SIGCONT), 0, 0, 0)  # PR_SET_PDEATHSIG
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # The engines log to standard output, which must carry only answers.
-    factories: list[Callable[..., Generate]] = [tailrace, engine, transformers, vllm, llama_cpp]
-    generate = {factory.__name__: factory for factory in factories}[sys.argv[1]](**json.loads(sys.argv[2]))
+    factories: list[Callable[..., Started]] = [tailrace, engine, transformers, vllm, llama_cpp, openvino]
+    generate, facts = {factory.__name__: factory for factory in factories}[sys.argv[1]](**json.loads(sys.argv[2]))
     with contextlib.suppress(BrokenPipeError):
         for line in sys.stdin:
             prompts, counts = json.loads(line)
             began = time.perf_counter()
             outputs = generate(prompts, counts)
-            print(json.dumps([time.perf_counter() - began, outputs]), file=answers, flush=True)
+            print(json.dumps([time.perf_counter() - began, outputs, facts]), file=answers, flush=True)
     os.killpg(0, signal.SIGKILL)
 
 

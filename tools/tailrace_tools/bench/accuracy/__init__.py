@@ -1,0 +1,1 @@
+"""How far a precision moves a model's predictions from float32's."""
