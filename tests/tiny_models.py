@@ -7,6 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from tailrace_executor.engine.model.rounding import quantize
 
 VOCAB, WINDOW = 160, 8
 _COMMON = {
@@ -41,6 +44,9 @@ REFUSED = {
     "llama4_text": _GROUPED | {"attention_chunk_size": 64, "intermediate_size_mlp": 48, "num_local_experts": 2},
     "bloom": {},
 }
+# The options that ask for each precision but float32.
+PRECISIONS = {name: {"dtype": name} for name in ("bfloat16", "float16")}
+PRECISIONS |= {name: {"quantization": name} for name in ("int8", "int4")}
 
 
 def save_tiny_model(family, folder, **changes):
@@ -73,6 +79,23 @@ def load_reference(name):
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
 
 
+def load_rounded(name, precision):
+    """The model in float32, with its weights rounded as for one of PRECISIONS."""
+    model = load_reference(name).requires_grad_(False)
+    if "dtype" in PRECISIONS[precision]:
+        for parameter in model.parameters():
+            parameter.copy_(parameter.to(getattr(torch, precision)))
+        return model
+    vocabulary = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+    for weight in vocabulary:
+        weight.copy_(quantize(weight.data, "int8").to(torch.float32))
+    for module in model.modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and module.weight not in vocabulary:
+            weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+            weight.copy_(quantize(weight, precision).to(torch.float32))
+    return model
+
+
 @torch.no_grad()
 def reference_answer(model, prompt, count, **options):
     """Greedy tokens from `generate`, going on past the end token, and the logits of prompt and output."""
@@ -93,3 +116,8 @@ def reference_answer(model, prompt, count, **options):
 
 def assert_close(ours, theirs):
     torch.testing.assert_close(ours, theirs, atol=1e-3, rtol=0)
+
+
+def assert_near(ours, theirs):
+    """For logits that differ by the rounding of activations. Weights rounded to int4 move them five times as far."""
+    assert (ours - theirs).std() < 0.04 * theirs.std()

@@ -19,6 +19,7 @@ from tailrace_executor.engine.model.stock_model import StockModel, is_linear, is
 from tailrace_executor.engine.model.stored_tensors import StoredTensor
 from tailrace_executor.engine.model.weight_check import WeightCheck
 from tailrace_executor.hub import as_load_error
+from tailrace_executor.memory import release_free_memory
 
 # A layer with fewer outputs for its inputs, such as the router of a mixture of experts, is small and decides much.
 _FEWEST_QUANTIZED_OUTPUTS = 1 / 16
@@ -129,4 +130,5 @@ def _compact(model: Any, placeholders: _Placeholders, precision: Precision, repo
         for name, module in zip(names, modules, strict=True):
             new = CompactLinear(matrix, module.bias, dtype) if is_linear(module) else CompactEmbedding(matrix, dtype)
             model.set_submodule(name, new)
+        release_free_memory()  # Each tensor that is read leaves a hole between those that are kept.
     placeholders.check_all_resolved()

@@ -19,7 +19,7 @@ def quantize(matrix: Matrix, kind: Kind) -> Quantized:
     codes = torch.empty(outputs, columns // (2 if kind == "int4" else 1), dtype=torch.uint8)
     scales = torch.empty(outputs, columns // GROUP, dtype=torch.float16)
     for rows in row_pieces(matrix):
-        groups = pad(matrix[rows].to(torch.float32), (0, columns - inputs)).unflatten(1, (-1, GROUP))
+        groups = pad(matrix[rows].to(torch.float32).contiguous(), (0, columns - inputs)).unflatten(1, (-1, GROUP))
         scales[rows] = _search_int4_scales(groups) if kind == "int4" else groups.abs().amax(2) / 127
         values = groups * _reciprocal(scales[rows, :, None].float())
         if kind == "int4":

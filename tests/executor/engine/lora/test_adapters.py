@@ -8,6 +8,7 @@ from concurrent import futures
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from tailrace_executor.engine import AdapterSource, EngineContext, LogitsRows, SequenceRequest
@@ -18,7 +19,15 @@ from tailrace_executor.engine.torch_engine import TorchEngine
 from tailrace_executor.worker.config import resolve_config
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tests.adapters import load_adapted, save_adapter
-from tests.tiny_models import VOCAB, assert_close, reference_answer, save_tiny_model
+from tests.tiny_models import (
+    PRECISIONS,
+    VOCAB,
+    assert_close,
+    assert_near,
+    load_rounded,
+    reference_answer,
+    save_tiny_model,
+)
 
 COUNT = 6
 
@@ -73,6 +82,17 @@ def test_adapters_and_none_share_a_batch_and_agree_with_peft(tmp_path, family, k
     answers = run(model, prompts, paths, lambda _, step: sizes.append(len(step.ids)), kernels=kernels)
     check(model, prompts, paths, answers)
     assert max(sizes) > 2 and all((answers[1][0, 0] - each[0]).abs().max() > 0.01 for each in answers[1][1:4])
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_an_adapter_applies_at_every_precision(tmp_path, family, precision):
+    model, prompt = save_tiny_model(family, tmp_path / "model"), list(range(3, 40))
+    path = save_adapter(model, tmp_path / "a")
+    tokens, logits = run(model, [prompt] * 2, [None, path], **PRECISIONS[precision])
+    references = load_rounded(model, precision), PeftModel.from_pretrained(load_rounded(model, precision), path)
+    for reference, output, ours in zip(references, tokens, logits, strict=True):
+        assert_near(ours, reference(torch.tensor([prompt + output[:-1]])).logits[0, -COUNT:])
 
 
 def test_more_adapters_than_may_be_loaded_under_preemption(tiny_llama, tmp_path):

@@ -294,5 +294,5 @@ def test_every_change_to_a_weight_or_a_stored_buffer_gives_a_new_fingerprint(tin
     seen = set()
     for change in changes:
         change()
-        seen.add(fingerprint(model))
+        seen.add(fingerprint(model, dtype))
     assert len(seen) == len(changes)

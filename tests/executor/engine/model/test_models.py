@@ -219,8 +219,8 @@ def test_an_end_token_outside_the_vocabulary_is_dropped(tmp_path):
     assert make_engine(save_tiny_model("llama", tmp_path, eos_token_id=[7, 50256])).info.end_token_ids == (7,)
 
 
-def test_the_torch_engine_shows_progress_within_a_step(tiny_llama):
-
+def test_the_torch_engine_shows_progress_within_a_step(tiny_llama, monkeypatch):
+    monkeypatch.setattr("tailrace_executor.engine.routes.fused._WORK_PER_CALL", 1)  # As if the model were large.
     beats = []
     engine = make_engine(tiny_llama, context=EngineContext(progress=lambda: beats.append(1)))
     engine.add(SequenceRequest(0, [5] * 20, 1))
@@ -244,9 +244,7 @@ def test_the_default_is_the_fastest_build_and_plain_torch_where_there_is_none(ti
     assert make_engine(tiny_llama).info.kernels == "torch"
 
 
-@pytest.mark.parametrize(
-    "options", [{"kernels": "avx3"}, {"kernels": "triton"}, {"kernels": "portable", "dtype": "bfloat16"}]
-)
+@pytest.mark.parametrize("options", [{"kernels": "avx3"}, {"kernels": "triton"}])
 def test_kernels_that_cannot_run_are_refused_with_those_that_can(tiny_llama, options):
     with pytest.raises(LoadError, match=r"cannot run here.*what can is auto, torch"):
         make_engine(tiny_llama, **options)

@@ -16,7 +16,16 @@ from tailrace import LLM, DisaggregatedParams, EngineDeadError, LoadError, LoRAR
 from tailrace_executor.engine.parallel.launcher import Launch, find_launch
 from tests.helpers import GPT2, PYTHIA, SMOL, free_port, is_gone, scripted_llm, wait_until
 from tests.serving import need_tool, serving, tailrace, tiny_flags
-from tests.tiny_models import VOCAB, assert_close, editing_weights, load_reference, reference_answer, save_tiny_model
+from tests.tiny_models import (
+    VOCAB,
+    assert_close,
+    assert_near,
+    editing_weights,
+    load_reference,
+    load_rounded,
+    reference_answer,
+    save_tiny_model,
+)
 
 PARAMS = SamplingParams(max_tokens=12, ignore_eos=True, return_generation_logits=True, return_context_logits=True)
 LONG = SamplingParams(max_tokens=200, n=64, ignore_eos=True)
@@ -73,6 +82,16 @@ def test_two_ranks_pass_the_probe_in_sixteen_bits_and_refuse_a_tensor_that_they_
         weights["model.layers.0.mlp.up_proj.weight_scale"] = torch.ones(1)
     with pytest.raises(LoadError, match=r"up_proj\.weight_scale"):
         LLM(model, None, True, tensor_parallel_size=2)
+
+
+@pytest.mark.warm_start
+@pytest.mark.parametrize(("family", "precision"), [("llama", "int4"), ("gemma2", "int8")])
+def test_two_ranks_share_quantized_weights_whose_groups_they_cut(tmp_path, family, precision):
+    model, prompt = save_tiny_model(family, tmp_path), list(range(3, 40))
+    with LLM(model, None, True, tensor_parallel_size=2, quantization=precision) as llm:
+        assert llm.info.quantization == precision and llm.info.kernels != "torch"
+        logits = llm.generate(prompt, PARAMS).context_logits
+    assert_near(logits, load_rounded(model, precision)(torch.tensor([prompt])).logits[0])
 
 
 @pytest.mark.warm_start

@@ -21,7 +21,9 @@ ALL = [*usable_builds(), "emulated avx512bf16", "arm64"]
 def open_build(name, folder):
     path = folder / "kernels"
     if name == "emulated avx512bf16":
-        subprocess.run(["cc", "-O1", "-shared", "-fPIC", "-include", HERE / "emulated.h", *FLAGS, "-o", path], check=True)
+        subprocess.run(
+            ["cc", "-O1", "-shared", "-fPIC", "-include", HERE / "emulated.h", *FLAGS, "-o", path], check=True
+        )
         yield Library(str(path))
     elif name == "arm64":
         compiler, qemu = need_tool("aarch64-linux-gnu-gcc"), need_tool("qemu-aarch64")

@@ -16,17 +16,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tailrace_executor.engine.model.layers import LayerShape
+from tailrace_executor.engine.model.matrix import from_codes
+from tailrace_executor.engine.model.rounding import quantize
 from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
 from tailrace_executor.engine.routes.kernels.library import Feature, Library, load, usable_builds
 from tailrace_executor.engine.routes.kernels.linear import Packer
 from tailrace_executor.engine.routes.kernels.panels import FLOAT_FORMATS
-from tailrace_executor.engine.model.matrix import from_codes
-from tailrace_executor.engine.model.rounding import quantize
-from tests.executor.engine.routes import builds
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.step_input import Span
 from tailrace_executor.engine.routes.torch_attention import TorchAttention
+from tests.executor.engine.routes import builds
 
 ROOT = Path(__file__).parents[4]
 
@@ -111,7 +111,9 @@ def random_quantized(pick, kind, outputs, inputs):
 def test_narrow_arithmetic_agrees_with_float64(library, kind, rows, inputs, outputs, gated, pick):
     torch.manual_seed(0)
     shape = outputs * (1 + gated), inputs
-    matrix = (torch.randn(shape) / inputs**0.5).bfloat16() if kind == "bfloat16" else random_quantized(pick, kind, *shape)
+    matrix = (
+        (torch.randn(shape) / inputs**0.5).bfloat16() if kind == "bfloat16" else random_quantized(pick, kind, *shape)
+    )
     x, bias, weights = torch.randn(rows, inputs), torch.randn(len(matrix)), matrix.to(torch.float64)
     expected = x.double() @ weights.T + bias
     if gated:
@@ -119,7 +121,8 @@ def test_narrow_arithmetic_agrees_with_float64(library, kind, rows, inputs, outp
     packer = Packer(library, torch.bfloat16)
     linear = packer.pack(matrix, bias, gated=gated)
     with packer.without_rounding():
-        torch.testing.assert_close(linear(x), expected.float(), atol=1e-3, rtol=2e-4)
+        # A gate multiplies each projection's error by the other's value.
+        torch.testing.assert_close(linear(x), expected.float(), atol=4e-3 if gated else 1e-3, rtol=2e-4)
     if not gated:
         # An activation moves by at most half a step, of 127 up to the largest of its group or of a sum of two.
         most_error = (x.abs().amax(1, keepdim=True) / 127) * weights.abs().sum(1)

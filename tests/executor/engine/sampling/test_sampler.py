@@ -1,9 +1,9 @@
 import pytest
 import torch
-from tailrace_executor.engine.sampling.logprobs import compute_logprobs
 from transformers import MinPLogitsWarper, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tailrace_executor.engine import Sampling, SequenceRequest
+from tailrace_executor.engine.sampling.logprobs import compute_logprobs
 from tailrace_executor.engine.sampling.sampler import NO_TOKEN, SamplerState, _truncate, sample
 
 

@@ -67,6 +67,12 @@ def check_next_one_works(context, generation):
     assert finish(generation, prompt, begin(context, prompt)).token_ids == expected
 
 
+def test_quantized_workers_pass_a_sixteen_bit_cache(tiny_llama):
+    with workers(*[{"model": tiny_llama, "quantization": "int4"}] * 2) as (context, generation):
+        assert generation.info.kv_cache_dtype == "float16"
+        check_next_one_works(context, generation)
+
+
 @pytest.mark.parametrize("length", [1, 4, 21, 64])
 def test_the_single_workers_output_with_no_prefill(pair, length):
     prompt = fresh_prompt(length)
@@ -239,6 +245,8 @@ def test_workers_that_differ(tiny_llama, tmp_path):
     changes = {
         r"model is '.*llama.*' \(.*other": {"model": with_one_weight_changed(tiny_llama, tmp_path / "other")},
         "dtype is float32, and this worker's is bfloat16": {"dtype": "bfloat16"},
+        "quantization is none, and this worker's is int8": {"quantization": "int8"},
+        "KV cache dtype is float32, and this worker's is float16": {"kv_cache_config": CACHE | {"dtype": "float16"}},
         "tokens_per_block is 4, and this worker's is 8": {"kv_cache_config": {"tokens_per_block": 8}},
         "another key": {"key_file": tmp_path / "key"},
     }
