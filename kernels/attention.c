@@ -23,29 +23,26 @@ INLINE int is_decode(const Attention *a, const Run *run) {
     return run->stop - run->start == 1 && a->key_size % LANES == 0 && a->value_size % LANES == 0;
 }
 
-void team_attend(const Attention *a, const Batch *batch, const float *qkv, float *output) {
+void team_attend(Team *team, const Attention *a, const Batch *batch, const float *qkv, float *output) {
     // The last runs of a prompt have the most keys, so they go first. A thread's next task is then likely to have the
     // same KV head, whose keys are in its cache.
-#pragma omp for schedule(dynamic)
-    for (int64_t index = batch->run_count * a->kv_heads - 1; index >= 0; index--) {
-        Task task = {a, batch, batch->runs + index % batch->run_count, index / batch->run_count, qkv, output};
+    int64_t runs = batch->run_count, tasks = runs * a->kv_heads;
+    SHARED(team, index, tasks, 1) {
+        Task task = {a, batch, batch->runs + runs - 1 - index % runs, index / runs, qkv, output};
         if (is_decode(a, task.run)) attend_decode(&task);
         else if (!task.run->piece) attend_prefill(&task);
     }
     if (!batch->partials) return;
-#pragma omp for schedule(static, 1)
-    for (int64_t index = 0; index < batch->run_count * a->kv_heads; index++) {
+    SHARED(team, index, tasks, tasks) {
         Task task = {a, batch, batch->runs + index / a->kv_heads, index % a->kv_heads, qkv, output};
         if (is_decode(a, task.run) && task.run->pieces > 1 && !task.run->piece) merge_pieces(&task);
     }
 }
 
 EXPORT void attention(const Attention *attention, const Batch *batch, const float *qkv, float *output) {
-#pragma omp parallel
-    {
-#pragma omp for schedule(static)
-        for (int64_t index = 0; index < batch->run_count; index++)
+    WITH_TEAM({
+        SHARED(team, index, batch->run_count, RUNS_AT_ONCE)
             if (!batch->runs[index].piece) cache_run(attention, batch, batch->runs + index, qkv);
-        team_attend(attention, batch, qkv, output);
-    }
+        team_attend(team, attention, batch, qkv, output);
+    });
 }

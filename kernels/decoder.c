@@ -60,10 +60,9 @@ static void rms_norm(const float *x, const float *weight, int64_t size, double e
 }
 
 // Fills `step->normed`, and prepares it for the linear layer that reads it.
-static void team_rms_norm(const Step *step, const float *weight, double epsilon, const Linear *reader) {
+static void team_rms_norm(Team *team, const Step *step, const float *weight, double epsilon, const Linear *reader) {
     int64_t size = reader->inputs;
-#pragma omp for schedule(static)
-    for (int64_t row = 0; row < step->rows; row++) {
+    SHARED(team, row, step->rows, step->rows) {
         rms_norm(step->hidden + row * size, weight, size, epsilon, step->normed + row * size);
         prepare_row(reader, step->normed + row * size, step->workspace, row);
     }
@@ -85,9 +84,8 @@ static void rotate(const Layer *layer, const float *rotations, float *x) {
     }
 }
 
-static void team_rotate_and_cache(const Layer *layer, const Step *step) {
-#pragma omp for schedule(static, 1)
-    for (int64_t index = 0; index < step->batch->run_count; index++) {
+static void team_rotate_and_cache(Team *team, const Layer *layer, const Step *step) {
+    SHARED(team, index, step->batch->run_count, RUNS_AT_ONCE) {
         const Run *run = step->batch->runs + index;
         if (run->piece) continue;
         for (int64_t position = run->start, row = run->row; position < run->stop; position++, row++)
@@ -98,12 +96,11 @@ static void team_rotate_and_cache(const Layer *layer, const Step *step) {
 
 // Adds the LoRA updates of the linear layers from `first` to `last`, inclusive. Those layers all read x, and write to
 // different columns of y, so their updates can run in parallel.
-static void team_add_updates(const Step *step, int64_t layer, int first, int last, const float *x, float *y,
+static void team_add_updates(Team *team, const Step *step, int64_t layer, int first, int last, const float *x, float *y,
                              int64_t width) {
     if (!step->adapted_count) return;
     int linears = last - first + 1;
-#pragma omp for schedule(dynamic)
-    for (int64_t task = 0; task < step->adapted_count * linears; task++) {
+    SHARED(team, task, step->adapted_count * linears, 1) {
         const Adapted *range = step->adapted + task / linears;
         const Update *update = &range->updates[layer][first + task % linears];
         if (update->down)
@@ -112,49 +109,47 @@ static void team_add_updates(const Step *step, int64_t layer, int first, int las
 }
 
 // The last linear layer of a half, which adds to the hidden state. `name` is OUT or DOWN.
-static void team_project(const Linear *linear, int64_t layer, int name, const float *x, const Step *step) {
+static void team_project(Team *team, const Linear *linear, int64_t layer, int name, const float *x, const Step *step) {
     Output output = {.y = step->hidden, .add = step->residual ? step->hidden : NULL, .width = linear->outputs};
-    team_linear(linear, x, step->rows, step->workspace, output);
-    team_add_updates(step, layer, name, name, x, step->hidden, linear->outputs);
+    team_linear(team, linear, x, step->rows, step->workspace, output);
+    team_add_updates(team, step, layer, name, name, x, step->hidden, linear->outputs);
 }
 
-static void team_attention_half(const Layer *layer, int64_t index, const Step *step) {
+static void team_attention_half(Team *team, const Layer *layer, int64_t index, const Step *step) {
     Output qkv = {.y = step->wide, .width = layer->qkv->outputs};
-    team_rms_norm(step, layer->attention_norm, layer->epsilon, layer->qkv);
-    team_multiply(layer->qkv, step->normed, step->rows, step->workspace, qkv);
-    team_add_updates(step, index, QUERY, VALUE, step->normed, qkv.y, qkv.width);
-    team_rotate_and_cache(layer, step);
-    team_attend(layer->attention, step->batch, qkv.y, step->attended);
-    team_project(layer->out, index, OUT, step->attended, step);
+    team_rms_norm(team, step, layer->attention_norm, layer->epsilon, layer->qkv);
+    team_multiply(team, layer->qkv, step->normed, step->rows, step->workspace, qkv);
+    team_add_updates(team, step, index, QUERY, VALUE, step->normed, qkv.y, qkv.width);
+    team_rotate_and_cache(team, layer, step);
+    team_attend(team, layer->attention, step->batch, qkv.y, step->attended);
+    team_project(team, layer->out, index, OUT, step->attended, step);
 }
 
-static void team_mlp_half(const Layer *layer, int64_t index, const Step *step) {
+static void team_mlp_half(Team *team, const Layer *layer, int64_t index, const Step *step) {
     Output gated = {.y = step->wide, .add = step->adapted_count ? step->gains : NULL, .width = layer->gate_up->outputs};
     // The activation is fused into `gate_up`, so LoRA updates cannot be added to its output. They are collected
-    // in `gains` first. Zeroing that needs no barrier of its own, as the norm ends in one.
-    if (step->adapted_count) {
-#pragma omp for schedule(static) nowait
-        for (int64_t row = 0; row < step->rows; row++)
+    // in `gains` first.
+    if (step->adapted_count)
+        SHARED(team, row, step->rows, step->rows)
             memset(step->gains + row * 2 * gated.width, 0, 2 * gated.width * sizeof(float));
-    }
-    team_rms_norm(step, layer->mlp_norm, layer->epsilon, layer->gate_up);
-    team_add_updates(step, index, GATE, UP, step->normed, step->gains, 2 * gated.width);
-    team_multiply(layer->gate_up, step->normed, step->rows, step->workspace, gated);
-    team_project(layer->down, index, DOWN, gated.y, step);
+    team_rms_norm(team, step, layer->mlp_norm, layer->epsilon, layer->gate_up);
+    team_add_updates(team, step, index, GATE, UP, step->normed, step->gains, 2 * gated.width);
+    team_multiply(team, layer->gate_up, step->normed, step->rows, step->workspace, gated);
+    team_project(team, layer->down, index, DOWN, gated.y, step);
 }
 
 // Runs the halves from `first` up to `stop`. Half 2n is the attention of layers[n], and half 2n + 1 its MLP.
 EXPORT void run_halves(const Layer *layers, int64_t first, int64_t stop, const Step *step) {
-#pragma omp parallel
-    for (int64_t half = first; half < stop; half++)
-        (half % 2 ? team_mlp_half : team_attention_half)(layers + half / 2, half / 2, step);
+    WITH_TEAM({
+        for (int64_t half = first; half < stop; half++)
+            (half % 2 ? team_mlp_half : team_attention_half)(team, layers + half / 2, half / 2, step);
+    });
 }
 
 // The final norm and the output head. Each row's logits go to its own address.
 EXPORT void run_head(const Linear *head, const float *norm, double epsilon, const Step *step, float *const *logits) {
-#pragma omp parallel
-    {
-        team_rms_norm(step, norm, epsilon, head);
-        team_multiply(head, step->normed, step->rows, step->workspace, (Output){.rows = logits});
-    }
+    WITH_TEAM({
+        team_rms_norm(team, step, norm, epsilon, head);
+        team_multiply(team, head, step->normed, step->rows, step->workspace, (Output){.rows = logits});
+    });
 }

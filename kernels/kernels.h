@@ -1,10 +1,10 @@
 // What the kernels share with each other and with Python, where `structs.py` mirrors each struct.
 //
-// Activations are row-major float32 matrices, with a row for each token of the step. A function whose name starts
-// with `team_` must be called by every thread of an OpenMP team. They share its work, and none returns before all
-// of that work is done.
+// Activations are row-major float32 matrices, with a row for each token of the step. A function that takes a `Team`
+// must be called by each of its threads. They share its work, and none returns before all of that work is done.
 #pragma once
 
+#include "team.h"
 #include "vector.h"
 
 #define EXPORT __attribute__((visibility("default")))
@@ -61,9 +61,9 @@ typedef struct {
 // Puts one row of x into the workspace, if the layer's format needs it there.
 void prepare_row(const Linear *linear, const float *x_row, const Workspace *workspace, int64_t row);
 // Needs every row prepared.
-void team_multiply(const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output);
+void team_multiply(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output);
 // Both of the above.
-void team_linear(const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output);
+void team_linear(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output);
 // One panel of `team_multiply`, for the rows from `first` up to `stop`, on the calling thread alone.
 void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t first, int64_t stop,
                     const Workspace *workspace, Output output);
@@ -121,8 +121,10 @@ INLINE int64_t qkv_width(const Attention *a) {
     return (a->heads + a->kv_heads) * a->key_size + a->kv_heads * a->value_size;
 }
 
+#define RUNS_AT_ONCE 4  // For `SHARED` loops that do little for each run. Runs differ in length.
+
 // Writes a run's keys and values to the cache.
 void cache_run(const Attention *attention, const Batch *batch, const Run *run, const float *qkv);
 // Writes attention's result to `output`, as [row][head][value_size]. A run attends to the earlier runs of its sequence,
 // so all of them must be cached first.
-void team_attend(const Attention *attention, const Batch *batch, const float *qkv, float *output);
+void team_attend(Team *team, const Attention *attention, const Batch *batch, const float *qkv, float *output);

@@ -22,19 +22,27 @@ static void add_second_pass(const Linear *linear, Tile tile, int rows, vec sums[
     for (int row = 0; row < rows; row++) sums[row][0] += more[row][0], sums[row][1] += more[row][1];
 }
 
-// The epilogue for one row and one panel: adds the bias and `add`, applies any gate, and stores the result in y.
-INLINE void store_outputs(const Linear *linear, int64_t panel, vec sums[2], const float *add, float *y) {
-    int64_t first = panel * (linear->gated ? LANES : PANEL), remaining = linear->outputs - first;
-    for (int half = 0; half < 2; half++) {
-        if (linear->bias) sums[half] += load(linear->bias + (2 * panel + half) * LANES);
-        if (linear->gated) {
-            if (add) sums[half] += load_partial(add + half * linear->outputs + first, remaining);
-        } else {
-            if (add) sums[half] += load_partial(add + first + half * LANES, remaining - half * LANES);
-            store_partial(y + first + half * LANES, sums[half], remaining - half * LANES);
+INLINE float *row_of_y(const Output *output, int64_t row) {
+    return output->rows ? output->rows[row] : output->y + row * output->width;
+}
+
+// The epilogue of a tile: adds the bias and `add`, applies any gate, and stores the result in y. `first` is the panel's
+// first output, and `count` how many outputs it has.
+INLINE void store_outputs(const Linear *linear, const int gated, int64_t first, int64_t count, vec sums[][2],
+                          const Output *output, int64_t first_row, int rows) {
+    const float *bias = linear->bias ? linear->bias + first * (1 + gated) : NULL;
+    int64_t second = gated ? linear->outputs : LANES, second_count = gated ? count : count - LANES;
+    for (int row = 0; row < rows; row++) {
+        float *y = row_of_y(output, first_row + row) + first;
+        vec a = sums[row][0], b = sums[row][1];
+        if (bias) a += load(bias), b += load(bias + LANES);
+        if (output->add) {
+            const float *add = output->add + (first_row + row) * output->width * (1 + gated) + first;
+            a += load_partial(add, count), b += load_partial(add + second, second_count);
         }
+        store_partial(y, gated ? a * sigmoid(a) * b : a, count);
+        if (!gated) store_partial(y + LANES, b, second_count);
     }
-    if (linear->gated) store_partial(y + first, sums[0] * sigmoid(sums[0]) * sums[1], remaining);
 }
 
 // The tiles are of nearly equal height. Each prefetches an equal part of the next panel, so that reading memory overlaps
@@ -42,7 +50,7 @@ INLINE void store_outputs(const Linear *linear, int64_t panel, vec sums[2], cons
 void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t first, int64_t stop,
                     const Workspace *workspace, Output output) {
     int64_t tiles = ceil_div(stop - first, tile_rows(linear)), passes = reads_x(linear) ? 1 : workspace->passes;
-    int64_t add_width = output.width * (linear->gated ? 2 : 1);
+    int64_t width = linear->gated ? LANES : PANEL, column = panel * width, left = linear->outputs - column;
     Tile tile = {
         .x_stride = passes * row_bytes(linear),
         .groups = linear->columns / linear->group,
@@ -54,40 +62,35 @@ void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t
     for (int64_t row = first; tiles; tiles--) {
         vec sums[FLOAT_TILE_ROWS][2];
         int count = ceil_div(stop - row, tiles);
+        for (int index = 0; index < count; index++) prefetch(row_of_y(&output, row + index) + column, width * sizeof(float));
         multiply_tile(linear, &tile, count, sums);
         if (passes == 2) add_second_pass(linear, tile, count, sums);
-        for (int index = 0; index < count; index++, row++) {
-            float *y = output.rows ? output.rows[row] : output.y + row * output.width;
-            store_outputs(linear, panel, sums[index], output.add ? output.add + row * add_width : NULL, y);
-        }
-        tile.x += count * tile.x_stride, tile.ahead += tile.groups * tile.stride;
+        // The first two calls are compiled for whole vectors.
+        if (left >= width && linear->gated) store_outputs(linear, 1, column, LANES, sums, &output, row, count);
+        else if (left >= width) store_outputs(linear, 0, column, PANEL, sums, &output, row, count);
+        else store_outputs(linear, !!linear->gated, column, left, sums, &output, row, count);
+        row += count, tile.x += count * tile.x_stride, tile.ahead += tile.groups * tile.stride;
     }
 }
 
-void team_multiply(const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output) {
+void team_multiply(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output) {
     if (!rows) return;
     int64_t panels = ceil_div(linear->outputs, linear->gated ? LANES : PANEL);
     int64_t blocks = ceil_div(rows, max64(BLOCK_BYTES / row_bytes(linear), 8 * tile_rows(linear)));
     int64_t block_rows = round_up(ceil_div(rows, blocks), tile_rows(linear));
     blocks = ceil_div(rows, block_rows);
-    // A guided schedule first gives each thread many consecutive panels, which suits prefetching, and then ever
-    // fewer, so that the threads finish together.
-#pragma omp for schedule(guided)
-    for (int64_t task = 0; task < blocks * panels; task++) {
+    SHARED(team, task, blocks * panels, panels) {
         int64_t first = task / panels * block_rows;
         multiply_panel(linear, task % panels, x, first, min64(first + block_rows, rows), workspace, output);
     }
 }
 
-void team_linear(const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output) {
-    if (!reads_x(linear)) {
-#pragma omp for schedule(static)
-        for (int64_t row = 0; row < rows; row++) prepare_row(linear, x + row * linear->inputs, workspace, row);
-    }
-    team_multiply(linear, x, rows, workspace, output);
+void team_linear(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output) {
+    if (!reads_x(linear)) SHARED(team, row, rows, rows) prepare_row(linear, x + row * linear->inputs, workspace, row);
+    team_multiply(team, linear, x, rows, workspace, output);
 }
 
 EXPORT void linear(const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, float *y) {
-#pragma omp parallel
-    team_linear(linear, x, rows, workspace, (Output){.y = y, .width = linear->outputs});
+    Output output = {.y = y, .width = linear->outputs};
+    WITH_TEAM(team_linear(team, linear, x, rows, workspace, output));
 }

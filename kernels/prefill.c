@@ -23,7 +23,12 @@ INLINE void accumulate(const int vectors, const int pairs, const Queries *operan
 }
 
 INLINE vec as_pair(vec first, vec second) {
+#ifdef __AVX512BF16__
+    ivec interleaved = lane_numbers() | (lane_numbers() + LANES) << 16;
+    return (vec)_mm512_permutexvar_epi16((__m512i)interleaved, (__m512i)_mm512_cvtne2ps_pbh(second, first));
+#else
     return (vec)((uvec)round_to_bfloat16(first) >> 16 | (uvec)round_to_bfloat16(second));
+#endif
 }
 
 // Turns `count` rows, an even number, into half as many rows of pairs.
@@ -76,8 +81,6 @@ INLINE void add_values(const int vectors, const int pairs, const Attention *a, c
                        int count, Queries *weights, const Queries rescale, float *staged, Queries *out) {
     int64_t width = round_up(a->value_size, LANES), keys_to_prefetch = ceil_div(TILE_KEYS * SPAN, a->value_size);
     if (pairs) {
-        if (count % 2) memset(weights[count++], 0, sizeof(Queries));
-        pair_rows(vectors, weights, count);
         stage_value_pairs(tile->values, a->value_size, staged);
     } else {
         stage(a->format, tile->values, a->value_size, staged);
@@ -88,7 +91,7 @@ INLINE void add_values(const int vectors, const int pairs, const Attention *a, c
         Queries sums[SPAN];
         UNROLLED for (int s = 0; s < SPAN; s++)
             UNROLLED for (int v = 0; v < vectors; v++) sums[s][v] = out[index + s][v] * rescale[v];
-        accumulate(vectors, pairs, weights, pairs ? count / 2 : count, staged + index, 1, width, sums);
+        accumulate(vectors, pairs, weights, pairs ? ceil_div(count, 2) : count, staged + index, 1, width, sums);
         UNROLLED for (int s = 0; s < SPAN; s++)
             UNROLLED for (int v = 0; v < vectors; v++) out[index + s][v] = sums[s][v];
     }
@@ -106,15 +109,23 @@ static void mask_scores(int vectors, const Attention *a, const ivec *positions, 
         }
 }
 
-// Turns a tile's scores into weights, and updates the online softmax.
-INLINE void weigh(const int vectors, int count, Queries *scores, Queries running_max, Queries running_sum,
+// Turns a tile's scores into weights, or into pairs of them, and updates the online softmax.
+INLINE void weigh(const int vectors, const int pairs, int count, Queries *scores, Queries running_max, Queries running_sum,
                   Queries rescale) {
     Queries new_max, sums = {0};
     UNROLLED for (int v = 0; v < vectors; v++) new_max[v] = running_max[v];
     for (int key = 0; key < count; key++)
         UNROLLED for (int v = 0; v < vectors; v++) new_max[v] = max_lanes(scores[key][v], new_max[v]);
-    for (int key = 0; key < count; key++)
-        UNROLLED for (int v = 0; v < vectors; v++) sums[v] += scores[key][v] = exp_negative(scores[key][v] - new_max[v]);
+    if (pairs && count % 2) UNROLLED for (int v = 0; v < vectors; v++) scores[count][v] = splat(-INFINITY);
+    for (int key = 0; key < count; key += 1 + pairs)
+        UNROLLED for (int v = 0; v < vectors; v++)
+            if (pairs) {
+                vec first = rough_exp_negative(scores[key][v] - new_max[v]);
+                vec second = rough_exp_negative(scores[key + 1][v] - new_max[v]);
+                sums[v] += first + second, scores[key / 2][v] = as_pair(first, second);
+            } else {
+                sums[v] += scores[key][v] = exp_negative(scores[key][v] - new_max[v]);
+            }
     UNROLLED for (int v = 0; v < vectors; v++) {
         rescale[v] = exp_negative(running_max[v] - new_max[v]);
         running_max[v] = new_max[v], running_sum[v] = running_sum[v] * rescale[v] + sums[v];
@@ -129,6 +140,11 @@ INLINE void attend(const int vectors, const int pairs, const Task *task, int64_t
     int64_t group = a->heads / a->kv_heads, first_head = task->kv_head * group;
     Queries queries[a->key_size], out[round_up(a->value_size, SPAN)], running_max, running_sum;
     ivec positions[VECTORS];
+    for (int64_t token = first / group; token <= (first + count - 1) / group; token++) {
+        int64_t row = run->row + token, bytes = group * sizeof(float);
+        prefetch(task->qkv + row * qkv_width(a) + first_head * a->key_size, bytes * a->key_size);
+        prefetch(task->output + (row * a->heads + first_head) * a->value_size, bytes * a->value_size);
+    }
     memset(out, 0, sizeof out);
     for (int lane = 0; lane < vectors * LANES; lane++) {  // Unused lanes repeat the last query.
         int64_t query = first + min64(lane, count - 1), token = query / group, head = first_head + query % group;
@@ -154,7 +170,7 @@ INLINE void attend(const int vectors, const int pairs, const Task *task, int64_t
         score_tile(vectors, pairs, a, tiles + now, keys, queries, (float *)staged, scores);
         int all_see_all = start + keys - 1 <= earliest && (!a->window || stop - start <= a->window);
         if (!all_see_all || a->softcap) mask_scores(vectors, a, positions, start, keys, scores);
-        weigh(vectors, keys, scores, running_max, running_sum, rescale);
+        weigh(vectors, pairs, keys, scores, running_max, running_sum, rescale);
         add_values(vectors, pairs, a, tiles + now, tiles + !now, keys, scores, rescale, (float *)staged, out);
     }
 

@@ -135,12 +135,27 @@ INLINE vec exp_negative(vec x) {
     vec series = splat(1.f / 5040);
     const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};
     UNROLLED for (int term = 0; term < 7; term++) series = series * r + terms[term];
+#if X86_LANES == 16
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-87), _CMP_NLT_UQ), series, n);
+#else
     return choose(x < -87.f, splat(0), series * (vec)(((uvec)shifted + 127) << 23));
+#endif
+}
+
+// The same within 1e-4, which is enough for a result that is then rounded to bfloat16. It has half the multiplications.
+INLINE vec rough_exp_negative(vec x) {
+#if X86_LANES == 16
+    vec power = x * 1.44269504f, fraction = power - _mm512_roundscale_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    vec series = ((fraction * 0.0780245f + 0.226067f) * fraction + 0.695834f) * fraction + 0.999925f;  // 2^fraction.
+    return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-87), _CMP_NLT_UQ), series, power);
+#else
+    return exp_negative(x);
+#endif
 }
 
 // Computed from e^-|x|, which cannot overflow.
 INLINE vec sigmoid(vec x) {
     ivec negative = x < 0.f;
-    vec small = exp_negative(choose(negative, x, -x));
+    vec small = exp_negative((vec)((uvec)x | 0x80000000));
     return choose(negative, small, splat(1)) / (1.f + small);
 }
