@@ -3,10 +3,12 @@
 import functools
 from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from tailrace_executor.hub import as_load_error, hub_options
 from tailrace_rpc.errors import LoadError
+from tailrace_rpc.gguf.location import find_files, is_gguf
+from tailrace_rpc.gguf.tokenizer import tokenizer_arguments
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 
@@ -18,7 +20,11 @@ class Tokenizer:
         if source != config.model:  # `revision` belongs to the model's repository.
             options["revision"] = None
         with as_load_error("tokenizer", source):
-            self._tokenizer = AutoTokenizer.from_pretrained(source, **options)
+            if is_gguf(source):
+                arguments = tokenizer_arguments(find_files(source, options["revision"]))
+                self._tokenizer = PreTrainedTokenizerFast(**arguments)
+            else:
+                self._tokenizer = AutoTokenizer.from_pretrained(source, **options)
         # For a folder with no tokenizer files, transformers makes one up from special tokens alone.
         has_backend = hasattr(self._tokenizer, "backend_tokenizer")
         if not has_backend or len(self._tokenizer) <= len(self._tokenizer.added_tokens_decoder):

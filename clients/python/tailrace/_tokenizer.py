@@ -26,9 +26,14 @@ class TokenizerCache:
         self._kept = (None, None)
 
     def _load(self, info: WorkerInfo) -> Any:
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        from tailrace_rpc.gguf.location import find_files, is_gguf
+        from tailrace_rpc.gguf.tokenizer import tokenizer_arguments
 
         revision = info.revision if info.revision and info.tokenizer == info.model else None
+        if is_gguf(info.tokenizer):
+            return PreTrainedTokenizerFast(**tokenizer_arguments(find_files(info.tokenizer, revision)))
         return AutoTokenizer.from_pretrained(
             info.tokenizer, revision=revision, trust_remote_code=self._trust_remote_code
         )

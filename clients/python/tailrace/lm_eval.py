@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from transformers import GenerationConfig
 
 from tailrace import LLM, LoRARequest, RequestError, RequestOutput, SamplingParams
+from tailrace_rpc.gguf.location import is_gguf
 
 try:
     from lm_eval.api.instance import Instance
@@ -181,6 +182,8 @@ class TailraceLM(TemplateLM):  # type: ignore[misc]
     @cached_property
     def _generation_config(self) -> Any:
         """The model's default generation settings, which the `hf` back end applies too."""
+        if is_gguf(self.llm.info.model):
+            return GenerationConfig()
         try:
             return GenerationConfig.from_pretrained(self.llm.info.model, revision=self.llm.info.revision or None)
         except OSError:

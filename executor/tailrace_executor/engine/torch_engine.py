@@ -47,7 +47,7 @@ class TorchEngine:
         self._config = config
         self._context = context
         context.report("reading the model's configuration")
-        checkpoint = Checkpoint(config)
+        checkpoint = Checkpoint(config, context.report)
         runner, self._group = _load(config, checkpoint, context)
         self._runner = runner
         self.info = _describe_engine(config, runner, self._group)

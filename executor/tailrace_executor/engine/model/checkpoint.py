@@ -1,5 +1,6 @@
-"""Finds a Hugging Face checkpoint, reads its configuration, and lists its tensors."""
+"""Finds a Hugging Face checkpoint or a GGUF file, reads its configuration, and lists its tensors."""
 
+import glob
 import os
 from collections.abc import Callable
 from typing import Any
@@ -10,12 +11,15 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, is_peft_available
 
-from tailrace_executor.engine.model import quantization
-from tailrace_executor.engine.model.download import download_weights
+from tailrace_executor.engine.model.download import download_weights, progress_bar
+from tailrace_executor.engine.model.formats import take_format
+from tailrace_executor.engine.model.formats.format import Format
+from tailrace_executor.engine.model.formats.gguf import Gguf
 from tailrace_executor.engine.model.stock_model import is_linear, weights_of
 from tailrace_executor.engine.model.stored_tensors import StoredTensor, find_file, list_tensors
 from tailrace_executor.hub import as_load_error, hub_options
 from tailrace_rpc.errors import LoadError, describe
+from tailrace_rpc.gguf.location import find_files, is_gguf
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 TRANSFORMERS_VERSION: str = transformers.__version__
@@ -27,17 +31,19 @@ class Checkpoint:
     `meta_model` is the model built on torch's meta device: it has every module and shape, and takes no memory.
     """
 
-    def __init__(self, config: WorkerConfig) -> None:
+    def __init__(self, config: WorkerConfig, report: Callable[[str], None] = lambda stage: None) -> None:
+        """A GGUF file has its configuration inside, so it is downloaded here, and `report` is told the progress."""
         self._config = config
         self.name = config.model
+        self.format: Format
         with as_load_error("model", config.model):
-            if os.path.isdir(config.model) and not os.path.exists(os.path.join(config.model, "config.json")):
-                raise FileNotFoundError("the folder has no config.json")
-            model_config = AutoConfig.from_pretrained(config.model, **hub_options(config))
-            self.quantization = quantization.quantization_method(model_config) or ""  # Such as "gptq".
-            # The file itself, since `model_config` fills in its class's default where the file names no end token.
-            settings, _ = PreTrainedConfig.get_config_dict(config.model, revision=config.revision or None)
-        self._end_token_ids = _end_tokens(settings) + _end_tokens(settings.get("text_config") or {})
+            if is_gguf(config.model):
+                self.format = file = Gguf(find_files(config.model, config.revision or None, progress_bar(report)))
+                model_config, self._end_token_ids = file.config, file.end_token_ids
+            else:
+                model_config, self._end_token_ids = _read_config(config)
+                self.format = take_format(model_config)
+        self.quantization = self.format.name if self.format.is_quantized else ""  # Such as "gptq".
         self._weight_file: str | None = getattr(model_config, "transformers_weights", None)
         self.model_type: str = model_config.model_type
         try:
@@ -96,21 +102,38 @@ class Checkpoint:
 
     def list_tensors(self, report: Callable[[str], None]) -> list[StoredTensor]:
         """Downloads the weights if need be. A quantized weight and its scales are listed as one tensor."""
-        config = self._config
-        if not os.path.isdir(config.model):
-            download_weights(config, report)
+        if isinstance(self.format, Gguf):
+            stored = self.format.stored_tensors()
+        else:
+            if not os.path.isdir(self.name):
+                download_weights(self._config, report)
+            self._check_adapter()
+            stored = list_tensors(self._config, self._weight_file)
         report("loading weights")
-        if not is_peft_available() and find_file(config, ADAPTER_CONFIG_NAME):
+        if not stored and self.format.transformers_options() is None:
+            raise ValueError("it has no model.safetensors, and no other file of weights that transformers names")
+        return self.format.model_tensors(stored, self.meta_model)
+
+    def _check_adapter(self) -> None:
+        if not find_file(self._config, ADAPTER_CONFIG_NAME):
+            return
+        if self.format.transformers_options() is None:
+            raise ValueError(
+                f"it comes with an adapter ({ADAPTER_CONFIG_NAME}), which cannot be merged into {self.format.name} "
+                "weights; move the adapter to a folder of its own, and pass that as a LoRA adapter"
+            )
+        if not is_peft_available():
             raise ValueError(
                 f"it comes with an adapter ({ADAPTER_CONFIG_NAME}), which is applied only if peft is installed; "
                 "install peft, or remove that file if the adapter is already merged into the weights"
             )
-        return quantization.as_expanded(list_tensors(config, self._weight_file), self.quantization)
 
     def reads_tensors(self, tensors: list[StoredTensor]) -> bool:
         """Whether these tensors can be read one by one, and are the whole model. If not, transformers must load it."""
-        is_readable = bool(tensors) and all(tensor.is_separate for tensor in tensors)
-        return is_readable and not self.quantization and not find_file(self._config, ADAPTER_CONFIG_NAME)
+        if self.format.transformers_options() is None:
+            return True
+        is_readable = bool(tensors) and all(tensor.is_readable for tensor in tensors)
+        return is_readable and not find_file(self._config, ADAPTER_CONFIG_NAME)
 
     def build(self, dtype: torch.dtype, state: dict[str, Tensor] | None) -> tuple[Any, dict[str, Any]]:
         """The model with the given tensors, or else with those that transformers reads, and its report on them."""
@@ -121,7 +144,7 @@ class Checkpoint:
             "ignore_mismatched_sizes": True,  # `WeightCheck` refuses them, by name.
         }
         if state is None:
-            options |= quantization.load_options(self.quantization) | hub_options(self._config)
+            options |= (self.format.transformers_options() or {}) | hub_options(self._config)
             module, loading = AutoModelForCausalLM.from_pretrained(self.name, **options)
         else:
             model_class, settings = type(self.meta_model), self.meta_model.config
@@ -129,12 +152,27 @@ class Checkpoint:
         return module, loading
 
     def end_token_ids(self) -> list[int]:
-        """Those of generation_config.json, then those of config.json."""
+        """Those of generation_config.json, then those of config.json. A GGUF file has its own."""
+        if isinstance(self.format, Gguf):
+            return self._end_token_ids
         try:
             settings = vars(GenerationConfig.from_pretrained(self.name, revision=self._config.revision or None))
         except OSError:
             settings = {}
         return _end_tokens(settings) + self._end_token_ids
+
+
+def _read_config(config: WorkerConfig) -> tuple[Any, list[int]]:
+    """config.json as transformers reads it, and the end tokens that it names."""
+    folder = config.model
+    if os.path.isdir(folder) and not os.path.exists(os.path.join(folder, "config.json")):
+        files = sorted(glob.glob("*.gguf", root_dir=folder))
+        advice = f"; for a GGUF model name its file, such as {os.path.join(folder, files[0])}" if files else ""
+        raise FileNotFoundError(f"the folder has no config.json{advice}")
+    model_config = AutoConfig.from_pretrained(config.model, **hub_options(config))
+    # The file itself, since `model_config` fills in its class's default where the file names no end token.
+    settings, _ = PreTrainedConfig.get_config_dict(config.model, revision=config.revision or None)
+    return model_config, _end_tokens(settings) + _end_tokens(settings.get("text_config") or {})
 
 
 def _end_tokens(settings: dict[str, Any]) -> list[int]:

@@ -12,12 +12,10 @@ from tailrace_executor.memory import format_bytes
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 
-def download_weights(config: WorkerConfig, report: Callable[[str], None]) -> None:
-    """Never raises: `from_pretrained` fetches whatever is still missing, and reports the errors."""
+def progress_bar(report: Callable[[str], None]) -> type[Any]:
+    """A tqdm class that calls `report` and draws nothing."""
 
     class Progress(tqdm):  # type: ignore[type-arg]
-        """A progress bar that calls `report` and draws nothing."""
-
         def __init__(self, *args: Any, name: str = "", **options: Any) -> None:
             options.update(file=io.StringIO(), disable=False)
             super().__init__(*args, **options)
@@ -28,6 +26,11 @@ def download_weights(config: WorkerConfig, report: Callable[[str], None]) -> Non
                 report(f"downloading weights, {format_bytes(self.n)} of {format_bytes(self.total)}")
             return True
 
+    return Progress
+
+
+def download_weights(config: WorkerConfig, report: Callable[[str], None]) -> None:
+    """Never raises: `from_pretrained` fetches whatever is still missing, and reports the errors."""
     revision = config.revision or None
     for name in ("model.safetensors", "model.safetensors.index.json"):
         if isinstance(huggingface_hub.try_to_load_from_cache(config.model, name, revision=revision), str):
@@ -35,5 +38,5 @@ def download_weights(config: WorkerConfig, report: Callable[[str], None]) -> Non
     report("downloading weights")
     with contextlib.suppress(Exception):
         huggingface_hub.snapshot_download(
-            config.model, revision=revision, allow_patterns="model*.safetensors", tqdm_class=Progress
+            config.model, revision=revision, allow_patterns="model*.safetensors", tqdm_class=progress_bar(report)
         )

@@ -55,10 +55,17 @@ def check_model_fits(
 def _model_bytes(checkpoint: Checkpoint, precision: Precision, for_kernels: bool) -> int:
     """The least that the loaded model can take. Too high a guess would refuse a model that fits."""
     body, _ = checkpoint.linear_weight_counts()
-    body_bits = other_bits = min(precision.dtype.itemsize, checkpoint.dtype.itemsize if for_kernels else 4) * 8.0
-    if precision.quantization:
-        body_bits, other_bits = 8.5 if precision.quantization in ("int8", "fp8") else 4.5, 8.5
-    return int(body * body_bits + (checkpoint.parameters - body) * other_bits) // 8
+    experts = sum(each.numel() for each in checkpoint.meta_model.get_decoder().parameters() if each.dim() > 2)
+    is_compact = for_kernels or bool(precision.quantization)
+    float_bits = min(precision.dtype.itemsize, checkpoint.dtype.itemsize if is_compact else 4) * 8.0
+    body_bits = other_bits = float_bits
+    if is_compact:
+        body_bits = checkpoint.format.body_bits or float_bits
+        other_bits = checkpoint.format.vocabulary_bits or float_bits
+    if precision.rounds_to:
+        body_bits, other_bits = min(body_bits, 8.5 if precision.rounds_to == "int8" else 4.5), min(other_bits, 8.5)
+    others = checkpoint.parameters - body - experts
+    return int(body * body_bits + others * other_bits) // 8 + experts * precision.dtype.itemsize
 
 
 def _check_fits(what: str, size: int, device: torch.device) -> None:

@@ -29,7 +29,8 @@ class StoredTensor(NamedTuple):
     dtype: torch.dtype  # float32 if `read` gives a `Quantized`.
     shape: tuple[int, ...]
     read: Callable[[], Matrix]  # The result has memory of its own, and does not map the file.
-    is_separate: bool = True  # Whether reading it leaves the rest of its file unread. A pickle is read whole.
+    # False if it is better left to transformers: a pickle is read whole, and only transformers expands some formats.
+    is_readable: bool = True
 
 
 def find_file(config: WorkerConfig, name: str) -> str | None:

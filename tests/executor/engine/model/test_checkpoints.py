@@ -33,8 +33,8 @@ def llama(tiny_llama, tmp_path):
     return str(shutil.copytree(tiny_llama, tmp_path / "llama"))
 
 
-def logits_of(folder):
-    ((_, context, _),), _ = run(make_engine(folder), [[5, 6, 7]], context={0})
+def logits_of(folder, **options):
+    ((_, context, _),), _ = run(make_engine(folder, **options), [[5, 6, 7]], context={0})
     return context
 
 
@@ -51,9 +51,10 @@ def quantize(folder, suffix, dtype=torch.float8_e4m3fn):
     ("suffix", "dtype", "method", "cause"),
     [
         ("weight_scale", torch.float8_e4m3fn, None, r"up_proj\.weight is float8_e4m3fn"),
-        ("weight_scale", torch.float8_e4m3fn, "fp8", r"up_proj\.weight is float8_e4m3fn"),
+        (None, torch.float8_e4m3fn, "fp8", r"up_proj\.weight is float8_e4m3fn"),
+        ("weight_scale", torch.float8_e5m2, "fp8", r"up_proj\.weight is float8_e5m2"),
         ("weight_scale_inv", torch.float8_e4m3fn, None, r"up_proj\.weight is float8_e4m3fn"),
-        ("weight_scale", torch.float8_e4m3fn, "compressed-tensors", "quantized with compressed-tensors"),
+        ("weight_scale", torch.float8_e4m3fn, "bitsandbytes", "quantized with bitsandbytes"),
         ("weight_scale", torch.float8_e4m3fn, "modelopt", "quantized with modelopt"),
         ("weight_scale", torch.float16, None, r"such as .*up_proj\.weight_scale"),
         (None, torch.float8_e5m2, None, "is float8_e5m2"),
@@ -89,7 +90,7 @@ def test_block_fp8_is_expanded_exactly(llama, tiny_llama, caplog):
     reference = load_reference(tiny_llama).requires_grad_(False)
     reference.get_submodule(UP).weight.copy_(quantize(llama, "weight_scale_inv"))
     edit_settings(llama, quantization_config={"quant_method": "fp8", "weight_block_size": [128, 128]})
-    assert_close(logits_of(llama), reference(torch.tensor([[5, 6, 7]])).logits[0])
+    assert_close(logits_of(llama, kernels="torch"), reference(torch.tensor([[5, 6, 7]])).logits[0])
     assert not caplog.text
 
 
