@@ -39,7 +39,7 @@ def load_model(
         tensors = checkpoint.list_tensors(report)
         check.check_stored(tensors)
         state = None
-        if checkpoint.reads_tensors(tensors) and (is_compact or checkpoint.quantization):
+        if checkpoint.reads_tensors(tensors) and (is_compact or checkpoint.format.name):
             state = {}
             for tensor in tensors:
                 name, is_one_of_many = check.name_in_model(tensor.name)

@@ -27,7 +27,7 @@ class Precision:
 
 def pick_precision(config: WorkerConfig, checkpoint: Checkpoint, device: torch.device) -> Precision:
     asked, stored = config.quantization, checkpoint.quantization
-    if asked not in ("", stored, *_KINDS):
+    if asked not in ("", checkpoint.format.name, *_KINDS):
         what = f"is quantized with {stored}" if stored else "is not quantized"
         raise LoadError(
             f"quantization={asked!r} is not supported for {checkpoint.name!r}, which {what}; "
