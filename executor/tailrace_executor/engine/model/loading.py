@@ -38,13 +38,15 @@ def load_model(
     with as_load_error("model", checkpoint.name):
         tensors = checkpoint.list_tensors(report)
         check.check_stored(tensors)
-        state = None
+        state: dict[str, Any] | None = None
         if checkpoint.reads_tensors(tensors) and (is_compact or checkpoint.format.name):
             state = {}
             for tensor in tensors:
                 name, is_one_of_many = check.name_in_model(tensor.name)
                 if is_compact and not is_one_of_many and placeholders.fits(name, tensor):
                     state[tensor.name] = placeholders.add(name, tensor)
+                elif is_one_of_many and name not in check.unused:
+                    state[tensor.name] = _ReadOnDemand(tensor, dtype)
                 elif name not in check.unused:
                     stored = tensor.read()
                     state[tensor.name] = stored.to(dtype) if isinstance(stored, Quantized) else stored
@@ -59,6 +61,17 @@ def activation_dtype(checkpoint: Checkpoint, precision: Precision, for_kernels: 
     """The kernels take and give float32. But experts are no linear layers, and would double in size with it."""
     has_experts = any(each.dim() > 2 for each in checkpoint.meta_model.get_decoder().parameters())
     return torch.float32 if for_kernels and not has_experts else precision.dtype
+
+
+class _ReadOnDemand:
+    """transformers reads it as it does a slice of a file, and frees it once it has merged it with the other experts."""
+
+    def __init__(self, tensor: StoredTensor, dtype: torch.dtype) -> None:
+        self._tensor, self._dtype = tensor, dtype
+
+    def __getitem__(self, everything: object) -> Tensor:
+        stored = self._tensor.read()
+        return stored.to(self._dtype) if isinstance(stored, Quantized) else stored
 
 
 class _Placeholders:
