@@ -32,11 +32,11 @@ class Fp8(Format):
         by_name = {tensor.name: tensor for tensor in stored if not _ACTIVATION_SCALE.search(tensor.name)}
         for weight in stored:
             if scales := by_name.pop(f"{weight.name}_scale_inv", None):
-                left_to_transformers = weight._replace(dtype=torch.float32, is_readable=False)
-                by_name[weight.name] = (
-                    self._merge(weight, scales) if self._fits(weight, scales) else left_to_transformers
-                )
-            elif scales := by_name.pop(f"{weight.name}_scale", None):
+                if self._fits(weight, scales):
+                    by_name[weight.name] = self._merge(weight, scales)
+                else:
+                    by_name[weight.name] = weight._replace(dtype=torch.float32, is_readable=False)
+            elif weight.dtype.itemsize == 1 and (scales := by_name.pop(f"{weight.name}_scale", None)):
                 by_name[weight.name] = self._merge(weight, scales)
         return list(by_name.values())
 

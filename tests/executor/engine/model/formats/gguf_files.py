@@ -1,4 +1,4 @@
-"""Writes a tiny model as a GGUF file, in the way that llama.cpp's converter does."""
+"""Writes a model as a GGUF file, in the way that llama.cpp's converter does."""
 
 import json
 
@@ -7,7 +7,9 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from gguf import TokenType
+from transformers import AutoTokenizer
 
+from tests.helpers import SMOL
 from tests.tiny_models import VOCAB, load_reference
 
 # Where a K-quant's block has its float16 units, and a size for them that gives weights of about 0.1.
@@ -57,7 +59,7 @@ def write_file(path, architecture, metadata, tensors=(), **options):
     return str(path)
 
 
-def write_model(folder, path, architecture="llama", types=(), settings=(), extra=(), **options):
+def write_model(folder, path, architecture="llama", types=(), settings=(), extra=(), tokenizer=TOKENIZER, **options):
     """Returns the weights that the file stands for, by their names in transformers.
 
     `types` maps a part of a matrix's name in the file to its type. The first that matches counts, or else F32.
@@ -85,12 +87,18 @@ def write_model(folder, path, architecture="llama", types=(), settings=(), extra
         "attention.head_count_kv": config.num_key_value_heads,
         "attention.key_length": head_size,
         "attention.layer_norm_rms_epsilon": config.rms_norm_eps,
-        "rope.freq_base": config.rope_parameters.get("full_attention", config.rope_parameters)["rope_theta"],
+        "rope.freq_base": float(config.rope_parameters.get("full_attention", config.rope_parameters)["rope_theta"]),
     }
     metadata = {f"{architecture}.{key}": value for key, value in (common | dict(settings)).items()}
     tensors |= {name: (np.array(values, np.float32), Type.F32) for name, values in dict(extra).items()}
-    write_file(path, architecture, metadata | TOKENIZER, tensors, **options)
+    write_file(path, architecture, metadata | tokenizer, tensors, **options)
     return expanded
+
+
+def write_smol(path):
+    """The real SmolLM2 in Q8_0, with its tokenizer."""
+    tokenizer = byte_level_metadata(AutoTokenizer.from_pretrained(SMOL), "smollm")
+    write_model(SMOL, path, types={"": Type.Q8_0}, tokenizer=tokenizer)
 
 
 def byte_level_metadata(tokenizer, pre_tokenizer):

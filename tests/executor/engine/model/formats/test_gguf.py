@@ -13,12 +13,15 @@ import torch
 from gguf import GGMLQuantizationType as Type
 from tailrace.v1.control_pb2 import WorkerConfig
 
-from tailrace import LLM, LoadError, SamplingParams
+from tailrace import LLM, LoadError, LoRARequest, SamplingParams
 from tailrace_executor.engine.model import sizing
 from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.model.formats.gguf import blocks
+from tailrace_executor.engine.model.loading import load_model
+from tailrace_executor.engine.model.precision import pick_precision
 from tailrace_executor.tokenizer import Tokenizer
 from tailrace_rpc.gguf.header import read_header
+from tests.adapters import load_adapted, save_adapter
 from tests.executor.engine.model.formats.checks import (
     PROMPT,
     assert_runs,
@@ -68,6 +71,15 @@ def test_a_mix_of_types_gives_the_logits_of_its_weights(mixed):
     assert (info.fused, info.end_token_ids) == (True, (2, 4))
     assert make_engine(mixed[0], dtype="auto").info.kv_cache_dtype == "bfloat16"
     assert mixed[0] not in Path("/proc/self/maps").read_text()
+
+
+def test_for_cuda_the_weights_are_expanded(mixed):
+    checkpoint = Checkpoint(config := WorkerConfig(model=mixed[0], dtype="float32", kv_cache_config={"dtype": "auto"}))
+    precision = pick_precision(config, checkpoint, torch.device("cuda"))
+    model, _ = load_model(checkpoint, precision, False, lambda stage: None)
+    assert type(model.module.lm_head) is torch.nn.Linear
+    assert model.module.lm_head.weight is model.module.model.embed_tokens.weight
+    assert distance(model.reference_logits([PROMPT])[0], mixed[1]) < 0.003
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("F16", torch.float16), ("BF16", torch.bfloat16)])
@@ -178,6 +190,16 @@ def test_the_sdk_chats_with_the_files_tokenizer_on_two_ranks(mixed):
         output = llm.chat([{"role": "user", "content": "hi"}], SamplingParams(max_tokens=4))
         assert output.prompt_token_ids == [3, 6, 4]
         assert llm.tokenizer.encode("hi") == llm.generate("hi", SamplingParams(max_tokens=1)).prompt_token_ids == [1, 6]
+
+
+@pytest.mark.warm_start
+def test_an_adapter_for_the_original_model_applies(tiny_llama, tmp_path):
+    write_model(tiny_llama, path := tmp_path / "tiny.gguf")
+    adapter = save_adapter(tiny_llama, tmp_path / "adapter")
+    params = SamplingParams(max_tokens=1, return_context_logits=True)
+    with LLM(path) as llm:
+        output = llm.generate(PROMPT, params, lora_request=LoRARequest("adapter", 1, adapter))
+        assert_close(output.context_logits, load_adapted(tiny_llama, adapter)(torch.tensor([PROMPT])).logits[0])
 
 
 @pytest.mark.warm_start
