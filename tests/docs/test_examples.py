@@ -25,6 +25,7 @@ from tailrace import LLM, BatchError, SamplingParams
 from tailrace_rpc.auth.keys import default_key_file
 from tailrace_tools.cli import main
 from tests.docs.pages import PAGES, SHARED_FLAGS, Example, Reader, examples, matches, sharing
+from tests.executor.engine.model.formats.gguf_files import write_smol
 from tests.helpers import ROOT, running, script
 from tests.serving import need_tool, serving
 
@@ -88,6 +89,8 @@ def save_pirate_adapter():
 def test_a_pages_examples_print_what_it_shows(page, reader):
     if page == "adapters.md":
         save_pirate_adapter()
+    if page == "quantized-checkpoints.md":
+        write_smol("SmolLM2-135M-Instruct-Q8_0.gguf")
     every = examples(f"docs/{page}")
     opening = next((example for example in every if not example.file_name), None)
     before_tables = (ROOT / "docs" / page).read_text().partition("\n|")[0]
