@@ -2,41 +2,63 @@
 //
 // A scale for every group of 16 or 32 keeps an outlier from spoiling more than its own group. One scale for the whole
 // row would be cheaper to multiply, but it ruins the output of many models.
-#include <math.h>
-
 #include "panel.h"
 
-// The bits of |value|. They compare as the magnitudes do, and NaN is the largest.
-INLINE int32_t magnitude_bits(float value) {
-    int32_t bits;
-    memcpy(&bits, &value, sizeof bits);
-    return bits & 0x7fffffff;
+INLINE vec magnitude(vec value) { return (vec)((uvec)value & 0x7fffffff); }
+
+// Each lane's value plus that of the other lane in its pair.
+INLINE vec add_partner(vec value) {
+    typedef uint64_t pairs __attribute__((vector_size(sizeof(vec))));
+    return value + (vec)((pairs)value << 32 | (pairs)value >> 32);
 }
 
-INLINE void round_group(const float *restrict x, const int columns, const int format, int8_t *restrict values) {
-    int32_t most = 0;
-    _Pragma("GCC unroll 1") for (int column = 0; column < columns; column++) {
-        int32_t bits = magnitude_bits(x[column]);
-        most = bits > most ? bits : most;
-    }
-    // Without VNNI, two neighbours times codes of up to 255 must sum within 16 bits. They do if their own sum is in range.
-    if (format == INT8 && !HAS_VNNI)
-        _Pragma("GCC unroll 1") for (int column = 0; column < columns; column += 2) {
-            int32_t bits = magnitude_bits(x[column] + x[column + 1]);
-            most = bits > most ? bits : most;
-        }
-    float largest;
-    memcpy(&largest, &most, sizeof largest);
+// Stores the lowest byte of each lane.
+INLINE void store_bytes(char *to, ivec values) {
+#if X86_LANES == 8  // The compiler would do it a lane at a time.
+    __m256i bytes = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
+    _mm_storel_epi64((__m128i *)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
+#else
+    typedef int8_t narrow __attribute__((vector_size(LANES)));
+    narrow bytes = __builtin_convertvector(values, narrow);
+    memcpy(to, &bytes, sizeof bytes);
+#endif
+}
 
-    // With infinity or NaN in the group, its scale carries that into the result.
-    float factor = largest > 1e-30f ? 127 / largest : 0;
-    int32_t sum = 0;
-    _Pragma("GCC unroll 1") for (int column = 0; column < columns; column++) {
-        int32_t value = magnitude_bits(x[column] * factor + 0x1.8p23f) - magnitude_bits(0x1.8p23f);  // The nearest integer.
-        values[column] = value, sum += (int8_t)value;
+// Rounds up to LANES groups. Their scales are worked out together, one in each lane.
+INLINE void round_groups(const float *x, int groups, const int columns, int format, char *to) {
+    const int64_t stride = columns + sizeof(Rounding);
+    vec lanes[LANES];
+    for (int group = 0; group < LANES; group++) {
+        vec most = {0};
+        if (group < groups)
+            UNROLLED for (int column = 0; column < columns; column += LANES) {
+                vec values = load(x + group * columns + column);
+                most = max_magnitude(most, magnitude(values));
+                // Without VNNI, two neighbours times codes of up to 255 must sum within 16 bits. They do if their own
+                // sum is in range.
+                if (format == INT8 && !HAS_VNNI) most = max_magnitude(most, magnitude(add_partner(values)));
+            }
+        lanes[group] = most;
     }
-    Rounding rounding = {largest / 127, sum * (format == INT4 ? -8 : -128), sum * (largest / 127)};
-    memcpy(values + columns, &rounding, sizeof rounding);
+    // With infinity or NaN in a group, its scale carries that into the result.
+    vec largest = reduce_each(MAX_MAGNITUDE, lanes), scales = largest * (1.f / 127);
+    vec factors = choose(largest > 1e-30f, 127.f / largest, splat(0));
+
+    const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
+    for (int group = 0; group < groups; group++) {
+        vec sum = {0};
+        UNROLLED for (int column = 0; column < columns; column += LANES) {
+            vec shifted = load(x + group * columns + column) * factors[group] + rounder;
+            store_bytes(to + group * stride + column, (ivec)shifted);
+            sum += shifted - rounder;
+        }
+        lanes[group] = sum;
+    }
+    vec sums = reduce_each(SUM, lanes);
+    ivec corrections = __builtin_convertvector(sums * (format == INT4 ? -8.f : -128.f), ivec);
+    sums *= scales;
+    for (int group = 0; group < groups; group++)
+        *(Rounding *)(to + group * stride + columns) = (Rounding){scales[group], corrections[group], sums[group]};
 }
 
 static void round_row(const Linear *linear, const float *x, char *to) {
@@ -44,9 +66,11 @@ static void round_row(const Linear *linear, const float *x, char *to) {
         store_row_as(linear->format == FLOAT8 ? FLOAT32 : BFLOAT16, to, x, linear->columns);
         return;
     }
-    for (const float *end = x + linear->columns; x < end; x += linear->group, to += linear->group + sizeof(Rounding))
-        if (linear->group == 32) round_group(x, 32, linear->format, (int8_t *)to);
-        else round_group(x, 16, linear->format, (int8_t *)to);
+    for (int64_t left = linear->columns / linear->group; left > 0; left -= LANES) {
+        if (linear->group == 32) round_groups(x, min64(left, LANES), 32, linear->format, to);
+        else round_groups(x, min64(left, LANES), 16, linear->format, to);
+        x += LANES * linear->group, to += LANES * (linear->group + sizeof(Rounding));
+    }
 }
 
 // The activation that `round_row` left in a column.

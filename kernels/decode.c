@@ -35,7 +35,7 @@ INLINE float weigh(const Attention *a, const vec *products, int count, vec *weig
                    vec *running_sum) {
     vec lane_max = splat(*running_max);
     for (int v = 0; v * LANES < count; v++) {
-        vec scores = apply_softcap(a, sum_each(products + v * LANES) * (float)a->scaling);
+        vec scores = apply_softcap(a, reduce_each(SUM, products + v * LANES) * (float)a->scaling);
         weights[v] = choose(lane_numbers() < count - v * LANES, scores, splat(-INFINITY));
         lane_max = max_lanes(weights[v], lane_max);
     }

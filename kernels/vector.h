@@ -102,28 +102,46 @@ INLINE float max_of_lanes(vec value) {
     return most;
 }
 
-// The sums of neighbouring lanes: a's in the first half of the result, and b's in the second.
-INLINE vec add_neighbours(vec a, vec b) {
+// The larger of two numbers that have no sign. They compare as their bits do, and NaN is then the largest.
+INLINE vec max_magnitude(vec a, vec b) {
 #if X86_LANES == 16
-    __m512i even = (__m512i)(lane_numbers() * 2), odd = (__m512i)(lane_numbers() * 2 + 1);
-    return _mm512_permutex2var_ps(a, even, b) + _mm512_permutex2var_ps(a, odd, b);
+    return (vec)_mm512_max_epi32((__m512i)a, (__m512i)b);
 #elif X86_LANES == 8
-    return (vec)_mm256_permute4x64_pd((__m256d)(_mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd)), 0xd8);
+    return (vec)_mm256_max_epi32((__m256i)a, (__m256i)b);
 #else
-    vec sums;
-    UNROLLED for (int lane = 0; lane < LANES / 2; lane++)
-        sums[lane] = a[2 * lane] + a[2 * lane + 1], sums[LANES / 2 + lane] = b[2 * lane] + b[2 * lane + 1];
-    return sums;
+    return choose((ivec)a > (ivec)b, a, b);
 #endif
 }
 
-// Lane k of the result is the sum of the lanes of vectors[k].
-INLINE vec sum_each(const vec vectors[LANES]) {
-    vec sums[LANES];
-    UNROLLED for (int k = 0; k < LANES; k++) sums[k] = vectors[k];
+enum Reduction { SUM, MAX_MAGNITUDE };
+
+INLINE vec combine(enum Reduction how, vec a, vec b) { return how == SUM ? a + b : max_magnitude(a, b); }
+
+// Combines neighbouring lanes: a's in the first half of the result, and b's in the second.
+INLINE vec combine_neighbours(enum Reduction how, vec a, vec b) {
+#if X86_LANES == 16
+    __m512i even = (__m512i)(lane_numbers() * 2), odd = (__m512i)(lane_numbers() * 2 + 1);
+    return combine(how, _mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b));
+#elif X86_LANES == 8
+    vec by_halves = combine(how, _mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd));
+    return (vec)_mm256_permute4x64_pd((__m256d)by_halves, 0xd8);
+#else
+    vec even, odd;
+    UNROLLED for (int lane = 0; lane < LANES / 2; lane++) {
+        even[lane] = a[2 * lane], even[LANES / 2 + lane] = b[2 * lane];
+        odd[lane] = a[2 * lane + 1], odd[LANES / 2 + lane] = b[2 * lane + 1];
+    }
+    return combine(how, even, odd);
+#endif
+}
+
+// Lane k of the result combines all the lanes of vectors[k].
+INLINE vec reduce_each(enum Reduction how, const vec vectors[LANES]) {
+    vec parts[LANES];
+    UNROLLED for (int k = 0; k < LANES; k++) parts[k] = vectors[k];
     UNROLLED for (int count = LANES / 2; count; count /= 2)
-        UNROLLED for (int k = 0; k < count; k++) sums[k] = add_neighbours(sums[2 * k], sums[2 * k + 1]);
-    return sums[0];
+        UNROLLED for (int k = 0; k < count; k++) parts[k] = combine_neighbours(how, parts[2 * k], parts[2 * k + 1]);
+    return parts[0];
 }
 
 // e^x for x <= 0, within 2e-7 of it. It is 0 below -87, and NaN for NaN.

@@ -15,9 +15,8 @@ class Penalties:
         # Only the repetition penalty applies to the prompt's tokens.
         self.tokens = np.unique(np.array(request.prompt if self.options.repetition_penalty != 1 else [], np.int64))
         self.amounts = np.zeros(len(self.tokens), np.float32)
-        self._seen: dict[
-            int, tuple[int, int]
-        ] = {}  # For a token of the output: its index in the arrays, and its count.
+        # For each token of the output: its index in the arrays, and its count.
+        self._seen: dict[int, tuple[int, int]] = {}
         self._from_prompt = len(self.tokens)
 
     def count(self, token: int) -> None:

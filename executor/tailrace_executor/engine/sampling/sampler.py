@@ -60,9 +60,12 @@ def sample(logits: Tensor, states: list[SamplerState]) -> list[int]:
         random_states = [states[row] for row in random_rows]
         temperature = _column(logits, [min(max(state.options.temperature, 1e-30), 1e30) for state in random_states])
         # Weights are probabilities scaled so that the likeliest token has 1.
-        weights = logits[random_rows].sub_(best[random_rows, None]).div_(temperature).exp_().nan_to_num_(0.0)
-        tokens[random_rows] = _draw(_truncate(weights, random_states), random_states)
-    picks = zip(states, tokens.tolist(), best.tolist(), strict=True)
+        weights = logits[random_rows].sub_(_column(logits, [best[row] for row in random_rows]))
+        weights.div_(temperature).exp_().nan_to_num_(0.0)
+        drawn = _draw(_truncate(weights, random_states), random_states)
+        for row, token in zip(random_rows, drawn.tolist(), strict=True):
+            tokens[row] = token
+    picks = zip(states, tokens, best, strict=True)
     return [state.accept(token if math.isfinite(logit) else NO_TOKEN) for state, token, logit in picks]
 
 
@@ -75,10 +78,14 @@ def _column(like: Tensor, values: list[float]) -> Tensor:
     return like.new_tensor(values)[:, None]
 
 
-def _likeliest(logits: Tensor) -> tuple[Tensor, Tensor]:
+def _likeliest(logits: Tensor) -> tuple[list[float], list[int]]:
     """The largest logit of each row, or a NaN if it has one, and its token. On a CPU numpy is far quicker at this."""
-    tokens = torch.from_numpy(logits.numpy().argmax(1)) if logits.is_cpu else logits.argmax(1)
-    return logits.gather(1, tokens[:, None])[:, 0], tokens
+    if not logits.is_cpu:
+        best, tokens = logits.max(1)
+        return best.tolist(), tokens.tolist()
+    rows = logits.numpy()
+    picks = rows.argmax(1).tolist()
+    return [rows.item(row, token) for row, token in enumerate(picks)], picks
 
 
 def _penalize(logits: Tensor, states: list[SamplerState]) -> Tensor:
