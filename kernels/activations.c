@@ -16,7 +16,8 @@ INLINE vec add_partner(vec value) {
 INLINE void store_bytes(char *to, ivec values) {
 #if X86_LANES == 8  // The compiler would do it a lane at a time.
     __m256i bytes = _mm256_shuffle_epi8((__m256i)values, _mm256_set1_epi32(0x0c080400));
-    _mm_storel_epi64((__m128i *)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)));
+    __m128i low = _mm256_castsi256_si128(bytes), high = _mm256_extracti128_si256(bytes, 1);
+    _mm_storel_epi64((__m128i *)to, _mm_unpacklo_epi32(low, high));
 #else
     typedef int8_t narrow __attribute__((vector_size(LANES)));
     narrow bytes = __builtin_convertvector(values, narrow);

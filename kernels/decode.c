@@ -69,7 +69,8 @@ INLINE void add_tile(const int heads, const int format, const Located *tile, con
     int64_t index = 0;
     for (const int span = span_for(heads); index + span * LANES <= size; index += span * LANES)
         add_values(heads, format, span, index, tile, next, count, weights, rescale, size, out);
-    for (; index < size; index += LANES) add_values(heads, format, 1, index, tile, next, count, weights, rescale, size, out);
+    for (; index < size; index += LANES)
+        add_values(heads, format, 1, index, tile, next, count, weights, rescale, size, out);
 }
 
 // Calls a copy of `function` that is specialized for its first two arguments.

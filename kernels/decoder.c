@@ -89,7 +89,8 @@ static void team_rotate_and_cache(Team *team, const Layer *layer, const Step *st
         const Run *run = step->batch->runs + index;
         if (run->piece) continue;
         for (int64_t position = run->start, row = run->row; position < run->stop; position++, row++)
-            rotate(layer, step->rotations + position * layer->attention->key_size, step->wide + row * layer->qkv->outputs);
+            rotate(layer, step->rotations + position * layer->attention->key_size,
+                   step->wide + row * layer->qkv->outputs);
         cache_run(layer->attention, step->batch, run, step->wide);
     }
 }

@@ -5,7 +5,7 @@
 
 // The sums of one group: sums[row][half] = that row's int8 values times the weights' values.
 INLINE void sum_group(const Tile *tile, const int rows, const int format, const int columns, ivec sums[][2]) {
-    // Without VNNI, an int4 group's products are small enough to be summed in 16 bits, which halves the multiplications.
+    // Without VNNI, an int4 group's products can be summed in 16 bits, which halves the multiplications.
     const int in_16_bits = format == INT4 && !HAS_VNNI;
     ivec corrections[INTEGER_TILE_ROWS];
     UNROLLED for (int row = 0; row < rows; row++) {

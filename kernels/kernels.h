@@ -61,9 +61,11 @@ typedef struct {
 // Puts one row of x into the workspace, if the layer's format needs it there.
 void prepare_row(const Linear *linear, const float *x_row, const Workspace *workspace, int64_t row);
 // Needs every row prepared.
-void team_multiply(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output);
+void team_multiply(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace,
+                   Output output);
 // Both of the above.
-void team_linear(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output);
+void team_linear(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace,
+                 Output output);
 // One panel of `team_multiply`, for the rows from `first` up to `stop`, on the calling thread alone.
 void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t first, int64_t stop,
                     const Workspace *workspace, Output output);

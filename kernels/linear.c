@@ -45,8 +45,8 @@ INLINE void store_outputs(const Linear *linear, const int gated, int64_t first, 
     }
 }
 
-// The tiles are of nearly equal height. Each prefetches an equal part of the next panel, so that reading memory overlaps
-// with the arithmetic.
+// The tiles are of nearly equal height. Each prefetches an equal part of the next panel, so that reading memory
+// overlaps with the arithmetic.
 void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t first, int64_t stop,
                     const Workspace *workspace, Output output) {
     int64_t tiles = ceil_div(stop - first, tile_rows(linear)), passes = reads_x(linear) ? 1 : workspace->passes;
@@ -62,7 +62,8 @@ void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t
     for (int64_t row = first; tiles; tiles--) {
         vec sums[FLOAT_TILE_ROWS][2];
         int count = ceil_div(stop - row, tiles);
-        for (int index = 0; index < count; index++) prefetch(row_of_y(&output, row + index) + column, width * sizeof(float));
+        for (int index = 0; index < count; index++)
+            prefetch(row_of_y(&output, row + index) + column, width * sizeof(float));
         multiply_tile(linear, &tile, count, sums);
         if (passes == 2) add_second_pass(linear, tile, count, sums);
         // The first two calls are compiled for whole vectors.
@@ -73,7 +74,8 @@ void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t
     }
 }
 
-void team_multiply(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output) {
+void team_multiply(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace,
+                   Output output) {
     if (!rows) return;
     int64_t panels = ceil_div(linear->outputs, linear->gated ? LANES : PANEL);
     int64_t blocks = ceil_div(rows, max64(BLOCK_BYTES / row_bytes(linear), 8 * tile_rows(linear)));
@@ -85,7 +87,8 @@ void team_multiply(Team *team, const Linear *linear, const float *x, int64_t row
     }
 }
 
-void team_linear(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace, Output output) {
+void team_linear(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace,
+                 Output output) {
     if (!reads_x(linear)) SHARED(team, row, rows, rows) prepare_row(linear, x + row * linear->inputs, workspace, row);
     team_multiply(team, linear, x, rows, workspace, output);
 }

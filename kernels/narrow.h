@@ -99,7 +99,8 @@ INLINE void store_as(int format, void *to, vec value) {
 }
 
 INLINE void store_row_as(int format, char *to, const float *from, int64_t count) {
-    for (; count >= LANES; count -= LANES, from += LANES, to += LANES * size_of(format)) store_as(format, to, load(from));
+    for (; count >= LANES; count -= LANES, from += LANES, to += LANES * size_of(format))
+        store_as(format, to, load(from));
     if (!count) return;
     vec rest;
     store_as(format, &rest, load_partial(from, count));

@@ -110,8 +110,8 @@ static void mask_scores(int vectors, const Attention *a, const ivec *positions, 
 }
 
 // Turns a tile's scores into weights, or into pairs of them, and updates the online softmax.
-INLINE void weigh(const int vectors, const int pairs, int count, Queries *scores, Queries running_max, Queries running_sum,
-                  Queries rescale) {
+INLINE void weigh(const int vectors, const int pairs, int count, Queries *scores, Queries running_max,
+                  Queries running_sum, Queries rescale) {
     Queries new_max, sums = {0};
     UNROLLED for (int v = 0; v < vectors; v++) new_max[v] = running_max[v];
     for (int key = 0; key < count; key++)
@@ -195,7 +195,8 @@ void attend_prefill(const Task *task) {
     int64_t queries = (task->run->stop - task->run->start) * (a->heads / a->kv_heads);
     for (int64_t first = 0, count; first < queries; first += count) {
         int64_t vectors = ceil_div(queries - first, LANES);
-        count = min64(queries - first, ceil_div(vectors, ceil_div(vectors, VECTORS)) * LANES);  // 4 is 2 + 2, not 3 + 1.
+        vectors = ceil_div(vectors, ceil_div(vectors, VECTORS));  // 4 is 2 + 2, not 3 + 1.
+        count = min64(queries - first, vectors * LANES);
         if (pairs) attend_in_vectors(1, task, first, count);
         else attend_in_vectors(0, task, first, count);
     }

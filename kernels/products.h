@@ -6,9 +6,11 @@
 // VNNI multiplies four pairs of bytes and adds them to 32 bits in one instruction. Without it, neighbouring products
 // are first summed in 16 bits. A build may bring its own `add_quad_products` or `add_pair_products`, as tests do.
 #if defined(__AVX512VNNI__)
-#define add_quad_products(sums, codes, inputs) (ivec) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(codes), (__m512i)(inputs))
+#define add_quad_products(sums, codes, inputs) \
+    (ivec) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(codes), (__m512i)(inputs))
 #elif defined(__AVXVNNI__)
-#define add_quad_products(sums, codes, inputs) (ivec) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(codes), (__m256i)(inputs))
+#define add_quad_products(sums, codes, inputs) \
+    (ivec) _mm256_dpbusd_avx_epi32((__m256i)(sums), (__m256i)(codes), (__m256i)(inputs))
 #endif
 #ifdef __AVX512BF16__
 #define add_pair_products(sums, a, b) _mm512_dpbf16_ps(sums, (__m512bh)(a), (__m512bh)(b))

@@ -49,7 +49,7 @@ INLINE void pause_briefly(void) {
 #endif
 }
 
-// A thread first gets many consecutive tasks, which suits prefetching, and then ever fewer, so that all finish together.
+// A thread first gets many consecutive tasks, which suits prefetching, then ever fewer, so that all finish together.
 static inline int take_tasks(Team *team, int64_t count, int64_t most) {
     Counters *counters = team->counters;
     int64_t end = team->base + count, finished = team->stop - team->first, next = counters->taken;

@@ -163,7 +163,8 @@ INLINE vec exp_negative(vec x) {
 // The same within 1e-4, which is enough for a result that is then rounded to bfloat16. It has half the multiplications.
 INLINE vec rough_exp_negative(vec x) {
 #if X86_LANES == 16
-    vec power = x * 1.44269504f, fraction = power - _mm512_roundscale_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    vec power = x * 1.44269504f;
+    vec fraction = power - _mm512_roundscale_ps(power, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
     vec series = ((fraction * 0.0780245f + 0.226067f) * fraction + 0.695834f) * fraction + 0.999925f;  // 2^fraction.
     return _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(x, splat(-87), _CMP_NLT_UQ), series, power);
 #else

@@ -85,7 +85,7 @@ func (WorkerState) EnumDescriptor() ([]byte, []int) {
 // What to load and how to run it. Unset fields take the defaults given here.
 type WorkerConfig struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A Hugging Face model name, or a folder on the worker's host. Required.
+	// A Hugging Face model name, or a folder or GGUF file on the worker's host. Required.
 	Model string `protobuf:"bytes,1,opt,name=model,proto3" json:"model,omitempty"`
 	// The tokenizer's Hugging Face name or folder. Default: the same as `model`.
 	Tokenizer *string `protobuf:"bytes,2,opt,name=tokenizer,proto3,oneof" json:"tokenizer,omitempty"`

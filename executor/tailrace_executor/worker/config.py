@@ -49,7 +49,7 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
     config.MergeFrom(_DEFAULTS)
     config.MergeFrom(given)
     if not config.model:
-        raise LoadError("model must name a Hugging Face model or a folder")
+        raise LoadError("model must name a Hugging Face model, a folder or a GGUF file")
     _check_numbers_are_positive(config)
     if (fraction := config.kv_cache_config.free_gpu_memory_fraction) > 1:
         raise LoadError(f"free_gpu_memory_fraction must be at most 1, not {fraction}")

@@ -121,7 +121,7 @@ class WorkerConfig(_message.Message):
     MAX_TOTAL_QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     QUANTIZATION_FIELD_NUMBER: _builtins.int
     model: _builtins.str
-    """A Hugging Face model name, or a folder on the worker's host. Required."""
+    """A Hugging Face model name, or a folder or GGUF file on the worker's host. Required."""
     tokenizer: _builtins.str
     """The tokenizer's Hugging Face name or folder. Default: the same as `model`."""
     skip_tokenizer_init: _builtins.bool

@@ -2,7 +2,7 @@
 /// What to load and how to run it. Unset fields take the defaults given here.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct WorkerConfig {
-    /// A Hugging Face model name, or a folder on the worker's host. Required.
+    /// A Hugging Face model name, or a folder or GGUF file on the worker's host. Required.
     #[prost(string, tag = "1")]
     pub model: ::prost::alloc::string::String,
     /// The tokenizer's Hugging Face name or folder. Default: the same as `model`.
