@@ -25,20 +25,42 @@ INLINE void store_bytes(char *to, ivec values) {
 #endif
 }
 
+// The sum of the first two lanes of every four (half 0), or of the other two (half 1). Without VNNI, the products of
+// those columns share a sum of 16 bits.
+INLINE float sum_of_half(vec values, int half) {
+    typedef float quad __attribute__((vector_size(16)));
+    quad quads[LANES / 4];
+    memcpy(quads, &values, sizeof values);
+    UNROLLED for (int index = 1; index < LANES / 4; index++) quads[0] += quads[index];
+    return quads[0][2 * half] + quads[0][2 * half + 1];
+}
+
+// For a span of activations, the magnitude that may be rounded to 127. It is the largest lane of the result.
+INLINE vec span_range(const float *x, const int span, const int fits_16_bits) {
+    vec most = {0}, total = {0};
+    UNROLLED for (int column = 0; column < span; column += LANES) {
+        vec values = load(x + column);
+        most = max_magnitude(most, magnitude(values)), total += magnitude(values);
+        // Two neighbours times codes of up to 255 fit 16 bits if their own sum is within 127.
+        if (fits_16_bits) most = max_magnitude(most, magnitude(add_partner(values)));
+    }
+    // A half's eight values times weights down to -128 fit if their magnitudes sum to 255. Rounding may add 4 to that.
+    if (fits_16_bits)
+        UNROLLED for (int half = 0; half < 2; half++)
+            most = max_magnitude(most, splat(sum_of_half(total, half) * (127.f / 251)));
+    return most;
+}
+
 // Rounds up to LANES groups. Their scales are worked out together, one in each lane.
-INLINE void round_groups(const float *x, int groups, const int columns, int format, char *to) {
+INLINE void round_groups(const float *x, int groups, const int columns, const int format, char *to) {
     const int64_t stride = columns + sizeof(Rounding);
+    const int span = span_of(format, columns), fits_16_bits = format == INT8 && !HAS_VNNI;
     vec lanes[LANES];
     for (int group = 0; group < LANES; group++) {
         vec most = {0};
         if (group < groups)
-            UNROLLED for (int column = 0; column < columns; column += LANES) {
-                vec values = load(x + group * columns + column);
-                most = max_magnitude(most, magnitude(values));
-                // Without VNNI, two neighbours times codes of up to 255 must sum within 16 bits. They do if their own
-                // sum is in range.
-                if (format == INT8 && !HAS_VNNI) most = max_magnitude(most, magnitude(add_partner(values)));
-            }
+            UNROLLED for (int first = 0; first < columns; first += span)
+                most = max_magnitude(most, span_range(x + group * columns + first, span, fits_16_bits));
         lanes[group] = most;
     }
     // With infinity or NaN in a group, its scale carries that into the result.
@@ -47,19 +69,30 @@ INLINE void round_groups(const float *x, int groups, const int columns, int form
 
     const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     for (int group = 0; group < groups; group++) {
-        vec sum = {0};
-        UNROLLED for (int column = 0; column < columns; column += LANES) {
-            vec shifted = load(x + group * columns + column) * factors[group] + rounder;
-            store_bytes(to + group * stride + column, (ivec)shifted);
-            sum += shifted - rounder;
+        Rounding *rounding = (Rounding *)(to + group * stride + columns);
+        lanes[group] = splat(0);
+        UNROLLED for (int first = 0; first < columns; first += span) {
+            vec sum = {0};
+            UNROLLED for (int column = first; column < first + span; column += LANES) {
+                vec shifted = load(x + group * columns + column) * factors[group] + rounder;
+                store_bytes(to + group * stride + column, (ivec)shifted);
+                sum += shifted - rounder;
+            }
+            lanes[group] += sum;
+            if (!fits_16_bits) continue;
+            int32_t low = -128 * sum_of_half(sum, 0), high = -128 * sum_of_half(sum, 1);
+            rounding->corrections[first / span] = (uint16_t)low | (uint32_t)high << 16;
         }
-        lanes[group] = sum;
     }
     vec sums = reduce_each(SUM, lanes);
     ivec corrections = __builtin_convertvector(sums * (format == INT4 ? -8.f : -128.f), ivec);
+    if (!HAS_VNNI) corrections &= 0xffff;  // int4's sums are so small that the low one has room for all of it.
     sums *= scales;
-    for (int group = 0; group < groups; group++)
-        *(Rounding *)(to + group * stride + columns) = (Rounding){scales[group], corrections[group], sums[group]};
+    for (int group = 0; group < groups; group++) {
+        Rounding *rounding = (Rounding *)(to + group * stride + columns);
+        rounding->scale = scales[group], rounding->sum = sums[group];
+        if (!fits_16_bits) rounding->corrections[0] = corrections[group];
+    }
 }
 
 static void round_row(const Linear *linear, const float *x, char *to) {
@@ -68,8 +101,11 @@ static void round_row(const Linear *linear, const float *x, char *to) {
         return;
     }
     for (int64_t left = linear->columns / linear->group; left > 0; left -= LANES) {
-        if (linear->group == 32) round_groups(x, min64(left, LANES), 32, linear->format, to);
-        else round_groups(x, min64(left, LANES), 16, linear->format, to);
+        int groups = min64(left, LANES), is_int4 = linear->format == INT4;
+        if (linear->group == 32 && is_int4) round_groups(x, groups, 32, INT4, to);
+        else if (linear->group == 32) round_groups(x, groups, 32, INT8, to);
+        else if (is_int4) round_groups(x, groups, 16, INT4, to);
+        else round_groups(x, groups, 16, INT8, to);
         x += LANES * linear->group, to += LANES * (linear->group + sizeof(Rounding));
     }
 }
@@ -95,9 +131,11 @@ void prepare_row(const Linear *linear, const float *x, const Workspace *workspac
         arranged[column] = input >= 0 && input < linear->inputs ? x[input] : 0;
     }
     round_row(linear, arranged, to);
-    if (workspace->passes == 1) return;
-    for (int64_t column = 0; column < linear->columns; column++) arranged[column] -= read_rounded(linear, to, column);
-    round_row(linear, arranged, to + row_bytes(linear));
+    for (int64_t pass = 1; pass < workspace->passes; pass++, to += row_bytes(linear)) {
+        for (int64_t column = 0; column < linear->columns; column++)
+            arranged[column] -= read_rounded(linear, to, column);
+        round_row(linear, arranged, to + row_bytes(linear));
+    }
 }
 
 EXPORT int64_t prepared_bytes(const Linear *linear) { return reads_x(linear) ? 0 : row_bytes(linear); }

@@ -31,11 +31,16 @@ INLINE int64_t group_bytes(const Linear *linear) {
     return format == FLOAT8 ? code_bytes(format, group) + PANEL * 4 : group * PANEL * size_of(format);
 }
 
+// How many columns of a group are summed by `add_quad_products` at a stretch. Without VNNI, a longer span of int8
+// weights would be faster, but its activations would have to be rounded more coarsely for the sums to fit 16 bits.
+INLINE int span_of(int format, int group) { return format == INT8 && !HAS_VNNI ? 16 : group; }
+
 // In a row that is prepared for integer weights, this follows the int8 values of each group.
 typedef struct {
-    float scale;         // An activation is its int8 value times this.
-    int32_t correction;  // The codes are multiplied as they are stored. Adding this takes their 128 or 8 back out.
-    float sum;           // Of the group's activations, which multiplies the weights' offset.
+    float scale;  // An activation is its int8 value times this.
+    float sum;    // Of the group's activations, which multiplies the weights' offset.
+    // What each span's sums start from. The codes are multiplied as stored, and this takes their 128 or 8 back out.
+    int32_t corrections[HAS_VNNI ? 1 : 2];
 } Rounding;
 
 // The size of a row of x as the layer multiplies it.

@@ -124,7 +124,7 @@ def test_narrow_arithmetic_agrees_with_float64(library, kind, rows, inputs, outp
         # A gate multiplies each projection's error by the other's value.
         torch.testing.assert_close(linear(x), expected.float(), atol=4e-3 if gated else 1e-3, rtol=2e-4)
     if not gated:
-        # An activation moves by at most half a step, of 127 up to the largest of its group or of a sum of two.
+        # As if every activation moved by 1/127 of the largest, and all in the direction of their weights.
         most_error = (x.abs().amax(1, keepdim=True) / 127) * weights.abs().sum(1)
         assert ((linear(x) - expected).abs() <= most_error + 1e-5).all()
 
@@ -137,6 +137,18 @@ def test_the_largest_integer_products_do_not_overflow(library, kind, pattern):
     matrix, x = from_codes(kind, codes, torch.ones(4, 1), group=64), torch.tensor([pattern * 32], dtype=torch.float32)
     error = Packer(library).pack(matrix)(x) - x @ matrix.to(torch.float32).T
     assert error.abs().max() <= 0.01 * top * x.abs().sum()
+
+
+@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize("count", [1, 2, 3, 5, 8, 16, 32])
+def test_weights_with_the_signs_of_the_activations_do_not_overflow(library, kind, count):
+    """Each row has `count` activations of nearly one size, and an output with the largest weights of the same signs."""
+    torch.manual_seed(0)
+    x = torch.randn(64, 32).sign() * torch.empty(64, 32).uniform_(0.97, 1) * (torch.rand(64, 32).argsort(1) < count)
+    top = 15 if kind == "int4" else 255
+    matrix = from_codes(kind, (torch.cat([x > 0, x < 0]) * top).to(torch.uint8), torch.ones(128, 1), group=32)
+    error = Packer(library).pack(matrix)(x) - x @ matrix.to(torch.float32).T
+    assert error.abs().max() <= 0.01 * top * count
 
 
 def test_an_outlier_costs_only_its_own_group_any_precision(library):
