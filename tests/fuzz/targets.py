@@ -7,7 +7,11 @@ import io
 import math
 import mmap
 import os
+import tempfile
+from pathlib import Path
 
+import gguf
+import numpy as np
 from google.protobuf.message import DecodeError
 from tailrace.v1.control_pb2 import WorkerConfig
 
@@ -25,6 +29,7 @@ from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.auth.signing import Verifier, make_token, sign_call
 from tailrace_rpc.datapath.ledger import LogitsBuffer
 from tailrace_rpc.datapath.pipes import FrameChecker, Receiver, seal
+from tailrace_rpc.gguf.header import read_header
 from tailrace_rpc.internal.v1.frames_pb2 import Region, RequestFrame, ResultFrame
 from tailrace_shm import ArenaReader, ArenaWriter
 from tailrace_tools.batch.inputs import parse_job_row
@@ -152,6 +157,28 @@ def results(data):
         assert len(_JOB) - len(progress.remaining) <= data.count(b"\n") + progress.lacks_newline
 
 
+def gguf_header(data):
+    """A file is refused with a ValueError, or all its tensors lie inside it."""
+    with tempfile.NamedTemporaryFile() as file, contextlib.suppress(ValueError):
+        Path(file.name).write_bytes(data)
+        for tensor in read_header([file.name]).tensors.values():
+            assert 0 <= tensor.start <= tensor.start + tensor.size <= len(data)
+
+
+def _gguf_file():
+    with tempfile.NamedTemporaryFile() as file:
+        writer = gguf.GGUFWriter(file.name, "llama")
+        writer.add_token_list(["a", "é"])
+        writer.add_token_scores([0.5, 1.0])
+        writer.add_uint16("split.count", 1)
+        writer.add_tensor("w", np.zeros((1, 18), np.uint8), raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return Path(file.name).read_bytes()
+
+
 def _submission(number, **params):
     request = {"prompt_token_ids": {"ids": [1, 2]}, "sampling_params": {"max_tokens": 2, **params}}
     return {"request_id": number, "request": request | ({"postproc_params": {"name": "f"}} if number == 2 else {})}
@@ -172,4 +199,5 @@ TARGETS = {
     records: ["\r\n".join(_ROWS).encode(), f"[{', '.join(_ROWS)}, -Infinity]".encode("utf-16")],
     dataset_row: [row.encode() for row in _ROWS],
     results: [b"".join(result_line(row, finish_reason="stop") for row in _JOB[1:]) + result_line(_JOB[0], error="")],
+    gguf_header: [_gguf_file()],
 }

@@ -39,6 +39,7 @@ def test_fewer_bits_diverge_more_and_another_models_file_gets_no_figure(letter_m
     ("text", "flags", "message"),
     [
         (b" \n", [], "is empty"),
+        (b"\xef\xbb\xbf\r\n", [], "is empty"),
         (b"\xff", [], "is not UTF-8"),
         (b"a", ["--precision=float32", "--dtype=bfloat16"], "both choose the precision"),
     ],

@@ -19,7 +19,7 @@ def text_flag(command: F) -> F:
 
     def read(context: click.Context, parameter: click.Parameter, path: Path | None) -> str:
         try:
-            text = (path or _BUNDLED).read_text(encoding="utf-8")
+            text = (path or _BUNDLED).read_text(encoding="utf-8-sig")
         except UnicodeDecodeError:
             raise click.BadParameter(f"{path} is not UTF-8 text") from None
         if not text.strip():
