@@ -35,16 +35,19 @@ INLINE float sum_of_half(vec values, int half) {
     return quads[0][2 * half] + quads[0][2 * half + 1];
 }
 
-// For a span of activations, the magnitude that may be rounded to 127. It is the largest lane of the result.
+// The magnitude that becomes 127 when a span is rounded; the caller takes the largest lane. That is the largest
+// activation, unless the products must fit in 16 bits, for which it can be up to four times as much.
 INLINE vec span_range(const float *x, const int span, const int fits_16_bits) {
     vec most = {0}, total = {0};
     UNROLLED for (int column = 0; column < span; column += LANES) {
         vec values = load(x + column);
         most = max_magnitude(most, magnitude(values)), total += magnitude(values);
-        // Two neighbours times codes of up to 255 fit 16 bits if their own sum is within 127.
+        // `multiply_pairs` adds two products with codes of up to 255, and saturates at 16 bits. It cannot get there if
+        // the two activations, and their sum, are within 127.
         if (fits_16_bits) most = max_magnitude(most, magnitude(add_partner(values)));
     }
-    // A half's eight values times weights down to -128 fit if their magnitudes sum to 255. Rounding may add 4 to that.
+    // Each 16-bit sum ends as eight activations times weights of -128 to 127. That fits if the activations' magnitudes
+    // add up to at most 255. Rounding can add 0.5 to each of the eight, which leaves 251.
     if (fits_16_bits)
         UNROLLED for (int half = 0; half < 2; half++)
             most = max_magnitude(most, splat(sum_of_half(total, half) * (127.f / 251)));
@@ -52,15 +55,15 @@ INLINE vec span_range(const float *x, const int span, const int fits_16_bits) {
 }
 
 // Rounds up to LANES groups. Their scales are worked out together, one in each lane.
-INLINE void round_groups(const float *x, int groups, const int columns, const int format, char *to) {
-    const int64_t stride = columns + sizeof(Rounding);
-    const int span = span_of(format, columns), fits_16_bits = format == INT8 && !HAS_VNNI;
+INLINE void round_groups(const float *x, int groups, const int group_size, const int format, char *to) {
+    const int64_t stride = group_size + sizeof(Rounding);
+    const int span = span_of(format, group_size), fits_16_bits = format == INT8 && !HAS_VNNI;
     vec lanes[LANES];
     for (int group = 0; group < LANES; group++) {
         vec most = {0};
         if (group < groups)
-            UNROLLED for (int first = 0; first < columns; first += span)
-                most = max_magnitude(most, span_range(x + group * columns + first, span, fits_16_bits));
+            UNROLLED for (int first = 0; first < group_size; first += span)
+                most = max_magnitude(most, span_range(x + group * group_size + first, span, fits_16_bits));
         lanes[group] = most;
     }
     // With infinity or NaN in a group, its scale carries that into the result.
@@ -69,12 +72,12 @@ INLINE void round_groups(const float *x, int groups, const int columns, const in
 
     const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     for (int group = 0; group < groups; group++) {
-        Rounding *rounding = (Rounding *)(to + group * stride + columns);
+        Rounding *rounding = (Rounding *)(to + group * stride + group_size);
         lanes[group] = splat(0);
-        UNROLLED for (int first = 0; first < columns; first += span) {
+        UNROLLED for (int first = 0; first < group_size; first += span) {
             vec sum = {0};
             UNROLLED for (int column = first; column < first + span; column += LANES) {
-                vec shifted = load(x + group * columns + column) * factors[group] + rounder;
+                vec shifted = load(x + group * group_size + column) * factors[group] + rounder;
                 store_bytes(to + group * stride + column, (ivec)shifted);
                 sum += shifted - rounder;
             }
@@ -86,10 +89,11 @@ INLINE void round_groups(const float *x, int groups, const int columns, const in
     }
     vec sums = reduce_each(SUM, lanes);
     ivec corrections = __builtin_convertvector(sums * (format == INT4 ? -8.f : -128.f), ivec);
-    if (!HAS_VNNI) corrections &= 0xffff;  // int4's sums are so small that the low one has room for all of it.
+    // int4's products are small, so the lower of a lane's two 16-bit sums has room for the whole correction.
+    if (!HAS_VNNI) corrections &= 0xffff;
     sums *= scales;
     for (int group = 0; group < groups; group++) {
-        Rounding *rounding = (Rounding *)(to + group * stride + columns);
+        Rounding *rounding = (Rounding *)(to + group * stride + group_size);
         rounding->scale = scales[group], rounding->sum = sums[group];
         if (!fits_16_bits) rounding->corrections[0] = corrections[group];
     }

@@ -4,8 +4,8 @@
 
 #define HEADS 4  // The most query heads at once.
 
-// Keys, or vectors of a value, at once. That many sums for each head fit in registers.
-INLINE int span_for(const int heads) { return heads < 4 || LANES == 16 ? 4 : 2; }
+// How many keys, or vectors of one value, a loop handles at once. That many sums for each head fit in registers.
+INLINE int unroll_for(const int heads) { return heads < 4 || LANES == 16 ? 4 : 2; }
 
 // One head's state in `Batch.partials`: the weighted values, then the running maximum and the running sum.
 INLINE float *partial(const Task *task, int64_t piece, int64_t head) {
@@ -16,21 +16,22 @@ INLINE float *partial(const Task *task, int64_t piece, int64_t head) {
 // products[head][key] has lanes that sum to keys[key] . queries[head]. Prefetches the keys of the `next` tile.
 INLINE void score_tile(const int heads, const int format, const Located *tile, const Located *next, int count,
                        const float *queries, int64_t size, vec products[][TILE_KEYS]) {
-    const int span = span_for(heads);
-    for (int key = 0; key < count; key += span) {
-        UNROLLED for (int s = 0; s < span; s++) prefetch(next->keys[key + s], size * size_of(format));
+    const int unroll = unroll_for(heads);
+    for (int key = 0; key < count; key += unroll) {
+        UNROLLED for (int s = 0; s < unroll; s++) prefetch(next->keys[key + s], size * size_of(format));
         vec sums[HEADS][4] = {0};
         for (int64_t index = 0; index < size; index += LANES)
-            UNROLLED for (int s = 0; s < span; s++) {
+            UNROLLED for (int s = 0; s < unroll; s++) {
                 vec elements = load_as(format, tile->keys[key + s] + index * size_of(format));
                 UNROLLED for (int h = 0; h < heads; h++) sums[h][s] += load(queries + h * size + index) * elements;
             }
         UNROLLED for (int h = 0; h < heads; h++)
-            UNROLLED for (int s = 0; s < span; s++) products[h][key + s] = sums[h][s];
+            UNROLLED for (int s = 0; s < unroll; s++) products[h][key + s] = sums[h][s];
     }
 }
 
-// Turns one head's products into weights, and updates its online softmax. Returns `rescale`.
+// Turns one head's products into attention weights, and updates its online softmax. Returns the factor by which sums
+// over earlier tiles must shrink, now that the maximum may have risen.
 INLINE float weigh(const Attention *a, const vec *products, int count, vec *weights, float *running_max,
                    vec *running_sum) {
     vec lane_max = splat(*running_max);
@@ -45,30 +46,30 @@ INLINE float weigh(const Attention *a, const vec *products, int count, vec *weig
     return rescale;
 }
 
-// out = out * rescale + the sum of weights[key] * values[key], for `span` vectors of each head from element `first` on.
-// Prefetches that part of the values of the `next` tile.
-INLINE void add_values(const int heads, const int format, const int span, int64_t first, const Located *tile,
+// out = out * rescale + the sum of weights[key] * values[key], for `unroll` vectors of each head from element `first`
+// on. Prefetches that part of the values of the `next` tile.
+INLINE void add_values(const int heads, const int format, const int unroll, int64_t first, const Located *tile,
                        const Located *next, int count, vec weights[][TILE_KEYS / LANES], const float *rescale,
                        int64_t size, float *out) {
     vec sums[HEADS][4];
     UNROLLED for (int h = 0; h < heads; h++)
-        UNROLLED for (int s = 0; s < span; s++) sums[h][s] = load(out + h * size + first + s * LANES) * rescale[h];
+        UNROLLED for (int s = 0; s < unroll; s++) sums[h][s] = load(out + h * size + first + s * LANES) * rescale[h];
     for (int key = 0; key < count; key++) {
-        prefetch(next->values[key] + first * size_of(format), span * LANES * size_of(format));
-        UNROLLED for (int s = 0; s < span; s++) {
+        prefetch(next->values[key] + first * size_of(format), unroll * LANES * size_of(format));
+        UNROLLED for (int s = 0; s < unroll; s++) {
             vec elements = load_as(format, tile->values[key] + (first + s * LANES) * size_of(format));
             UNROLLED for (int h = 0; h < heads; h++) sums[h][s] += elements * ((const float *)weights[h])[key];
         }
     }
     UNROLLED for (int h = 0; h < heads; h++)
-        UNROLLED for (int s = 0; s < span; s++) store(out + h * size + first + s * LANES, sums[h][s]);
+        UNROLLED for (int s = 0; s < unroll; s++) store(out + h * size + first + s * LANES, sums[h][s]);
 }
 
 INLINE void add_tile(const int heads, const int format, const Located *tile, const Located *next, int count,
                      vec weights[][TILE_KEYS / LANES], const float *rescale, int64_t size, float *out) {
     int64_t index = 0;
-    for (const int span = span_for(heads); index + span * LANES <= size; index += span * LANES)
-        add_values(heads, format, span, index, tile, next, count, weights, rescale, size, out);
+    for (const int unroll = unroll_for(heads); index + unroll * LANES <= size; index += unroll * LANES)
+        add_values(heads, format, unroll, index, tile, next, count, weights, rescale, size, out);
     for (; index < size; index += LANES)
         add_values(heads, format, 1, index, tile, next, count, weights, rescale, size, out);
 }
@@ -126,6 +127,7 @@ static void attend(const Task *task, int64_t first_head, int heads, int64_t star
     }
 }
 
+// Attention of one KV head's query heads, to one piece of the sequence's keys.
 void attend_decode(const Task *task) {
     const Attention *a = task->a;
     const Run *run = task->run;
@@ -134,11 +136,12 @@ void attend_decode(const Task *task) {
     int64_t start = oldest + run->piece * length, stop = min64(start + length, run->stop);
     int64_t group = a->heads / a->kv_heads, end = (task->kv_head + 1) * group;
     for (int64_t head = end - group, heads; head < end; head += heads) {
-        heads = ceil_div(end - head, ceil_div(end - head, HEADS));
+        heads = ceil_div(end - head, ceil_div(end - head, HEADS));  // Even shares: 6 heads are 3 and 3, not 4 and 2.
         attend(task, head, heads, start, stop);
     }
 }
 
+// Joins the pieces' partial results into one softmax, by rescaling each to the largest maximum.
 void merge_pieces(const Task *task) {
     int64_t group = task->a->heads / task->a->kv_heads, size = task->a->value_size, pieces = task->run->pieces;
     for (int64_t head = task->kv_head * group; head < (task->kv_head + 1) * group; head++) {

@@ -26,7 +26,7 @@ INLINE void multiply_plain(Tile tile, const int rows, const int format, vec out[
         _Pragma("GCC unroll 2") for (int64_t group = start; group < stop; group++) {
             vec first, second;
             load_weights(tile.panel + group * bytes, format, &first, &second);
-            prefetch(tile.ahead + group * tile.stride, rows < 3 ? bytes : 1);
+            prefetch(tile.ahead + group * tile.ahead_step, rows < 3 ? bytes : 1);
             UNROLLED for (int row = 0; row < rows; row++) {
                 vec value = splat(((const float *)(tile.x + row * tile.x_stride))[group]);
                 if (format == BFLOAT16_PAIRS) {
@@ -47,7 +47,7 @@ INLINE void multiply_float8(Tile tile, const int rows, int64_t columns, vec out[
     memset(out, 0, rows * sizeof *out);
     for (int64_t group = 0; group < tile.groups; group++) {
         vec sums[FLOAT_TILE_ROWS][2] = {0};
-        prefetch(tile.ahead + group * tile.stride, tile.stride);
+        prefetch(tile.ahead + group * tile.ahead_step, tile.ahead_step);
         for (int64_t column = 0; column < columns; column++, tile.panel += PANEL, tile.x += sizeof(float)) {
             vec first = load_float8(tile.panel), second = load_float8(tile.panel + LANES);
             UNROLLED for (int row = 0; row < rows; row++) {

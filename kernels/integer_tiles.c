@@ -3,12 +3,12 @@
 // Each lane is one output. Four activations are broadcast to all lanes, so nothing is ever summed across lanes.
 #include "panel.h"
 
-// sums[row][half] = that row's int8 values times the weights' values, for one span of a group's columns.
-INLINE void sum_span(const Tile *tile, const int rows, const int format, const int columns, const int index,
+// sums[row][vector] = that row's int8 values times the weights' values, for one span of a group's columns.
+INLINE void sum_span(const Tile *tile, const int rows, const int format, const int group_size, const int index,
                      ivec sums[][2]) {
-    const int span = span_of(format, columns);
+    const int span = span_of(format, group_size);
     UNROLLED for (int row = 0; row < rows; row++) {
-        const Rounding *rounding = (const Rounding *)(tile->x + row * tile->x_stride + columns);
+        const Rounding *rounding = (const Rounding *)(tile->x + row * tile->x_stride + group_size);
         sums[row][0] = sums[row][1] = load_splat(rounding->corrections + index);
     }
     UNROLLED for (int column = index * span; column < (index + 1) * span; column += 4) {
@@ -17,50 +17,51 @@ INLINE void sum_span(const Tile *tile, const int rows, const int format, const i
         if (format == INT4) codes[1] = (ivec)((uvec)codes[0] >> 4) & 0x0f0f0f0f, codes[0] &= 0x0f0f0f0f;
         UNROLLED for (int row = 0; row < rows; row++) {
             ivec inputs = load_splat(tile->x + row * tile->x_stride + column);
-            UNROLLED for (int half = 0; half < 2; half++) {
-                sums[row][half] = add_quad_products(sums[row][half], codes[half], inputs);
-                SETTLE(sums[row][half]);
+            UNROLLED for (int vector = 0; vector < 2; vector++) {
+                sums[row][vector] = add_quad_products(sums[row][vector], codes[vector], inputs);
+                SETTLE(sums[row][vector]);
             }
         }
     }
     UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int half = 0; half < 2; half++) sums[row][half] = finish_quad_sums(sums[row][half]);
+        UNROLLED for (int vector = 0; vector < 2; vector++) sums[row][vector] = finish_quad_sums(sums[row][vector]);
 }
 
-INLINE void sum_group(const Tile *tile, const int rows, const int format, const int columns, ivec sums[][2]) {
-    sum_span(tile, rows, format, columns, 0, sums);
-    if (span_of(format, columns) == columns) return;
+// The same for a whole group, which is one span or two.
+INLINE void sum_group(const Tile *tile, const int rows, const int format, const int group_size, ivec sums[][2]) {
+    sum_span(tile, rows, format, group_size, 0, sums);
+    if (span_of(format, group_size) == group_size) return;
     volatile ivec first[INTEGER_TILE_ROWS][2];  // In memory, which leaves the registers to the second span.
     UNROLLED for (int row = 0; row < rows; row++) first[row][0] = sums[row][0], first[row][1] = sums[row][1];
-    sum_span(tile, rows, format, columns, 1, sums);
+    sum_span(tile, rows, format, group_size, 1, sums);
     UNROLLED for (int row = 0; row < rows; row++) sums[row][0] += first[row][0], sums[row][1] += first[row][1];
 }
 
-INLINE void multiply_groups(Tile tile, const int rows, const int format, const int columns, int has_offsets,
+INLINE void multiply_groups(Tile tile, const int rows, const int format, const int group_size, int has_offsets,
                             vec out[][2]) {
     vec totals[INTEGER_TILE_ROWS][2] = {0};
     for (int64_t group = 0; group < tile.groups; group++) {
         ivec sums[INTEGER_TILE_ROWS][2];
-        prefetch(tile.ahead, tile.stride);
-        sum_group(&tile, rows, format, columns, sums);
-        tile.panel += code_bytes(format, columns), tile.x += columns;
+        prefetch(tile.ahead, tile.ahead_step);
+        sum_group(&tile, rows, format, group_size, sums);
+        tile.panel += code_bytes(format, group_size), tile.x += group_size;
 
         vec scales[2] = {load_float16(tile.panel), load_float16(tile.panel + 2 * LANES)};
         UNROLLED for (int row = 0; row < rows; row++) {
             float scale = ((const Rounding *)(tile.x + row * tile.x_stride))->scale;
-            UNROLLED for (int half = 0; half < 2; half++)
-                totals[row][half] += __builtin_convertvector(sums[row][half], vec) * (scales[half] * scale);
+            UNROLLED for (int vector = 0; vector < 2; vector++)
+                totals[row][vector] += __builtin_convertvector(sums[row][vector], vec) * (scales[vector] * scale);
         }
         tile.panel += 2 * PANEL;
         if (has_offsets) {
             vec offsets[2] = {load_float16(tile.panel), load_float16(tile.panel + 2 * LANES)};
             UNROLLED for (int row = 0; row < rows; row++) {
                 float sum = ((const Rounding *)(tile.x + row * tile.x_stride))->sum;
-                UNROLLED for (int half = 0; half < 2; half++) totals[row][half] += offsets[half] * sum;
+                UNROLLED for (int vector = 0; vector < 2; vector++) totals[row][vector] += offsets[vector] * sum;
             }
             tile.panel += 2 * PANEL;
         }
-        tile.x += sizeof(Rounding), tile.ahead += tile.stride;
+        tile.x += sizeof(Rounding), tile.ahead += tile.ahead_step;
     }
     UNROLLED for (int row = 0; row < rows; row++) out[row][0] = totals[row][0], out[row][1] = totals[row][1];
 }

@@ -54,7 +54,7 @@ void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t
     Tile tile = {
         .x_stride = passes * row_bytes(linear),
         .groups = linear->columns / linear->group,
-        .stride = ceil_div(group_bytes(linear), tiles),
+        .ahead_step = ceil_div(group_bytes(linear), tiles),
     };
     tile.x = (reads_x(linear) ? (const char *)x : workspace->prepared) + first * tile.x_stride;
     tile.panel = (const char *)linear->weights + panel * tile.groups * group_bytes(linear);
@@ -66,11 +66,11 @@ void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t
             prefetch(row_of_y(&output, row + index) + column, width * sizeof(float));
         multiply_tile(linear, &tile, count, sums);
         for (int64_t pass = 1; pass < passes; pass++) add_pass(linear, tile, pass, count, sums);
-        // The first two calls are compiled for whole vectors.
+        // A constant width lets the compiler drop the partial stores, which only the last panel needs.
         if (left >= width && linear->gated) store_outputs(linear, 1, column, LANES, sums, &output, row, count);
         else if (left >= width) store_outputs(linear, 0, column, PANEL, sums, &output, row, count);
         else store_outputs(linear, !!linear->gated, column, left, sums, &output, row, count);
-        row += count, tile.x += count * tile.x_stride, tile.ahead += tile.groups * tile.stride;
+        row += count, tile.x += count * tile.x_stride, tile.ahead += tile.groups * tile.ahead_step;
     }
 }
 

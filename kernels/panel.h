@@ -3,12 +3,13 @@
 // A panel is one group of columns after another. `vector` is 0 or 1, and `lane` runs over LANES. A group is:
 //
 //   FLOAT32, FLOAT16  [vector][lane]
-//   BFLOAT16          [lane][vector], so that a shift gives the first vector in float32, and a mask the second
+//   BFLOAT16          [lane][vector], so that one load widens to both vectors: by a shift, and by a mask
 //   BFLOAT16_PAIRS    [vector][lane][2 columns]
 //   FLOAT8            [column][vector][lane], then float32 scales as [vector][lane]
 //   INT8              [quad][vector][lane][4 columns], then float16 scales as [vector][lane], then any offsets
 //   INT4              the same, but a byte holds the codes of both vectors, the first in its low half
 //
+// A quad is four neighbouring columns, whose bytes share a 32-bit lane.
 // An integer weight is (code - 128) * scale + offset in INT8, and (code - 8) * scale + offset in INT4.
 #pragma once
 
@@ -31,8 +32,8 @@ INLINE int64_t group_bytes(const Linear *linear) {
     return format == FLOAT8 ? code_bytes(format, group) + PANEL * 4 : group * PANEL * size_of(format);
 }
 
-// How many columns of a group are summed by `add_quad_products` at a stretch. Without VNNI, a longer span of int8
-// weights would be faster, but its activations would have to be rounded more coarsely for the sums to fit 16 bits.
+// A span is the columns whose products are added up before `finish_quad_sums`: a whole group, except for int8 without
+// VNNI. There a longer span would be faster, but its sums would fit in 16 bits only with coarser activations.
 INLINE int span_of(int format, int group) { return format == INT8 && !HAS_VNNI ? 16 : group; }
 
 // In a row that is prepared for integer weights, this follows the int8 values of each group.
@@ -40,6 +41,7 @@ typedef struct {
     float scale;  // An activation is its int8 value times this.
     float sum;    // Of the group's activations, which multiplies the weights' offset.
     // What each span's sums start from. The codes are multiplied as stored, and this takes their 128 or 8 back out.
+    // Without VNNI, each entry holds two int16 values, one for each of a lane's two sums.
     int32_t corrections[HAS_VNNI ? 1 : 2];
 } Rounding;
 
@@ -53,12 +55,12 @@ INLINE int64_t row_bytes(const Linear *linear) {
 INLINE int reads_x(const Linear *linear) { return linear->format < FLOAT8; }
 
 typedef struct {
-    const char *x;      // The tile's first row.
-    const char *panel;  // The panel's weights.
-    const char *ahead;  // Where the tile starts to prefetch, in the next panel.
-    int64_t x_stride;   // How many bytes apart the rows are.
-    int64_t groups;     // In the panel.
-    int64_t stride;     // How many bytes the prefetch advances for each group.
+    const char *x;       // The tile's first row.
+    const char *panel;   // The panel's weights.
+    const char *ahead;   // Where the tile starts to prefetch, in the next panel.
+    int64_t x_stride;    // How many bytes apart the rows are.
+    int64_t groups;      // In the panel.
+    int64_t ahead_step;  // How many bytes the prefetch advances for each group.
 } Tile;
 
 // out[row] = that row of the tile times the panel.

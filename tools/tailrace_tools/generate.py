@@ -24,7 +24,7 @@ from tailrace_tools.output_files import check_output_paths, is_stream
 
 @click.command()
 @click.argument("prompt", required=False)
-@click.option("--model", help=f"A Hugging Face model name, or a folder. Default: {DEFAULT_MODEL}.")
+@click.option("--model", help=f"A Hugging Face model name, a folder or a GGUF file. Default: {DEFAULT_MODEL}.")
 @click.option("--connect", metavar="HOST:PORT", help="Use a running worker, rather than start one.")
 @connection_flags
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the model's chat template.")

@@ -41,6 +41,7 @@ FOR_LLM: Advice = {
     "tokenizer_mode": "leave it out; Tailrace always uses the fast tokenizer",
     "distributed_executor_backend": "leave it out; the worker starts its own ranks",
     "quant_config": 'use quantization="int8" or "int4"; a quantized checkpoint needs no option',
+    "load_format": "leave it out; Tailrace tells the format from the files, and a GGUF file can be the model",
     "kv_cache_dtype": "use kv_cache_config=KvCacheConfig(dtype=...)",
     **_missing("speculative decoding", "speculative_config"),
 }

@@ -142,7 +142,7 @@ def _pick_kernels(asked: str, device: torch.device) -> str:
     if asked == "auto":
         return usable[-1]
     if asked not in usable:
-        raise LoadError(f"kernels={asked!r} cannot run here on {device}; what can is auto, {', '.join(usable)}")
+        raise LoadError(f"kernels={asked!r} is unknown, or cannot run here on {device}; use auto, {', '.join(usable)}")
     return asked
 
 

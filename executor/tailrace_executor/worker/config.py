@@ -59,7 +59,9 @@ def resolve_config(given: WorkerConfig) -> WorkerConfig:
         raise LoadError(f"max_unread_bytes must be at least {1 << 20}, not {config.max_unread_bytes}")
     for name, dtype in (("dtype", config.dtype), ("the KV cache's dtype", config.kv_cache_config.dtype)):
         if dtype not in _DTYPES:
-            raise LoadError(f"{name} must be one of {', '.join(_DTYPES)}, not {dtype!r}")
+            is_quantization = name == "dtype" and dtype in ("int8", "int4")
+            advice = f"; for integer weights, pass quantization={dtype!r}" if is_quantization else ""
+            raise LoadError(f"{name} must be one of {', '.join(_DTYPES)}, not {dtype!r}{advice}")
     if not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", config.device):
         raise LoadError(f"device must be auto, cpu, cuda or cuda:N, not {config.device!r}")
     if config.skip_tokenizer_init and config.tokenizer:

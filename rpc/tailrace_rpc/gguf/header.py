@@ -37,7 +37,8 @@ def _read_part(path: str) -> Header:
     with open(path, "rb") as file:
         start = file.read(8)
     if not start.startswith(b"GGUF"):
-        raise ValueError(f"{name} is not a GGUF file: it starts with {start!r}")
+        advice = ", as a Git LFS pointer does; run `git lfs pull`" if start == b"version " else ""
+        raise ValueError(f"{name} is not a GGUF file: it starts with {start!r}{advice}")
     if start[4:6] == b"\0\0":  # The low half of the version.
         raise ValueError(f"{name} is a big-endian GGUF file, which is not supported")
     try:

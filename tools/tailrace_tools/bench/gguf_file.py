@@ -29,6 +29,9 @@ def _open(path: str) -> Any:
     """Opening a file takes seconds, because the `gguf` package parses the whole vocabulary."""
     import gguf
 
+    from tailrace_rpc.gguf.header import read_header
+
+    read_header([path])  # Its errors name the cause, and those of the package do not.
     return gguf.GGUFReader(path)
 
 

@@ -21,8 +21,8 @@ from tailrace_executor.engine.model.weight_check import WeightCheck
 from tailrace_executor.hub import as_load_error
 from tailrace_executor.memory import release_free_memory
 
-# A layer with fewer outputs for its inputs, such as the router of a mixture of experts, is small and decides much.
-_FEWEST_QUANTIZED_OUTPUTS = 1 / 16
+# A narrower layer is not quantized. It takes little memory, and is usually a router, whose errors pick other experts.
+_MIN_OUTPUTS_PER_INPUT = 1 / 16
 
 
 def load_model(
@@ -42,10 +42,10 @@ def load_model(
         if checkpoint.reads_tensors(tensors) and (is_compact or checkpoint.format.name):
             state = {}
             for tensor in tensors:
-                name, is_one_of_many = check.name_in_model(tensor.name)
-                if is_compact and not is_one_of_many and placeholders.fits(name, tensor):
+                name, is_expert = check.name_in_model(tensor.name)
+                if is_compact and not is_expert and placeholders.fits(name, tensor):
                     state[tensor.name] = placeholders.add(name, tensor)
-                elif is_one_of_many and name not in check.unused:
+                elif is_expert and name not in check.unused:
                     state[tensor.name] = _ReadOnDemand(tensor, dtype)
                 elif name not in check.unused:
                     stored = tensor.read()
@@ -58,13 +58,16 @@ def load_model(
 
 
 def activation_dtype(checkpoint: Checkpoint, precision: Precision, for_kernels: bool) -> torch.dtype:
-    """The kernels take and give float32. But experts are no linear layers, and would double in size with it."""
+    """The dtype in which to build the model: float32 for the kernels, which take and give that.
+
+    Experts are the exception. They run in torch, so their weights have the model's dtype, and would double in float32.
+    """
     has_experts = any(each.dim() > 2 for each in checkpoint.meta_model.get_decoder().parameters())
     return torch.float32 if for_kernels and not has_experts else precision.dtype
 
 
 class _ReadOnDemand:
-    """transformers reads it as it does a slice of a file, and frees it once it has merged it with the other experts."""
+    """One expert's weight, which looks to transformers like a slice of a file. It is read only when it is stacked."""
 
     def __init__(self, tensor: StoredTensor, dtype: torch.dtype) -> None:
         self._tensor, self._dtype = tensor, dtype
@@ -75,7 +78,7 @@ class _ReadOnDemand:
 
 
 class _Placeholders:
-    """Tensors that repeat one element. Each is known by that element's address, whatever it is renamed or tied to."""
+    """Tensors of stride 0. Each is known by its one element's address, which survives renaming and tying."""
 
     def __init__(self, meta_model: Any, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -93,7 +96,7 @@ class _Placeholders:
         return tuple(module.weight.shape) == tensor.shape
 
     def add(self, name: str, tensor: StoredTensor) -> Tensor:
-        # transformers ties a stored head to the embedding if the two are equal, which their placeholders must not be.
+        # transformers ties a stored head to an equal embedding. So the head's placeholder is 1, and all others are 0.
         element = torch.full((), self._modules[name] is self._head, dtype=self._dtype)
         self._sources[element.data_ptr()] = element, tensor
         self._taken.add(name)
@@ -136,12 +139,12 @@ def _compact(model: Any, placeholders: _Placeholders, precision: Precision, repo
         outputs, inputs = matrix.shape
         if precision.rounds_to and weight in vocabulary:  # An error here goes straight into the logits.
             matrix = quantize(matrix, "int8")
-        elif precision.rounds_to and is_linear(modules[0]) and outputs >= inputs * _FEWEST_QUANTIZED_OUTPUTS:
+        elif precision.rounds_to and is_linear(modules[0]) and outputs >= inputs * _MIN_OUTPUTS_PER_INPUT:
             matrix = quantize(matrix, precision.rounds_to)
         elif isinstance(matrix, Tensor) and (precision.dtype != torch.float32 or matrix.dtype == torch.float64):
             matrix = matrix.to(precision.dtype)
         for name, module in zip(names, modules, strict=True):
             new = CompactLinear(matrix, module.bias, dtype) if is_linear(module) else CompactEmbedding(matrix, dtype)
             model.set_submodule(name, new)
-        release_free_memory()  # Each tensor that is read leaves a hole between those that are kept.
+        release_free_memory()  # Each tensor that is read leaves a hole in the heap, between those that are kept.
     placeholders.check_all_resolved()

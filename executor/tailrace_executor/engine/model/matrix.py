@@ -22,7 +22,7 @@ class Quantized:
     """Each weight is `value(code) * scale + offset`. A group of 16 or 32 columns of a row shares a scale and offset.
 
     The value of a code is `code - 8` in int4, `code - 128` in int8, and the code's bits read as e4m3 in float8.
-    There are a multiple of 32 columns. Those past `inputs` are padding. Make one with `from_codes`.
+    There are a multiple of 32 columns. Those past `inputs` are padding. A format's reader makes one with `from_codes`.
     """
 
     kind: Kind
@@ -158,7 +158,7 @@ def shard(matrix: Matrix, dimension: int, index: int, count: int) -> Matrix:
         return matrix.narrow(dimension, index * size, size).clone(memory_format=torch.contiguous_format)
     if dimension == 0:
         return matrix[torch.arange(index * size, (index + 1) * size)]
-    # A run of 32 columns cannot be cut. Keep every run with an input of this part, and let the others be padding.
+    # A run of 32 columns cannot be cut. Keep every run with an input of this part; its other columns become padding.
     order = (torch.arange(matrix.columns, dtype=torch.int32) if matrix.order is None else matrix.order) - index * size
     runs = order.where((order >= 0) & (order < size), -1).view(-1, GROUP)
     kept = (runs >= 0).any(1)

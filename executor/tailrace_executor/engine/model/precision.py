@@ -30,7 +30,7 @@ def pick_precision(config: WorkerConfig, checkpoint: Checkpoint, device: torch.d
     if asked not in ("", checkpoint.format.name, *_KINDS):
         what = f"is quantized with {stored}" if stored else "is not quantized"
         raise LoadError(
-            f"quantization={asked!r} is not supported for {checkpoint.name!r}, which {what}; "
+            f"quantization={asked!r} is neither 'int8', 'int4' nor the method of {checkpoint.name!r}, which {what}; "
             "pass int8 or int4 to quantize it as it loads, or leave quantization out to run it as it is stored"
         )
     on_cpu = device.type == "cpu"

@@ -6,12 +6,12 @@ from torch.nn.functional import pad
 
 from tailrace_executor.engine.model.matrix import GROUP, Kind, Matrix, Quantized, row_pieces
 
-# The values to which int4 tries to map a group's extreme weight. Past -8 that weight is clipped, and the others gain.
+# The values to which int4 tries to map a group's extreme weight. Past -8 it is clipped, and the rest get finer steps.
 _INT4_EXTREMES = (-7.0, -7.5, -8.0, -8.5, -9.0)
 
 
 def quantize(matrix: Matrix, kind: Kind) -> Quantized:
-    """`kind` is int8 or int4. A matrix that is already as small is returned as it is."""
+    """`kind` is int8 or int4. A matrix that is in int4, or in `kind` already, is returned as it is."""
     if isinstance(matrix, Quantized) and matrix.kind in (kind, "int4"):
         return matrix
     outputs, inputs = matrix.shape
@@ -24,7 +24,7 @@ def quantize(matrix: Matrix, kind: Kind) -> Quantized:
         values = groups * _reciprocal(scales[rows, :, None].float())
         if kind == "int4":
             pairs = values.round_().clamp_(-8, 7).add_(8).to(torch.uint8).flatten(1).view(torch.int16)
-            codes[rows] = (pairs | pairs >> 4).to(torch.uint8)
+            codes[rows] = (pairs | pairs >> 4).to(torch.uint8)  # Two neighbouring bytes become the halves of one.
         else:
             codes[rows] = values.round_().clamp_(-128, 127).add_(128).flatten(1)
     if not scales.isfinite().all():

@@ -246,5 +246,5 @@ def test_the_default_is_the_fastest_build_and_plain_torch_where_there_is_none(ti
 
 @pytest.mark.parametrize("options", [{"kernels": "avx3"}, {"kernels": "triton"}])
 def test_kernels_that_cannot_run_are_refused_with_those_that_can(tiny_llama, options):
-    with pytest.raises(LoadError, match=r"cannot run here.*what can is auto, torch"):
+    with pytest.raises(LoadError, match=r"cannot run here.*use auto, torch"):
         make_engine(tiny_llama, **options)

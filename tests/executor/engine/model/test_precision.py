@@ -65,7 +65,8 @@ def test_the_type_of_the_cache(tmp_path, options, stored, expected):
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"quantization": "int3"}, "quantization='int3' is not supported .* pass int8 or int4"),
+        ({"quantization": "int3"}, "quantization='int3' is neither 'int8', 'int4' .* pass int8 or int4"),
+        ({"dtype": "int8"}, "not 'int8'; for integer weights, pass quantization='int8'"),
         ({"quantization": "awq"}, "which is not quantized"),
         ({"kv_cache_config": {"dtype": "fp8"}}, "KV cache's dtype must be one of .* not 'fp8'"),
     ],

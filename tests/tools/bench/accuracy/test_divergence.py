@@ -32,7 +32,12 @@ def test_fewer_bits_diverge_more_and_another_models_file_gets_no_figure(letter_m
     assert list(kl) == ["float32", "bfloat16", "Q8_0", "Q4_0"] and "400 tokens" in result.stdout
     assert kl["float32"] < 1e-8 < kl["bfloat16"] < kl["Q4_0"] and 1e-8 < kl["Q8_0"] < kl["Q4_0"] / 10
     assert re.search(r"F16x-1.gguf: its \S+ is not a rounding", result.stdout)
-    assert f"No KL divergence for {tmp_path / 'text'}" in result.stdout
+    assert f"No KL divergence for {tmp_path / 'text'}: text is not a GGUF file" in result.stdout
+
+
+def test_a_gguf_file_is_no_reference(write_gguf):
+    result = CliRunner().invoke(accuracy, ["--model", str(write_gguf("Q8_0"))])
+    assert result.exit_code == 1 and "needs the original model" in result.output
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from tailrace import LLM
+from tailrace_rpc.gguf.location import is_gguf
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tailrace_tools.bench.accuracy.text import text_flag, token_windows
 from tailrace_tools.bench.gguf_file import READ_ERRORS, label_files
@@ -41,6 +42,8 @@ def report_accuracy(
     """Prints a table. Returns the mean KL of each variant of `LLM`'s arguments, and of each GGUF file by its label."""
     from tailrace_tools.bench.accuracy.divergence import Divergence, Reference
 
+    if is_gguf(config.model):
+        raise click.ClickException("the reference needs the original model: name it with --model, the file with --gguf")
     lines: list[list[str]] = []
     ours: list[float] = []
     theirs: dict[str, float] = {}

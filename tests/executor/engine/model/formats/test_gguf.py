@@ -272,7 +272,7 @@ def test_what_would_run_wrong_is_refused_by_name(options, cause, tiny_llama, tmp
 
 def test_a_damaged_file_is_a_load_error(mixed, tmp_path):
     whole, path = Path(mixed[0]).read_bytes(), tmp_path / "damaged.gguf"
-    cases = [(b"", "not a GGUF file"), (b"version https://git-lfs", "starts with b'version '")]
+    cases = [(b"", "not a GGUF file"), (b"version https://git-lfs", "starts with b'version ', as a Git LFS")]
     cases += [(whole[:size], "cut short") for size in (6, 20, 900, 5000, len(whole) - 40)]
     for key in (b"tokenizer.ggml.tokens", b"tokenizer.ggml.scores"):
         count = whole.index(key) + len(key) + 8
