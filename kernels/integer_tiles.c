@@ -3,38 +3,33 @@
 // Each lane is one output. Four activations are broadcast to all lanes, so nothing is ever summed across lanes.
 #include "panel.h"
 
-// sums[row][vector] = that row's int8 values times the weights' values, for one span of a group's columns.
-INLINE void sum_span(const Tile *tile, const int rows, const int format, const int group_size, const int index,
-                     ivec sums[][2]) {
-    const int span = span_of(format, group_size);
+// The sums of one group: sums[row][vector] = that row's int8 values times the weights' values.
+INLINE void sum_group(const Tile *tile, const int rows, const int format, const int group_size, ivec sums[][2]) {
+    // Without VNNI, an int4 group's products can be summed in 16 bits, which halves the multiplications.
+    const int in_16_bits = format == INT4 && !HAS_VNNI;
+    ivec corrections[INTEGER_TILE_ROWS];
     UNROLLED for (int row = 0; row < rows; row++) {
-        const Rounding *rounding = (const Rounding *)(tile->x + row * tile->x_stride + group_size);
-        sums[row][0] = sums[row][1] = load_splat(rounding->corrections + index);
+        corrections[row] = load_splat(&((const Rounding *)(tile->x + row * tile->x_stride + group_size))->correction);
+        sums[row][0] = sums[row][1] = in_16_bits ? (ivec){0} : corrections[row];
     }
-    UNROLLED for (int column = index * span; column < (index + 1) * span; column += 4) {
+    UNROLLED for (int column = 0; column < group_size; column += 4) {
         const char *from = tile->panel + code_bytes(format, column);
         ivec codes[2] = {(ivec)load(from), (ivec)load(from + (format == INT4 ? 0 : sizeof(ivec)))};
         if (format == INT4) codes[1] = (ivec)((uvec)codes[0] >> 4) & 0x0f0f0f0f, codes[0] &= 0x0f0f0f0f;
         UNROLLED for (int row = 0; row < rows; row++) {
             ivec inputs = load_splat(tile->x + row * tile->x_stride + column);
             UNROLLED for (int vector = 0; vector < 2; vector++) {
-                sums[row][vector] = add_quad_products(sums[row][vector], codes[vector], inputs);
+                if (in_16_bits)
+                    sums[row][vector] = (ivec)((shorts)sums[row][vector] + multiply_pairs(codes[vector], inputs));
+                else sums[row][vector] = add_quad_products(sums[row][vector], codes[vector], inputs);
                 SETTLE(sums[row][vector]);
             }
         }
     }
-    UNROLLED for (int row = 0; row < rows; row++)
-        UNROLLED for (int vector = 0; vector < 2; vector++) sums[row][vector] = finish_quad_sums(sums[row][vector]);
-}
-
-// The same for a whole group, which is one span or two.
-INLINE void sum_group(const Tile *tile, const int rows, const int format, const int group_size, ivec sums[][2]) {
-    sum_span(tile, rows, format, group_size, 0, sums);
-    if (span_of(format, group_size) == group_size) return;
-    volatile ivec first[INTEGER_TILE_ROWS][2];  // In memory, which leaves the registers to the second span.
-    UNROLLED for (int row = 0; row < rows; row++) first[row][0] = sums[row][0], first[row][1] = sums[row][1];
-    sum_span(tile, rows, format, group_size, 1, sums);
-    UNROLLED for (int row = 0; row < rows; row++) sums[row][0] += first[row][0], sums[row][1] += first[row][1];
+    if (in_16_bits)
+        UNROLLED for (int row = 0; row < rows; row++)
+            UNROLLED for (int vector = 0; vector < 2; vector++)
+                sums[row][vector] = widen_pairs((shorts)sums[row][vector]) + corrections[row];
 }
 
 INLINE void multiply_groups(Tile tile, const int rows, const int format, const int group_size, int has_offsets,

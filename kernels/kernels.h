@@ -43,7 +43,7 @@ typedef struct {
 // Where a linear layer keeps the rows of x in the form in which it multiplies them.
 typedef struct {
     char *prepared;  // Room for `passes` times the layer's `prepared_bytes`, for each row.
-    // Usually 1. Each further pass rounds and multiplies the residual that earlier roundings left. The result is then
+    // Usually 1. With 2, a second pass rounds and multiplies the residual that the first one left. The result is then
     // nearly float32's, which lets the check at load tell a small fault from rounding.
     int64_t passes;
 } Workspace;

@@ -15,9 +15,9 @@ INLINE void multiply_tile(const Linear *linear, const Tile *tile, int rows, vec 
     (is_integer(linear->format) ? multiply_integer_tile : multiply_float_tile)(linear, tile, rows, out);
 }
 
-static void add_pass(const Linear *linear, Tile tile, int64_t pass, int rows, vec sums[][2]) {
+static void add_second_pass(const Linear *linear, Tile tile, int rows, vec sums[][2]) {
     vec more[FLOAT_TILE_ROWS][2];
-    tile.x += pass * row_bytes(linear);
+    tile.x += row_bytes(linear);
     multiply_tile(linear, &tile, rows, more);
     for (int row = 0; row < rows; row++) sums[row][0] += more[row][0], sums[row][1] += more[row][1];
 }
@@ -65,7 +65,7 @@ void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t
         for (int index = 0; index < count; index++)
             prefetch(row_of_y(&output, row + index) + column, width * sizeof(float));
         multiply_tile(linear, &tile, count, sums);
-        for (int64_t pass = 1; pass < passes; pass++) add_pass(linear, tile, pass, count, sums);
+        if (passes == 2) add_second_pass(linear, tile, count, sums);
         // A constant width lets the compiler drop the partial stores, which only the last panel needs.
         if (left >= width && linear->gated) store_outputs(linear, 1, column, LANES, sums, &output, row, count);
         else if (left >= width) store_outputs(linear, 0, column, PANEL, sums, &output, row, count);

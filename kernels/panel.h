@@ -32,17 +32,11 @@ INLINE int64_t group_bytes(const Linear *linear) {
     return format == FLOAT8 ? code_bytes(format, group) + PANEL * 4 : group * PANEL * size_of(format);
 }
 
-// A span is the columns whose products are added up before `finish_quad_sums`: a whole group, except for int8 without
-// VNNI. There a longer span would be faster, but its sums would fit in 16 bits only with coarser activations.
-INLINE int span_of(int format, int group) { return format == INT8 && !HAS_VNNI ? 16 : group; }
-
 // In a row that is prepared for integer weights, this follows the int8 values of each group.
 typedef struct {
-    float scale;  // An activation is its int8 value times this.
-    float sum;    // Of the group's activations, which multiplies the weights' offset.
-    // What each span's sums start from. The codes are multiplied as stored, and this takes their 128 or 8 back out.
-    // Without VNNI, each entry holds two int16 values, one for each of a lane's two sums.
-    int32_t corrections[HAS_VNNI ? 1 : 2];
+    float scale;         // An activation is its int8 value times this.
+    int32_t correction;  // The codes are multiplied as they are stored. Adding this takes their 128 or 8 back out.
+    float sum;           // Of the group's activations, which multiplies the weights' offset.
 } Rounding;
 
 // The size of a row of x as the layer multiplies it.

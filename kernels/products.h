@@ -3,9 +3,8 @@
 
 #include "vector.h"
 
-// VNNI multiplies four pairs of bytes and adds them to 32 bits in one instruction. Without it, a lane holds two sums of
-// 16 bits, one for each half of its bytes, until `finish_quad_sums` adds them. Those sums may wrap around on the way,
-// but must end in range. A build may bring its own `add_quad_products` or `add_pair_products`, as tests do.
+// VNNI multiplies four pairs of bytes and adds them to 32 bits in one instruction. Without it, neighbouring products
+// are first summed in 16 bits. A build may bring its own `add_quad_products` or `add_pair_products`, as tests do.
 #if defined(__AVX512VNNI__)
 #define add_quad_products(sums, codes, inputs) \
     (ivec) _mm512_dpbusd_epi32((__m512i)(sums), (__m512i)(codes), (__m512i)(inputs))
@@ -19,11 +18,9 @@
 
 #ifdef add_quad_products
 #define HAS_VNNI 1
-#define finish_quad_sums(sums) (sums)
 #else
 #define HAS_VNNI 0
-#define add_quad_products(sums, codes, inputs) (ivec)((ushorts)(sums) + (ushorts)multiply_pairs(codes, inputs))
-#define finish_quad_sums(sums) widen_pairs((shorts)(sums))
+#define add_quad_products(sums, codes, inputs) ((sums) + widen_pairs(multiply_pairs(codes, inputs)))
 #endif
 
 #ifdef add_pair_products

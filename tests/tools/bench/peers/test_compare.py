@@ -83,7 +83,7 @@ def test_stopped_contenders_end_when_the_command_is_killed(letter_model, llama_f
 def test_a_failure_of_tailrace_ends_the_command_with_its_cause(letter_model, tmp_path):
     flags = [*write_rows(tmp_path, ([5], 2)), "--kernels=none", "--skip=accuracy"]
     result = tailrace("bench", "compare", "--model", letter_model, *flags)
-    assert result.returncode == 1 and re.search(r"(?s)tailrace failed.*kernels='none' cannot run", result.stderr)
+    assert result.returncode == 1 and re.search(r"(?s)tailrace failed.*kernels='none' is unknown", result.stderr)
 
 
 @pytest.mark.parametrize(

@@ -56,8 +56,8 @@ class Packer:
 
     @contextlib.contextmanager
     def without_rounding(self) -> Iterator[None]:
-        """Within this, the layers take three passes, which make up for nearly all the rounding of activations."""
-        self._workspace.passes = 3
+        """Within this, the layers take twice as long, and make up for nearly all the rounding of their activations."""
+        self._workspace.passes = 2
         try:
             yield
         finally:

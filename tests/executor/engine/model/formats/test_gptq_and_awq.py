@@ -183,7 +183,7 @@ def test_a_damaged_layer_is_named(part, change, cause, plain, tmp_path):
 
 def test_another_methods_name_an_adapter_and_missing_weights_are_refused(plain, tmp_path):
     folder, _ = pack(plain, tmp_path, "awq")
-    with pytest.raises(LoadError, match=r"quantization='gptq' is not supported .* quantized with awq"):
+    with pytest.raises(LoadError, match=r"quantization='gptq' is neither .* quantized with awq"):
         make_engine(folder, quantization="gptq")
     (tmp_path / "model.safetensors").unlink()
     with pytest.raises(LoadError, match=r"has no model\.safetensors"):
