@@ -1,9 +1,11 @@
 """A GGUF file as the benchmarks see it: its type, and the weights that it rounds a model's to."""
 
+import math
 from collections.abc import Iterator
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from tailrace_rpc.gguf.location import find_files
 
 if TYPE_CHECKING:
     import torch
@@ -24,25 +26,16 @@ def label_files(paths: tuple[str, ...]) -> dict[str, str]:
     return labels
 
 
-@cache
-def _open(path: str) -> Any:
-    """Opening a file takes seconds, because the `gguf` package parses the whole vocabulary."""
+def _file_type(path: str) -> str:
     import gguf
 
     from tailrace_rpc.gguf.header import read_header
 
-    read_header([path])  # Its errors name the cause, and those of the package do not.
-    return gguf.GGUFReader(path)
-
-
-def _file_type(path: str) -> str:
-    import gguf
-
     try:
-        reader = _open(path)
-        if field := reader.get_field("general.file_type"):
-            return str(gguf.LlamaFileType(field.contents()).name.removeprefix("MOSTLY_").removeprefix("ALL_"))
-        return str(max(reader.tensors, key=lambda tensor: int(tensor.n_elements)).tensor_type.name)
+        header = read_header(find_files(path))
+        if (number := header.metadata.get("general.file_type")) is not None:
+            return str(gguf.LlamaFileType(number).name.removeprefix("MOSTLY_").removeprefix("ALL_"))
+        return str(max(header.tensors.values(), key=lambda tensor: math.prod(tensor.shape)).type.name)
     except READ_ERRORS:  # A peer may still know the file.
         return "unknown type"
 
@@ -55,14 +48,15 @@ def load_rounded_weights(model: Any, path: str) -> None:
     import gguf
     import torch
 
-    reader = _open(path)
+    from tailrace_rpc.gguf.header import read_header
+
+    parts = find_files(path)
+    header = read_header(parts)
     architectures = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
     config = model.config.get_text_config()
-    names = gguf.get_tensor_name_map(
-        architectures[reader.fields["general.architecture"].contents()], config.num_hidden_layers
-    )
+    names = gguf.get_tensor_name_map(architectures[header.metadata["general.architecture"]], config.num_hidden_layers)
     modules = {names.get_name(name): module for name, module in model.named_modules()}
-    matrices = [tensor for tensor in reader.tensors if len(tensor.shape) > 1]
+    matrices = [tensor for part in parts for tensor in gguf.GGUFReader(part).tensors if len(tensor.shape) > 1]
     if not matrices:
         raise ValueError("it has no weights")
     # The head goes last. If it is tied to the embedding and the file has both, it gets weights of its own.
