@@ -20,7 +20,8 @@ void cache_run(const Attention *a, const Batch *batch, const Run *run, const flo
 }
 
 INLINE int is_decode(const Attention *a, const Run *run) {
-    return run->stop - run->start == 1 && a->key_size % LANES == 0 && a->value_size % LANES == 0;
+    return run->stop - run->start == 1 && !run->sees_until && a->key_size % LANES == 0 &&
+           a->value_size % LANES == 0;
 }
 
 void team_attend(Team *team, const Attention *a, const Batch *batch, const float *qkv, float *output) {

@@ -45,6 +45,7 @@ typedef struct {
     // are summed, so only one rank may include the residual.
     int64_t residual;
     int64_t adapted_count;  // The length of `adapted`.
+    int64_t rotates_by_row;  // If not 0, `rotations` has an entry for each row, and not for each position.
 } Step;
 
 EXPORT_SIZE(Layer);
@@ -89,7 +90,7 @@ static void team_rotate_and_cache(Team *team, const Layer *layer, const Step *st
         const Run *run = step->batch->runs + index;
         if (run->piece) continue;
         for (int64_t position = run->start, row = run->row; position < run->stop; position++, row++)
-            rotate(layer, step->rotations + position * layer->attention->key_size,
+            rotate(layer, step->rotations + (step->rotates_by_row ? row : position) * layer->attention->key_size,
                    step->wide + row * layer->qkv->outputs);
         cache_run(layer->attention, step->batch, run, step->wide);
     }

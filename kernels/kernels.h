@@ -90,6 +90,8 @@ typedef struct {
     // One token with many keys is repeated in several runs, so that threads can share its keys.
     int64_t piece;   // Which part of the keys this run attends to, from 0.
     int64_t pieces;  // How many parts there are. Their runs are consecutive.
+    // If not 0, its tokens also see the later ones up to this position, as those of an image do in Gemma 3.
+    int64_t sees_until;
 } Run;
 
 // Where the step's tokens are in their sequences and in the paged KV cache. It is the same for every layer.

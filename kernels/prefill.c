@@ -98,14 +98,16 @@ INLINE void add_values(const int vectors, const int pairs, const Attention *a, c
 }
 
 // Applies any softcap to the scores of the keys from position `start` on, and hides those that a query cannot see.
-static void mask_scores(int vectors, const Attention *a, const ivec *positions, int64_t start, int count,
+static void mask_scores(int vectors, const Task *task, const ivec *positions, int64_t start, int count,
                         Queries *scores) {
+    const Attention *a = task->a;
     int32_t window = a->window ? min64(a->window, INT32_MAX) : INT32_MAX;
+    int32_t nearest = task->run->sees_until ? INT32_MIN : 0;
     for (int key = 0; key < count; key++)
         for (int v = 0; v < vectors; v++) {
             ivec distance = positions[v] - (int32_t)(start + key);
             vec score = apply_softcap(a, scores[key][v]);
-            scores[key][v] = choose((distance >= 0) & (distance < window), score, splat(-INFINITY));
+            scores[key][v] = choose((distance >= nearest) & (distance < window), score, splat(-INFINITY));
         }
 }
 
@@ -159,6 +161,7 @@ INLINE void attend(const int vectors, const int pairs, const Task *task, int64_t
     if (pairs) pair_rows(vectors, queries, a->key_size);
 
     int64_t earliest = run->start + first / group, stop = run->start + (first + count - 1) / group + 1;
+    stop = max64(stop, run->sees_until);
     int64_t start = a->window ? max64(earliest - a->window + 1, 0) : 0;
     vec staged[TILE_KEYS * ceil_div(max64(a->key_size, a->value_size), LANES)];
     Located tiles[2];  // [now] is the current tile, and [!now] the next, which is located early to be prefetched.
@@ -169,7 +172,7 @@ INLINE void attend(const int vectors, const int pairs, const Task *task, int64_t
         Queries scores[TILE_KEYS], rescale;
         score_tile(vectors, pairs, a, tiles + now, keys, queries, (float *)staged, scores);
         int all_see_all = start + keys - 1 <= earliest && (!a->window || stop - start <= a->window);
-        if (!all_see_all || a->softcap) mask_scores(vectors, a, positions, start, keys, scores);
+        if (!all_see_all || a->softcap) mask_scores(vectors, task, positions, start, keys, scores);
         weigh(vectors, pairs, keys, scores, running_max, running_sum, rescale);
         add_values(vectors, pairs, a, tiles + now, tiles + !now, keys, scores, rescale, (float *)staged, out);
     }

@@ -25,6 +25,8 @@ class Capability(StrEnum):
     BEAM_SEARCH = "beam_search"
     # Logits processors, by `SequenceRequest.editable_logits`.
     LOGITS_EDITS = "logits_edits"
+    # Images in prompts, by `SequenceRequest.images`. The engine sets `EngineInfo.image_token_id`.
+    IMAGES = "images"
     # LoRA, by `SequenceRequest.adapter`.
     ADAPTERS = "adapters"
     # Split prefill and decode. The engine is a `BlockMover`, and sets `EngineInfo.fingerprint`.

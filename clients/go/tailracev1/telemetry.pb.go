@@ -1555,13 +1555,15 @@ func (x *BlocksStored) GetAdapter() string {
 // One cached block.
 type StoredBlock struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The block's opaque hash, never 0. It covers the block's tokens, all tokens before them, the salt and the
-	// adapter.
+	// The block's opaque hash, never 0. It covers the block's tokens, all tokens before them, the images among
+	// those, the salt and the adapter.
 	BlockHash uint64 `protobuf:"fixed64,1,opt,name=block_hash,json=blockHash,proto3" json:"block_hash,omitempty"`
 	// The block's tokens.
 	TokenIds []int32 `protobuf:"varint,2,rep,packed,name=token_ids,json=tokenIds,proto3" json:"token_ids,omitempty"`
 	// The cache level that holds the block. Always 0: the memory of the device that runs the model.
-	CacheLevel    uint32 `protobuf:"varint,3,opt,name=cache_level,json=cacheLevel,proto3" json:"cache_level,omitempty"`
+	CacheLevel uint32 `protobuf:"varint,3,opt,name=cache_level,json=cacheLevel,proto3" json:"cache_level,omitempty"`
+	// The SHA-256, in hex, of each image that has tokens in this block.
+	ImageDigests  []string `protobuf:"bytes,4,rep,name=image_digests,json=imageDigests,proto3" json:"image_digests,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1615,6 +1617,13 @@ func (x *StoredBlock) GetCacheLevel() uint32 {
 		return x.CacheLevel
 	}
 	return 0
+}
+
+func (x *StoredBlock) GetImageDigests() []string {
+	if x != nil {
+		return x.ImageDigests
+	}
+	return nil
 }
 
 // Blocks that were evicted from the prefix cache. A block is never evicted before its children.
@@ -2064,13 +2073,14 @@ const file_tailrace_v1_telemetry_proto_rawDesc = "" +
 	"\vsalt_digest\x18\x03 \x01(\tR\n" +
 	"saltDigest\x12\x18\n" +
 	"\aadapter\x18\x04 \x01(\tR\aadapterB\x0e\n" +
-	"\f_parent_hash\"j\n" +
+	"\f_parent_hash\"\x8f\x01\n" +
 	"\vStoredBlock\x12\x1d\n" +
 	"\n" +
 	"block_hash\x18\x01 \x01(\x06R\tblockHash\x12\x1b\n" +
 	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\x12\x1f\n" +
 	"\vcache_level\x18\x03 \x01(\rR\n" +
-	"cacheLevel\"2\n" +
+	"cacheLevel\x12#\n" +
+	"\rimage_digests\x18\x04 \x03(\tR\fimageDigests\"2\n" +
 	"\rBlocksRemoved\x12!\n" +
 	"\fblock_hashes\x18\x01 \x03(\x06R\vblockHashes\"\x9d\x01\n" +
 	"\x11WatchStatsRequest\x12+\n" +

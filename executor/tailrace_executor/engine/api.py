@@ -4,7 +4,7 @@ The worker validates each request, splits it into one sequence for each output, 
 thread. The engine ends each sequence once, in a step's `finished` or `failed`, unless the worker aborts it.
 """
 
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -72,6 +72,8 @@ class EngineInfo:
     kv_cache_dtype: str = ""  # Empty if it is `dtype`.
     cuda_graphs: bool = False
     speculation: str = ""  # A `decoding_type`. The worker refuses to start if one was asked for and this differs.
+    # With `Capability.IMAGES`: the token that the model's processor repeats once for each of an image's embeddings.
+    image_token_id: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -181,6 +183,17 @@ class AdapterSource(NamedTuple):
     path: str  # A folder, or a Hugging Face name.
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PromptImage:
+    """One image of a prompt, after the model's own processor."""
+
+    digest: bytes  # A SHA-256. Images with the same digest have the same `inputs`.
+    # The positions in the prompt that take its embeddings, in order. There may be text between them.
+    positions: list[int]
+    # What the image processor gives for a batch of this image alone, such as `pixel_values` and `image_grid_thw`.
+    inputs: Mapping[str, NDArray[Any]]
+
+
 @dataclass(slots=True)
 class SequenceRequest:
     """One output to generate. The worker has checked that it fits the engine's context and KV cache."""
@@ -211,6 +224,7 @@ class SequenceRequest:
     # between two steps, and aborts them all together.
     beam_search: BeamOptions | None = None
     editable_logits: EditableLogits | None = None
+    images: tuple[PromptImage, ...] = ()  # In the order of their positions.
 
 
 class SequenceState(NamedTuple):

@@ -42,7 +42,7 @@ def describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) -
         other_pids=tuple(group.pids[1:]) if group else (),
         # Two capabilities are declared by their own fields, since engines that wrap this one switch them off there.
         # Tensor parallelism has neither: other ranks are sent no adapters, and hold a part of every KV block.
-        capabilities=frozenset(Capability) - {Capability.ADAPTERS, Capability.KV_TRANSFER},
+        capabilities=frozenset(Capability) - {Capability.ADAPTERS, Capability.KV_TRANSFER, Capability.IMAGES},
         takes_adapters=not group,
         schedules_fairly=True,
         ends_at_tokenizer_eos=True,

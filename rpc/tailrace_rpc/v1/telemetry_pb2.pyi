@@ -817,9 +817,10 @@ class StoredBlock(_message.Message):
     BLOCK_HASH_FIELD_NUMBER: _builtins.int
     TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CACHE_LEVEL_FIELD_NUMBER: _builtins.int
+    IMAGE_DIGESTS_FIELD_NUMBER: _builtins.int
     block_hash: _builtins.int
-    """The block's opaque hash, never 0. It covers the block's tokens, all tokens before them, the salt and the
-    adapter.
+    """The block's opaque hash, never 0. It covers the block's tokens, all tokens before them, the images among
+    those, the salt and the adapter.
     """
     cache_level: _builtins.int
     """The cache level that holds the block. Always 0: the memory of the device that runs the model."""
@@ -827,16 +828,21 @@ class StoredBlock(_message.Message):
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The block's tokens."""
 
+    @_builtins.property
+    def image_digests(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The SHA-256, in hex, of each image that has tokens in this block."""
+
     def __init__(
         self,
         *,
         block_hash: _builtins.int = ...,
         token_ids: _abc.Iterable[_builtins.int] | None = ...,
         cache_level: _builtins.int = ...,
+        image_digests: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hash", b"block_hash", "cache_level", b"cache_level", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["block_hash", b"block_hash", "cache_level", b"cache_level", "image_digests", b"image_digests", "token_ids", b"token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -2859,8 +2859,8 @@ pub struct BlocksStored {
 /// One cached block.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct StoredBlock {
-    /// The block's opaque hash, never 0. It covers the block's tokens, all tokens before them, the salt and the
-    /// adapter.
+    /// The block's opaque hash, never 0. It covers the block's tokens, all tokens before them, the images among
+    /// those, the salt and the adapter.
     #[prost(fixed64, tag = "1")]
     pub block_hash: u64,
     /// The block's tokens.
@@ -2869,6 +2869,9 @@ pub struct StoredBlock {
     /// The cache level that holds the block. Always 0: the memory of the device that runs the model.
     #[prost(uint32, tag = "3")]
     pub cache_level: u32,
+    /// The SHA-256, in hex, of each image that has tokens in this block.
+    #[prost(string, repeated, tag = "4")]
+    pub image_digests: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
 }
 /// Blocks that were evicted from the prefix cache. A block is never evicted before its children.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]

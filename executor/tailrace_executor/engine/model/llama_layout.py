@@ -13,7 +13,7 @@ from tailrace_executor.engine.model.layers import Weights
 from tailrace_executor.engine.model.matrix import Matrix, can_stack
 from tailrace_executor.engine.model.stock_model import StockModel, weights_of
 
-_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
+_MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text")
 # A layer's linear layers, in the order of the enum in kernels/decoder.c.
 _LINEAR_NAMES = (
     "self_attn.q_proj",
@@ -43,26 +43,27 @@ class LlamaParts(NamedTuple):
     final_norm: Tensor
     epsilon: float
     head: Weights
+    layers_name: str  # Of the module that holds the layers, such as "model.layers".
 
 
-def linear_names(layer: int) -> list[str]:
+def linear_names(layers_name: str, layer: int) -> list[str]:
     """The full module names of a layer's linear layers, as an adapter's file has them."""
-    return [f"model.layers.{layer}.{name}" for name in _LINEAR_NAMES]
+    return [f"{layers_name}.{layer}.{name}" for name in _LINEAR_NAMES]
 
 
 def find_parts(model: StockModel) -> LlamaParts | None:
     """Returns None unless the model is Llama-shaped, and the linear layers that the routes merge have like formats."""
-    module = model.module
+    module, body = model.module, model.module.get_decoder()
     is_remote_code = not type(module).__module__.startswith("transformers.models.")
-    if is_remote_code or module.config.model_type not in _MODEL_TYPES or module.config.hidden_act != "silu":
+    if is_remote_code or body.config.model_type not in _MODEL_TYPES or body.config.hidden_act != "silu":
         return None
-    body = module.model
     merged = (group for layer in map(_read_layer, body.layers) for group in (layer.qkv, layer.gate_up))
     if not all(can_stack([part.weight for part in group]) for group in merged):
         return None
     embedding = body.embed_tokens.matrix if isinstance(body.embed_tokens, CompactModule) else body.embed_tokens.weight
     layers, head = map(_read_layer, body.layers), weights_of(module.lm_head)
-    return LlamaParts(embedding, body.rotary_emb, layers, body.norm.weight, body.norm.variance_epsilon, head)
+    name = next(name for name, each in module.named_modules() if each is body.layers)
+    return LlamaParts(embedding, body.rotary_emb, layers, body.norm.weight, body.norm.variance_epsilon, head, name)
 
 
 def take_apart(model: StockModel) -> LlamaParts | None:
@@ -73,7 +74,7 @@ def take_apart(model: StockModel) -> LlamaParts | None:
     """
     if not (parts := find_parts(model)):
         return None
-    body = model.module.model
+    body = model.module.get_decoder()
     del body.embed_tokens, model.module.lm_head
     return parts._replace(layers=(_read_layer(body.layers.pop(0)) for _ in range(len(body.layers))))
 

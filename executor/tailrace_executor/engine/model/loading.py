@@ -16,7 +16,7 @@ from tailrace_executor.engine.model.compact import CompactEmbedding, CompactLine
 from tailrace_executor.engine.model.matrix import Matrix, Quantized
 from tailrace_executor.engine.model.precision import Precision
 from tailrace_executor.engine.model.rounding import quantize
-from tailrace_executor.engine.model.stock_model import StockModel, is_linear, is_transposed
+from tailrace_executor.engine.model.stock_model import StockModel, is_linear, is_transposed, text_modules
 from tailrace_executor.engine.model.stored_tensors import StoredTensor
 from tailrace_executor.engine.model.weight_check import WeightCheck
 from tailrace_executor.hub import as_load_error
@@ -85,7 +85,7 @@ class _Placeholders:
     def __init__(self, meta_model: Any, dtype: torch.dtype) -> None:
         self._dtype = dtype
         self._head = meta_model.get_output_embeddings()
-        self._modules = {f"{name}.weight": each for name, each in meta_model.named_modules() if _has_matrix(each)}
+        self._modules = {f"{name}.weight": each for name, each in text_modules(meta_model).items() if _has_matrix(each)}
         # A subclass of Embedding, such as Gemma's, needs a real weight, and so does a head that is tied to it.
         self._real = {id(each.weight) for each in meta_model.modules() if _is_special_embedding(each)}
         self._sources: dict[int, tuple[Tensor, StoredTensor]] = {}
@@ -129,7 +129,7 @@ def _compact(
     """Replaces the model's linear layers and embeddings. Modules that shared a weight go on sharing it."""
     vocabulary = {id(each.weight) for each in (model.get_input_embeddings(), model.get_output_embeddings())}
     names_by_weight: dict[int, list[str]] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
+    for name, module in text_modules(model).items():
         if _has_matrix(module):
             names_by_weight.setdefault(id(module.weight), []).append(name)
     dtype = model.dtype

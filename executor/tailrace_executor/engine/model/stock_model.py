@@ -40,6 +40,12 @@ def is_transposed(linear: object) -> bool:
     return type(linear) is Conv1D
 
 
+def text_modules(model: Any) -> dict[str, Any]:
+    """The modules that run for text, by each of their names. That leaves out a vision tower and its projector."""
+    running = {each for part in (model.get_decoder(), model.get_output_embeddings()) for each in part.modules()}
+    return {name: each for name, each in model.named_modules(remove_duplicate=False) if each in running}
+
+
 def weights_of(linear: Any) -> Weights:
     linear = getattr(linear, "shard", linear)  # A `RowParallelLinear` wraps this rank's shard.
     if isinstance(linear, CompactLinear):

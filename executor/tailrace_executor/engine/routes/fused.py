@@ -45,6 +45,7 @@ class FusedRoute:
         self._rotations = Rotations(parts.rotary_embedding, max_seq_len)
         self._layers = [_FusedLayer(packer, layer, shape) for layer, shape in zip(parts.layers, shapes, strict=True)]
         self._layer_structs = (structs.Layer * len(shapes))(*(layer.struct for layer in self._layers))
+        self._layers_name = parts.layers_name
         self._final_norm, self._epsilon = parts.final_norm, parts.epsilon
         self._head = packer.pack(*parts.head)
         self._embedding = self._head if parts.embedding is parts.head.weight else packer.pack(parts.embedding)
@@ -56,7 +57,7 @@ class FusedRoute:
         self._make_scratch(1)
 
     def pack_adapter(self, factors: dict[str, Factors]) -> "_PackedAdapter":
-        return _PackedAdapter(Packer(self._packer.library), self._layers, factors)
+        return _PackedAdapter(Packer(self._packer.library), self._layers, self._layers_name, factors)
 
     def forward(self, cache: KvCache, step: StepInput, progress: Callable[[], None]) -> Tensor:
         state, rows, last = self._state, len(step.tokens), 2 * len(self._layers) - 1
@@ -66,16 +67,21 @@ class FusedRoute:
             self._make_scratch(rows)
         batch = KernelBatch(cache, step.spans)
         state.batch, state.workspace = addressof(batch.struct), addressof(self._packer.workspace(rows))
-        state.rotations = self._rotations.up_to(max(span.stop for span in step.spans))
+        state.rotates_by_row = step.rope_positions is not None
+        if step.rope_positions is None:
+            state.rotations = self._rotations.up_to(max(span.stop for span in step.spans))
+        else:
+            state.rotations = self._rotations.at(step.rope_positions)
 
         hidden = self._embed(step.tokens)
+        first = self._add_images(hidden, step, progress)
         if len(step.logit_rows) == rows:
-            self._run_halves(range(last + 1), hidden, step.adapter_rows, progress)
+            self._run_halves(range(first, last + 1), hidden, step.adapter_rows, progress)
         else:
             # Every row's keys and values are cached before the last MLP, so that runs only on rows that need logits.
-            self._run_halves(range(last), hidden, step.adapter_rows, progress)
+            self._run_halves(range(first, last), hidden, step.adapter_rows, progress)
             hidden = hidden[step.logit_rows]
-            self._run_halves(range(last, last + 1), hidden, _among_logit_rows(step), progress)
+            self._run_halves(range(max(first, last), last + 1), hidden, _among_logit_rows(step), progress)
         return self._run_head(step)
 
     def _embed(self, tokens: list[int]) -> Tensor:
@@ -84,6 +90,17 @@ class FusedRoute:
         hidden, ids = torch.empty(len(tokens), self._embedding.inputs), array("q", tokens)
         self._packer.library.embed(self._embedding.struct, ids.buffer_info()[0], len(ids), hidden.data_ptr())
         return hidden
+
+    def _add_images(self, hidden: Tensor, step: StepInput, progress: Callable[[], None]) -> int:
+        """Also runs the layers to whose output images add. Returns how many halves that was."""
+        if not step.images:
+            return 0
+        rows, features = step.images
+        hidden[rows] = features[0].float()
+        for layer, addition in enumerate(features[1:]):
+            self._run_halves(range(2 * layer, 2 * layer + 2), hidden, step.adapter_rows, progress)
+            hidden[rows] += addition
+        return 2 * len(features) - 2
 
     def _run_halves(
         self, halves: range, hidden: Tensor, adapter_rows: Sequence[AdapterRows], progress: Callable[[], None]
@@ -153,11 +170,11 @@ class _FusedLayer:
 class _PackedAdapter:
     """A LoRA adapter as C reads it: an `Update` for every linear layer of the model, empty where it changes none."""
 
-    def __init__(self, packer: Packer, layers: list[_FusedLayer], factors: dict[str, Factors]) -> None:
+    def __init__(self, packer: Packer, layers: list[_FusedLayer], prefix: str, factors: dict[str, Factors]) -> None:
         self._linears: list[PackedLinear] = []
         updates = []
         for index, layer in enumerate(layers):
-            for name, column in zip(linear_names(index), layer.first_columns, strict=True):
+            for name, column in zip(linear_names(prefix, index), layer.first_columns, strict=True):
                 if name in factors:
                     down, up = map(packer.pack, factors[name])
                     self._linears += [down, up]

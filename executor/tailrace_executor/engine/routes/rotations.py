@@ -9,8 +9,11 @@ RotaryEmbedding = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def rotation_table(rotary_embedding: RotaryEmbedding, positions: Tensor) -> Tensor:
-    """float32, as [position, head size]: half a head of cosines, then the sines."""
-    cos, sin = rotary_embedding(torch.empty(0, device=positions.device), positions[None])
+    """float32, as [position, head size]: half a head of cosines, then the sines.
+
+    `positions` is a vector, or [axis, position] for a RoPE with several axes.
+    """
+    cos, sin = rotary_embedding(torch.empty(0, device=positions.device), positions.unsqueeze(-2))
     half = cos.shape[2] // 2
     return torch.cat([cos[0, :, :half], sin[0, :, :half]], 1)
 
@@ -21,7 +24,7 @@ class Rotations:
     def __init__(self, rotary_embedding: RotaryEmbedding, max_seq_len: int) -> None:
         self._rotary_embedding = rotary_embedding
         self._max_seq_len = max_seq_len
-        self._table = torch.empty(0)
+        self._table = self._chosen = torch.empty(0)
 
     def up_to(self, stop: int) -> int:
         """The address of a table that has the positions below `stop`. It is valid until the next call."""
@@ -30,3 +33,8 @@ class Rotations:
             positions = torch.arange(self._table.shape[0], max(stop, min(2 * stop, self._max_seq_len)))
             self._table = torch.cat([self._table, rotation_table(self._rotary_embedding, positions)])
         return self._table.data_ptr()
+
+    def at(self, positions: Tensor) -> int:
+        """The address of a table of just these positions. It is valid until the next call."""
+        self._chosen = rotation_table(self._rotary_embedding, positions)
+        return self._chosen.data_ptr()

@@ -18,6 +18,16 @@ class Span(NamedTuple):
     start: int
     stop: int
     blocks: list[int]
+    sees_until: int = 0  # If not 0, its tokens also attend to the later ones up to this position.
+
+
+class ImageRows(NamedTuple):
+    """The rows of a step that are images' tokens."""
+
+    rows: Tensor
+    # As [depth, row, hidden size]. The first replaces the tokens' embeddings. Each further one is added to the
+    # output of one layer, from the first layer on, which Qwen3-VL calls DeepStack.
+    features: Tensor
 
 
 class AdapterRows(NamedTuple):
@@ -38,6 +48,9 @@ class StepInput(NamedTuple):
     logit_outputs: Sequence[tuple[int, Tensor]] = ()
     # What the step before sampled, which is still on the device. A negative token `~i` stands in for its entry `i`.
     previous_tokens: Tensor | None = None
+    images: ImageRows | None = None
+    # What RoPE takes in place of `positions()`, as [axis, row], where images have positions in several axes.
+    rope_positions: Tensor | None = None
 
     def positions(self) -> list[int]:
         """The position of each row."""

@@ -47,7 +47,7 @@ class Decoder:
         self.dtype, self.device = parts.embedding.dtype, parts.embedding.device
         self._embedding, self._head = parts.embedding, (parts.head.weight, parts.head.bias)
         self._final_norm, self._epsilon = parts.final_norm, parts.epsilon
-        self._layers = [_merge_layer(index, layer) for index, layer in enumerate(parts.layers)]
+        self._layers = [_merge_layer(parts.layers_name, index, layer) for index, layer in enumerate(parts.layers)]
         self.linears = [each for layer in self._layers for each in (layer.qkv, layer.out, layer.gate_up, layer.down)]
         self._rotations = rotation_table(parts.rotary_embedding, torch.arange(max_seq_len, device=self.device))
         self._max_lora_rank = max_lora_rank
@@ -90,8 +90,8 @@ class Decoder:
         return lora.PackedAdapter(updates, self.dtype, self.device)
 
 
-def _merge_layer(index: int, layer: LlamaLayer) -> _Layer:
-    names = iter(linear_names(index))
+def _merge_layer(layers_name: str, index: int, layer: LlamaLayer) -> _Layer:
+    names = iter(linear_names(layers_name, index))
     qkv, out, gate_up, down = (
         _merge({next(names): part for part in parts}, 4 * index + number)
         for number, parts in enumerate((layer.qkv, [layer.out], layer.gate_up, [layer.down]))

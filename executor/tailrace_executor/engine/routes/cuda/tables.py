@@ -39,12 +39,13 @@ class Runs(NamedTuple):
 
 def cut_into_runs(spans: Sequence[Span], max_tokens: int) -> Runs:
     runs, row = Runs([], [], []), 0
-    for start, stop, blocks in spans:
+    for span in spans:
+        start, stop = span.start, span.stop
         table = runs.decodes if stop - start == 1 else runs.prefills
         # A later run has more keys to read. It goes first, so that the GPU ends on short ones.
         for first in reversed(range(start, stop, max_tokens)):
             table += row + first - start, first, min(first + max_tokens, stop), len(runs.blocks)
-        runs.blocks.extend(blocks)
+        runs.blocks.extend(span.blocks)
         row += stop - start
     return runs
 

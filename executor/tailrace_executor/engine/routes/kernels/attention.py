@@ -24,15 +24,17 @@ class KernelBatch:
     def __init__(self, cache: KvCache, spans: Sequence[Span]) -> None:
         self._runs, self._blocks = runs, blocks = array("q"), array("q")
         self.rows, is_split = 0, False
-        for start, stop, table in spans:
+        for span in spans:
+            start, stop, table = span.start, span.stop, len(blocks)
             if stop - start == 1 and (pieces := min(stop // _PIECE_KEYS, _MOST_PIECES)) > 1:
                 is_split = True
                 for piece in range(pieces):
-                    runs.extend((self.rows, start, stop, len(blocks), piece, pieces))
+                    runs.extend((self.rows, start, stop, table, piece, pieces, 0))
             else:
                 for first in range(start, stop, _RUN_TOKENS):
-                    runs.extend((self.rows + first - start, first, min(first + _RUN_TOKENS, stop), len(blocks), 0, 1))
-            blocks.extend(table)
+                    end = min(first + _RUN_TOKENS, stop)
+                    runs.extend((self.rows + first - start, first, end, table, 0, 1, span.sees_until))
+            blocks.extend(span.blocks)
             self.rows += stop - start
         first_run, run_count = structs.as_c_array(runs, structs.Run)
         self._partials = None

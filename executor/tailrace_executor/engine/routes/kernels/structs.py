@@ -38,6 +38,7 @@ class Run(Structure):
         ("table", c_int64),
         ("piece", c_int64),
         ("pieces", c_int64),
+        ("sees_until", c_int64),
     )
 
 
@@ -101,6 +102,7 @@ class Step(Structure):
         ("rows", c_int64),
         ("residual", c_int64),
         ("adapted_count", c_int64),
+        ("rotates_by_row", c_int64),
     )
 
 
