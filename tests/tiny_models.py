@@ -12,7 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from tailrace_executor.engine.model.rounding import quantize
 
 VOCAB, WINDOW = 160, 8
-_COMMON = {
+TEXT_SETTINGS = {
     "vocab_size": VOCAB,
     "hidden_size": 32,
     "intermediate_size": 48,
@@ -51,8 +51,11 @@ PRECISIONS |= {name: {"quantization": name} for name in ("int8", "int4")}
 
 def save_tiny_model(family, folder, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **_COMMON | (SUPPORTED | REFUSED).get(family, {}) | changes)
-    model = AutoModelForCausalLM.from_config(config)
+    config = AutoConfig.for_model(family, **TEXT_SETTINGS | (SUPPORTED | REFUSED).get(family, {}) | changes)
+    return save_randomized(AutoModelForCausalLM.from_config(config), folder)
+
+
+def save_randomized(model, folder):
     with torch.no_grad():  # Biases start at 0 and norms at 1, where leaving them out would go unnoticed.
         for parameter in model.parameters():
             if parameter.dim() == 1:
@@ -97,7 +100,7 @@ def load_rounded(name, precision):
 
 
 @torch.no_grad()
-def reference_answer(model, prompt, count, **options):
+def reference_answer(model, prompt, count, inputs=None, **options):
     """Greedy tokens from `generate`, going on past the end token, and the logits of prompt and output."""
     ids = torch.tensor([prompt])
     output = model.generate(
@@ -109,9 +112,10 @@ def reference_answer(model, prompt, count, **options):
         pad_token_id=0,
         output_logits=True,
         return_dict_in_generate=True,
+        **(inputs or {}),
         **options,
     )
-    return output.sequences[0, len(prompt) :].tolist(), model(ids).logits[0], torch.cat(output.logits)
+    return output.sequences[0, len(prompt) :].tolist(), model(ids, **(inputs or {})).logits[0], torch.cat(output.logits)
 
 
 @torch.no_grad()

@@ -1,5 +1,7 @@
 """Turns a step's chunks into the input of a route."""
 
+from collections.abc import Collection, Iterator
+
 from torch import Tensor
 
 from tailrace_executor.engine.lora.adapters import Adapters
@@ -16,7 +18,7 @@ def pack(chunks: list[Chunk], adapters: Adapters, previous_tokens: Tensor | None
     for sequence, start, stop, logit_count in chunks:
         first_row, blocks = len(tokens), sequence.table.blocks
         tokens += sequence.tokens[start:stop]
-        spans.append(Span(start, stop, blocks))
+        spans += _spans(Span(start, stop, blocks), sequence.two_way)
         logit_rows += range(len(tokens) - logit_count, len(tokens) + len(sequence.draft))
         # Each drafted token has a span of its own. It then takes the kernels of decoding, and rounds as that does.
         for position, token in enumerate(sequence.draft, stop):
@@ -28,3 +30,15 @@ def pack(chunks: list[Chunk], adapters: Adapters, previous_tokens: Tensor | None
                 first_row = adapter_rows.pop().start
             adapter_rows.append(AdapterRows(weights, first_row, len(tokens)))
     return StepInput(tokens, spans, logit_rows, adapter_rows, previous_tokens=previous_tokens)
+
+
+def _spans(chunk: Span, two_way: Collection[range]) -> Iterator[Span]:
+    """Gives each range whose tokens see each other a span of its own."""
+    for whole in two_way:
+        if whole.start < chunk.stop and whole.stop > chunk.start:
+            if whole.start > chunk.start:
+                yield chunk._replace(stop=whole.start)
+            yield chunk._replace(start=max(whole.start, chunk.start), stop=whole.stop, sees_until=whole.stop)
+            chunk = chunk._replace(start=whole.stop)
+    if chunk.start < chunk.stop:
+        yield chunk

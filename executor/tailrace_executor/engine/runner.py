@@ -21,6 +21,7 @@ from tailrace_executor.engine.model.loading import load_model
 from tailrace_executor.engine.model.model_check import check_config, check_layers, check_step_size
 from tailrace_executor.engine.model.precision import Precision, dtype_name, pick_precision
 from tailrace_executor.engine.model.stock_model import StockModel
+from tailrace_executor.engine.model.vision import VisionTower
 from tailrace_executor.engine.parallel import sharding
 from tailrace_executor.engine.parallel.group import Group, Place
 from tailrace_executor.engine.routes.fused import FusedRoute
@@ -62,6 +63,7 @@ class Runner:
     vocab_size: int
     end_token_ids: tuple[int, ...]
     fingerprint: str
+    vision: VisionTower | None
 
 
 def check_checkpoint(config: WorkerConfig, checkpoint: Checkpoint) -> None:
@@ -97,6 +99,7 @@ class _Loaded(NamedTuple):
     problem: str  # What the probe found wrong with the route, if anything.
     fingerprint: str
     unused: list[str]  # The checkpoint's tensors that the model has no use for.
+    vision: VisionTower | None
 
 
 class _Loader:
@@ -140,7 +143,7 @@ class _Loader:
         if defer or not group:  # A rank's GPU may have no room for the whole model.
             model.module.to(self._device)
         shapes = check_layers(checkpoint, model, self._max_seq_len)
-        probe = Probe(model)
+        probe, vision = Probe(model), self._find_vision_tower(model)
         if len(set(self._all_gather(int(digest[:15], 16)))) > 1:  # 15 hex digits fit an int64.
             raise LoadError(f"the ranks have different weights or settings for {self._config.model!r}")
         if group:
@@ -164,7 +167,7 @@ class _Loader:
             if packer:
                 route = _kernel_route(packer, model, shapes, self._max_seq_len, group)
             problem = find_problem(route)
-        return _Loaded(model, shapes, route, problem, digest, unused)
+        return _Loaded(model, shapes, route, problem, digest, unused, vision)
 
     def finish(self, loaded: _Loaded, kernels: str) -> Runner:
         """Makes the KV cache, and what depends on it."""
@@ -199,7 +202,15 @@ class _Loader:
             vocab_size=model.vocab_size,
             end_token_ids=model.end_token_ids,
             fingerprint=loaded.fingerprint,
+            vision=loaded.vision,
         )
+
+    def _find_vision_tower(self, model: StockModel) -> VisionTower | None:
+        if self._group or not self._checkpoint.takes_images:  # The other ranks are sent no features.
+            return None
+        # The C kernels leave the tower in float32. Without these instructions, torch is far slower in bfloat16.
+        has_bfloat16 = "avx512bf16" in library.usable_builds()
+        return VisionTower(model.module, has_bfloat16 and self._precision.dtype == torch.bfloat16 != model.dtype)
 
     def _make_cache(self, loaded: _Loaded, max_prompt_rows: int) -> KvCache:
         config, device, dtype, shapes = self._config, self._device, self._precision.cache_dtype, loaded.shapes

@@ -40,11 +40,19 @@ def describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) -
         cuda_graphs=runner.cuda_graphs,
         speculation=config.speculative_config.decoding_type,
         other_pids=tuple(group.pids[1:]) if group else (),
-        # Two capabilities are declared by their own fields, since engines that wrap this one switch them off there.
-        # Tensor parallelism has neither: other ranks are sent no adapters, and hold a part of every KV block.
-        capabilities=frozenset(Capability) - {Capability.ADAPTERS, Capability.KV_TRANSFER, Capability.IMAGES},
+        capabilities=_capabilities(runner),
+        image_token_id=runner.vision.image_token_id if runner.vision else None,
+        # With tensor parallelism, other ranks are sent no adapters, and hold a part of every KV block.
         takes_adapters=not group,
         schedules_fairly=True,
         ends_at_tokenizer_eos=True,
         fingerprint="" if group else runner.fingerprint,
     )
+
+
+def _capabilities(runner: Runner) -> frozenset[Capability]:
+    # These two are declared by their own fields, since engines that wrap this one switch them off there.
+    left_out = {Capability.ADAPTERS, Capability.KV_TRANSFER}
+    if not runner.vision:
+        left_out.add(Capability.IMAGES)
+    return frozenset(Capability) - left_out

@@ -17,6 +17,7 @@ from tailrace_executor.engine.block_transfers import BlockTransfers
 from tailrace_executor.engine.held.beams import BeamSearches
 from tailrace_executor.engine.held.edits import LogitsEdits
 from tailrace_executor.engine.held.forks import hold_for_forks, start_forks
+from tailrace_executor.engine.images.prompts import ImagePrompts
 from tailrace_executor.engine.lora.adapter_files import BaseModel
 from tailrace_executor.engine.lora.adapters import Adapters
 from tailrace_executor.engine.model.checkpoint import Checkpoint
@@ -60,6 +61,7 @@ class TorchEngine:
         base = BaseModel(config.model, checkpoint.adaptable_linears(), config.lora_config.max_lora_rank)
         self._adapters = Adapters(config.lora_config, base, runner.route.pack_adapter, context.wake)
         self._pool = BlockPool(cache.num_blocks, cache.tokens_per_block, config.kv_cache_config.enable_block_reuse)
+        self._images = ImagePrompts(runner.vision, runner.device) if runner.vision else None
         self._scheduler = Scheduler(
             self._pool,
             max_batch_size=config.max_batch_size,
@@ -67,6 +69,7 @@ class TorchEngine:
             max_prompt_rows=runner.max_prompt_rows,
             chunked=config.enable_chunked_prefill,
             prepare=self._adapters.prepare,
+            has_images=self._images.features.are_ready if self._images else None,
         )
         self._transfers = BlockTransfers(cache, self._scheduler, runner.vocab_size)
         self._samplers: dict[int, SamplerState] = {}  # By sequence id.
@@ -80,11 +83,13 @@ class TorchEngine:
         self._draft = self._traced("draft", self._add_drafts)
         self._run = self._traced("forward", self._run_model)
         self._pick_tokens = self._traced("sample", self._sample)
+        self._encode = self._traced("encode", self._encode_slice)
 
     def add(self, request: SequenceRequest) -> None:
         if not self._beams.join(request):
+            two_way = self._images.add(request) if self._images and request.images else ()
             self._samplers[request.id] = SamplerState(request)
-            self._scheduler.add(request)
+            self._scheduler.add(request, two_way)
 
     def abort(self, sequence_id: int) -> None:
         """Frees all that a sequence holds. The engine also calls this itself, for one that has finished or failed."""
@@ -96,6 +101,8 @@ class TorchEngine:
         if self._in_flight:
             self._in_flight.aborted.add(sequence_id)
         self._edits.forget(sequence_id)
+        if self._images:
+            self._images.forget(sequence_id)
         if self._speculator:
             self._speculator.drafter.forget(sequence_id)
         self._adapters.release(sequence_id)
@@ -126,11 +133,16 @@ class TorchEngine:
             ran, self._in_flight = self._finish(self._in_flight, output), None
             for accepted in self._speculator.verify(logits, output.stats) if self._speculator and logits else ():
                 self._sample_now(accepted, output)
-        self._report(ran + self._start_computed(batch, output), output)
+        ran = ran + self._start_computed(batch, output)
+        if self._images and self._images.features.has_work:
+            self._encode(self._images, output)
+        self._report(ran, output)
         return output
 
     def reset_prefix_cache(self) -> None:
         self._pool.reset()
+        if self._images:
+            self._images.features.clear()
         if self._speculator:
             self._speculator.drafter.reset_prefix_cache()
 
@@ -184,6 +196,11 @@ class TorchEngine:
         batch.chunks.sort(key=lambda chunk: chunk.sequence.table.adapter)  # An adapter's rows must be adjacent.
         return batch
 
+    def _encode_slice(self, images: ImagePrompts, output: StepOutput) -> None:
+        output.blocked = False
+        for sequence_id, error in images.features.encode_slice().items():
+            self._fail(sequence_id, error, output)
+
     def _add_drafts(self, speculator: Speculator, stats: StepStats, chunks: list[Chunk]) -> None:
         """Drafts get what the chunks leave of the step's tokens, and of its rows for prompts' logits."""
         tokens = self.info.max_num_tokens - sum(chunk.stop - chunk.start for chunk in chunks)
@@ -194,6 +211,8 @@ class TorchEngine:
         if self._speculator:
             self._draft(self._speculator, stats, chunks)
         step = pack(chunks, self._adapters, self._in_flight.tokens if self._in_flight else None)
+        if self._images:
+            step = self._images.add_to_step(step, chunks)
         logits = StepLogits(chunks)
         if self._runner.route.fills_logit_outputs:
             step = step._replace(logit_outputs=logits.reserve_outputs())

@@ -8,15 +8,22 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PreTrainedConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 from transformers.utils import ADAPTER_CONFIG_NAME, is_peft_available
 
 from tailrace_executor.engine.model.download import download_weights, progress_bar
 from tailrace_executor.engine.model.formats import take_format
 from tailrace_executor.engine.model.formats.format import Format
 from tailrace_executor.engine.model.formats.gguf import Gguf
-from tailrace_executor.engine.model.stock_model import is_linear, weights_of
+from tailrace_executor.engine.model.stock_model import is_linear, text_modules, weights_of
 from tailrace_executor.engine.model.stored_tensors import StoredTensor, find_file, list_tensors
+from tailrace_executor.engine.model.vision import FAMILIES
 from tailrace_executor.hub import as_load_error, hub_options
 from tailrace_rpc.errors import LoadError, describe
 from tailrace_rpc.gguf.location import find_files, is_gguf
@@ -46,16 +53,17 @@ class Checkpoint:
         self.quantization = self.format.name if self.format.is_quantized else ""  # Such as "gptq".
         self._weight_file: str | None = getattr(model_config, "transformers_weights", None)
         self.model_type: str = model_config.model_type
+        self.takes_images = self.model_type in FAMILIES
+        self._auto_class = AutoModelForImageTextToText if self.takes_images else AutoModelForCausalLM
         try:
             with torch.device("meta"):
-                self.meta_model = AutoModelForCausalLM.from_config(
-                    model_config, trust_remote_code=config.trust_remote_code
-                )
+                self.meta_model = self._auto_class.from_config(model_config, trust_remote_code=config.trust_remote_code)
         except ValueError as error:
             cause = describe(error).splitlines()[0]
             raise self.unsupported(f"transformers cannot build it as a causal language model ({cause})") from error
         self.parameters = sum(parameter.numel() for parameter in self.meta_model.parameters())
-        self.has_attention_hook = bool(self.meta_model.is_backend_compatible())
+        language_model = self.meta_model.get_decoder() if self.takes_images else self.meta_model
+        self.has_attention_hook = bool(language_model.is_backend_compatible())
 
         text_config = model_config.get_text_config()
         self.dtype: torch.dtype = getattr(model_config, "dtype", None) or torch.float32
@@ -79,7 +87,7 @@ class Checkpoint:
 
     def linear_weight_counts(self) -> tuple[int, int]:
         """The number of weights in all linear layers but the output head, and the number in the head."""
-        total = sum(module.weight.numel() for module in self.meta_model.modules() if is_linear(module))
+        total = sum(each.weight.numel() for each in set(text_modules(self.meta_model).values()) if is_linear(each))
         head = self.meta_model.get_output_embeddings().weight.numel()
         return total - head, head
 
@@ -87,10 +95,10 @@ class Checkpoint:
         """The (outputs, inputs) of each linear layer that a LoRA adapter may change, by module name.
 
         An adapter applies to a range of a step's rows. The output head and MoE experts see only some of those
-        rows, so they are left out.
+        rows, and a vision tower none, so they are left out.
         """
         head, shapes = self.meta_model.get_output_embeddings(), {}
-        for name, module in self.meta_model.named_modules():
+        for name, module in text_modules(self.meta_model).items():
             if is_linear(module) and module is not head and ".experts." not in name:
                 outputs, inputs = weights_of(module).weight.shape
                 shapes[name] = (outputs, inputs)
@@ -145,7 +153,7 @@ class Checkpoint:
         }
         if state is None:
             options |= (self.format.transformers_options() or {}) | hub_options(self._config)
-            module, loading = AutoModelForCausalLM.from_pretrained(self.name, **options)
+            module, loading = self._auto_class.from_pretrained(self.name, **options)
         else:
             model_class, settings = type(self.meta_model), self.meta_model.config
             module, loading = model_class.from_pretrained(None, config=settings, state_dict=state, **options)

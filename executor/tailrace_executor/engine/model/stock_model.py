@@ -3,7 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
@@ -62,18 +64,25 @@ class StockModel:
         self.vocab_size: int = module.config.get_text_config().vocab_size
         # A small model often inherits an end token that is outside its vocabulary.
         self.end_token_ids = tuple(token for token in dict.fromkeys(end_token_ids) if 0 <= token < self.vocab_size)
-        module.set_attn_implementation("tailrace")
+        # A vision tower keeps torch's attention.
+        self._language_model = module.get_decoder() if hasattr(module.config, "vision_config") else module
+        if self._language_model is not module:
+            module.set_attn_implementation("sdpa")
+        self._language_model.set_attn_implementation("tailrace")
 
     @property
     def device(self) -> torch.device:
         device: torch.device = self.module.device
         return device
 
-    def forward(self, tokens: list[int], positions: list[int], rows: list[int], attend: Attend) -> Tensor:
-        """Runs sequences that are packed end to end, and returns float32 logits for the given rows."""
+    def forward(self, tokens: list[int], positions: ArrayLike, rows: list[int], attend: Attend) -> Tensor:
+        """Runs sequences that are packed end to end, and returns float32 logits for the given rows.
+
+        `positions` has one for each token, or is [axis, token] for a RoPE with several axes.
+        """
         output = self.module(
             input_ids=upload([tokens], self.device),
-            position_ids=upload([positions], self.device),
+            position_ids=upload(np.expand_dims(positions, -2), self.device),
             logits_to_keep=upload(rows, self.device),
             use_cache=False,
             tailrace_attend=attend,
@@ -83,18 +92,16 @@ class StockModel:
 
     def reference_logits(self, sequences: list[list[int]]) -> Tensor:
         """All logits for sequences of equal length, as an ordinary batch with transformers' own attention and masks."""
-        self.module.set_attn_implementation("eager")
+        self._language_model.set_attn_implementation("eager")
         try:
             output = self.module(input_ids=torch.tensor(sequences, device=self.device), use_cache=False)
         finally:
-            self.module.set_attn_implementation("tailrace")
+            self._language_model.set_attn_implementation("tailrace")
         logits: Tensor = output.logits.float()
         return logits
 
     def replace_linears(self, make: Callable[[Weights], torch.nn.Module]) -> None:
-        # Listing only the parents lets each old layer's weights be freed as soon as it is replaced.
-        parents = [module for module in self.module.modules() if module._modules]
-        for parent in parents:
-            for name in list(parent._modules):
-                if is_linear(child := getattr(parent, name)):
-                    setattr(parent, name, make(weights_of(child)))
+        # Listing only the names lets each old layer's weights be freed as soon as it is replaced.
+        for name in [name for name, module in text_modules(self.module).items() if is_linear(module)]:
+            if is_linear(linear := self.module.get_submodule(name)):  # A shared parent has several names.
+                self.module.set_submodule(name, make(weights_of(linear)))

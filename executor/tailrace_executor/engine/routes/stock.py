@@ -11,7 +11,7 @@ from tailrace_executor.engine.lora.adapter_files import Factors
 from tailrace_executor.engine.model.layers import Attend
 from tailrace_executor.engine.model.stock_model import StockModel
 from tailrace_executor.engine.routes.kv_cache import KvCache
-from tailrace_executor.engine.routes.step_input import Span, StepInput
+from tailrace_executor.engine.routes.step_input import ImageRows, Span, StepInput
 
 # Makes the attention function for one step, from the cache, the step's spans and a progress callback.
 MakeAttention = Callable[[KvCache, Sequence[Span], Callable[[], None]], Attend]
@@ -35,8 +35,11 @@ class StockRoute:
                 for linear, factors in weights:
                     hook = partial(_add_lora_update, factors, slice(start, stop))
                     hooks.enter_context(linear.register_forward_hook(hook))
+            if step.images:
+                self._add_images(step.images, hooks)
+            positions = step.positions() if step.rope_positions is None else step.rope_positions.numpy()
             attend = self._make_attention(cache, step.spans, progress)
-            return self._model.forward(step.tokens, step.positions(), step.logit_rows, attend)
+            return self._model.forward(step.tokens, positions, step.logit_rows, attend)
 
     def pack_adapter(self, factors: dict[str, Factors]) -> list[tuple[torch.nn.Module, Factors]]:
         module, device, dtype = self._model.module, self._model.device, self._model.dtype
@@ -44,6 +47,17 @@ class StockRoute:
             (module.get_submodule(name), Factors(down.to(device, dtype), up.to(device, dtype)))
             for name, (down, up) in factors.items()
         ]
+
+    def _add_images(self, images: ImageRows, hooks: contextlib.ExitStack) -> None:
+        module = self._model.module
+        targets = [module.get_input_embeddings(), *module.get_decoder().layers]
+        for depth, (target, features) in enumerate(zip(targets, images.features, strict=False)):
+            hooks.enter_context(target.register_forward_hook(partial(_put_rows, images.rows, features, depth > 0)))
+
+
+def _put_rows(rows: Tensor, values: Tensor, adds: bool, module: object, inputs: object, output: Tensor) -> None:
+    """A forward hook, which replaces some rows of a module's output or adds to them, in place."""
+    output[0].index_put_((rows,), values.to(output.dtype), accumulate=adds)
 
 
 def _add_lora_update(factors: Factors, rows: slice, linear: object, inputs: tuple[Tensor], output: Tensor) -> None:

@@ -16,17 +16,19 @@ _MAX_GATHERED = 8192  # Cached positions that a group of decoding sequences gath
 class _Group:
     """Queries that go through one attention call: B sequences of Q queries, each over up to L cached positions."""
 
-    def __init__(self, rows: Tensor, positions: Tensor, slots: Tensor) -> None:
+    def __init__(self, rows: Tensor, positions: Tensor, slots: Tensor, is_causal: bool) -> None:
         self.rows = rows  # [B * Q], the queries' rows in the step.
         self.positions = positions  # [B, Q]
         self.slots = slots  # [B, L], where each sequence's keys and values are in the cache.
+        self._is_causal = is_causal
         self._masks: dict[int | None, Tensor] = {}
 
     def mask(self, window: int | None) -> Tensor:
         """[B, 1, Q, L], true where a query may attend to a key."""
         if window not in self._masks:
             distance = self.positions[:, None, :, None] - torch.arange(self.slots.shape[1], device=self.slots.device)
-            self._masks[window] = (distance >= 0) & (distance < window) if window else distance >= 0
+            visible = (distance >= 0) | (not self._is_causal)
+            self._masks[window] = visible & (distance < window) if window else visible
         return self._masks[window]
 
 
@@ -72,16 +74,18 @@ class TorchAttention:
     def _group(self, members: list[tuple[int, Span]]) -> _Group:
         size, device = self._cache.tokens_per_block, self._cache.device
         queries = torch.arange(members[0][1].stop - members[0][1].start)
-        longest = max(span.stop for _, span in members)
+        stops = [max(span.stop, span.sees_until) for _, span in members]
+        longest = max(stops)
         width = math.ceil(longest / size)
         tables = torch.tensor([(span.blocks + [0] * width)[:width] for _, span in members])
         starts = torch.tensor([[span.start] for _, span in members])
         # Shorter sequences are padded with their own last position. An unwritten slot could hold a NaN, which
         # would reach the output in spite of the mask.
-        seen = torch.arange(longest).minimum(starts + queries[-1])
+        seen = torch.arange(longest).minimum(torch.tensor(stops)[:, None] - 1)
         slots = tables.gather(1, seen // size) * size + seen % size
         rows = torch.tensor([[row] for row, _ in members]) + queries
-        return _Group(rows.flatten().to(device), (starts + queries).to(device), slots.to(device))
+        is_causal = len(members) > 1 or not members[0][1].sees_until
+        return _Group(rows.flatten().to(device), (starts + queries).to(device), slots.to(device), is_causal)
 
 
 def _group_spans(spans: Sequence[Span]) -> list[list[tuple[int, Span]]]:
@@ -94,7 +98,7 @@ def _group_spans(spans: Sequence[Span]) -> list[list[tuple[int, Span]]]:
             decodes.append((row, span))
         else:
             for start in range(span.start, span.stop, _MAX_QUERIES):
-                piece = Span(start, min(start + _MAX_QUERIES, span.stop), span.blocks)
+                piece = span._replace(start=start, stop=min(start + _MAX_QUERIES, span.stop))
                 groups.append([(row + start - span.start, piece)])
         row += span.stop - span.start
     longest = 0

@@ -2,8 +2,8 @@
 
 Invariants:
 - A block is held (by one sequence or more), evictable (cached, and held by none) or free.
-- A block's digest hashes its tokens and its parent's digest, so it identifies a whole prefix. At most one
-  block is cached for each digest.
+- A block's digest hashes its tokens, their images and its parent's digest, so it identifies a whole prefix. At most
+  one block is cached for each digest.
 - A sequence that holds a cached block holds its ancestors too, and releases its blocks last to first. So a
   block is cached after its parent, and evicted before it.
 - Nothing is written to a block that several tables hold. `fork` shares a partly filled block, and `grow` copies it.
@@ -16,6 +16,7 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tailrace_executor.engine.api import PromptImage
 from tailrace_rpc.v1.telemetry_pb2 import CacheCreated, KvCacheEvent
 
 
@@ -35,7 +36,8 @@ class BlockCopy(NamedTuple):
 class BlockTable:
     """One sequence's blocks, and the digests of its tokens so far."""
 
-    def __init__(self, salt: str = "") -> None:
+    def __init__(self, salt: str = "", images: Sequence[PromptImage] = ()) -> None:
+        self.images = images
         self.blocks: list[int] = []
         self.digests: list[bytes] = []
         self.salt_digest = hashlib.sha256(salt.encode()).hexdigest() if salt else ""
@@ -47,6 +49,10 @@ class BlockTable:
     def root(self) -> bytes:
         """Stands in for the parent digest of the first block, and keeps salts and adapters apart."""
         return hashlib.sha256(f"root/{self.salt_digest}/{self.adapter}".encode()).digest()
+
+    def image_digests(self, start: int, stop: int) -> list[bytes]:
+        """Of the images that reach into these positions."""
+        return [each.digest for each in self.images if each.positions[0] < stop and each.positions[-1] >= start]
 
 
 class BlockPool:
@@ -159,7 +165,9 @@ class BlockPool:
                 event.stored.salt_digest, event.stored.adapter = table.salt_digest, table.adapter
                 if index:
                     event.stored.parent_hash = wire_hash(table.digests[index - 1])
-            event.stored.blocks.add(block_hash=wire_hash(digest), token_ids=tokens[index * size : (index + 1) * size])
+            start, stop = index * size, (index + 1) * size
+            images = [each.hex() for each in table.image_digests(start, stop)]
+            event.stored.blocks.add(block_hash=wire_hash(digest), token_ids=tokens[start:stop], image_digests=images)
         table.cached = count
 
     def release(self, table: BlockTable) -> None:
@@ -196,8 +204,9 @@ class BlockPool:
         size = self.tokens_per_block
         for index in range(len(table.digests), count):
             parent = table.digests[-1] if index else table.root()
-            block = array("i", tokens[index * size : (index + 1) * size])
-            table.digests.append(hashlib.sha256(parent + block.tobytes()).digest())
+            start, stop = index * size, (index + 1) * size
+            block = array("i", tokens[start:stop]).tobytes()
+            table.digests.append(hashlib.sha256(b"".join([parent, block, *table.image_digests(start, stop)])).digest())
 
     def _allocate(self) -> int:
         """A free block if there is one, else one never used, else the least recently used of the evictable."""

@@ -10,7 +10,7 @@ preempted, so other sequences may have to wait until that transfer ends.
 
 import heapq
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import chain, islice
@@ -58,8 +58,12 @@ class Scheduler:
         max_prompt_rows: int,
         chunked: bool = True,
         prepare: Callable[[Sequence], Readiness] = lambda sequence: Readiness.READY,
+        has_images: Callable[[SequenceRequest, int], bool] | None = None,
     ) -> None:
-        """`max_prompt_rows` bounds the prompt logits of a step, which take far more memory than tokens."""
+        """`max_prompt_rows` bounds the prompt logits of a step, which take far more memory than tokens.
+
+        `has_images` says whether a sequence's images are encoded, from the given position on.
+        """
         self.pool = pool
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.running: dict[int, Sequence] = {}  # Oldest first.
@@ -71,10 +75,11 @@ class Scheduler:
         self._max_prompt_rows = max_prompt_rows
         self._chunked = chunked
         self._prepare = prepare
+        self._has_images = has_images
         self._turns = Turns()
 
-    def add(self, request: SequenceRequest) -> None:
-        sequence = self.waiting[request.id] = Sequence(request)
+    def add(self, request: SequenceRequest, two_way: Collection[range] = ()) -> None:
+        sequence = self.waiting[request.id] = Sequence(request, two_way)
         self.shared_prompts.add(sequence)
         self._turns.sequence_arrived(request.client)
 
@@ -170,10 +175,10 @@ class Scheduler:
             # A sequence whose logits are held wants no more of them, but it has to run something in order to start.
             reusable = min(sequence.next_logit_position, length - 1)
             hits, first_miss = self.pool.match(sequence.table, sequence.tokens, reusable)
-            if first_miss is not None and first_miss in being_computed:
+            cached = len(hits) * self.pool.tokens_per_block
+            if (first_miss is not None and first_miss in being_computed) or self._lacks_images(sequence, cached):
                 free_slots = max(free_slots - 1, 0)  # It keeps its place.
                 continue
-            cached = len(hits) * self.pool.tokens_per_block
             if not self._chunked and self.running and length - cached > budget.tokens:
                 break
             preempted_before = batch.preempted
@@ -191,6 +196,9 @@ class Scheduler:
             if runs_now:
                 budget.take_chunk(sequence)
                 being_computed.add(first_miss)
+
+    def _lacks_images(self, sequence: Sequence, start: int) -> bool:
+        return bool(self._has_images and sequence.request.images and not self._has_images(sequence.request, start))
 
     def _budgets_for_starting(self, prefills: list[Sequence]) -> defaultdict[int, StepBudget]:
         """By client, what a step would have left after that client's running prompts, if no other had any.

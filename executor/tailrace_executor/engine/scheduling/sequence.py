@@ -1,6 +1,7 @@
 """A sequence as the scheduler sees it, and the chunks of it that a step runs."""
 
 import copy
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,12 +12,13 @@ from tailrace_executor.engine.scheduling.block_pool import BlockTable
 class Sequence:
     """The scheduler's state for one output of a request."""
 
-    def __init__(self, request: SequenceRequest) -> None:
+    def __init__(self, request: SequenceRequest, two_way: Collection[range] = ()) -> None:
         self.request = request
         self.client = request.client
         self.prompt_length = len(request.prompt)
         self.tokens = request.prompt  # Prompt and output. Copied when it starts, so queued ones share the list.
-        self.table = BlockTable(request.cache_salt)
+        self.table = BlockTable(request.cache_salt, request.images)
+        self.two_way = two_way  # Ranges of the prompt whose tokens see each other, so no chunk may end within one.
         self.computed = 0  # How many tokens have their keys and values in its blocks.
         self.cached_tokens: int | None = None  # Prompt tokens that hit the prefix cache. None until it starts.
         self.needs_adapter_slot = request.adapter is not None  # False once it holds one of the `max_loras`.
@@ -104,10 +106,15 @@ class StepBudget:
         """As much of the sequence as the budget allows, if it allows any."""
         start, length = sequence.computed, len(sequence.tokens)
         stop = min(length, start + self.tokens)
-        if sequence.next_logit_position < length - 1:  # It wants prompt logits.
+        if wants_prompt_logits := sequence.next_logit_position < length - 1:
             stop = min(stop, sequence.next_logit_position + self.prompt_rows)
-            self.prompt_rows -= max(stop - sequence.next_logit_position, 0)
         if stop <= start:
             return None
-        self.tokens -= stop - start
-        return Chunk(sequence, start, stop, max(stop - sequence.next_logit_position, 0))
+        for whole in sequence.two_way:  # It overdraws the budget, since waiting for enough of it could take for ever.
+            if whole.start < stop < whole.stop:
+                stop = whole.stop
+        logit_count = max(stop - sequence.next_logit_position, 0)
+        self.tokens = max(self.tokens - (stop - start), 0)
+        if wants_prompt_logits:
+            self.prompt_rows = max(self.prompt_rows - logit_count, 0)
+        return Chunk(sequence, start, stop, logit_count)

@@ -39,14 +39,15 @@ def make_engine(folder, device="cpu", dtype="float32", context=None, **options):
     )
 
 
-def run(engine, prompts, context=()):
+def run(engine, prompts, context=(), images=None):
     """Each prompt's tokens, context logits and generation logits, and the steps that it took."""
     results, steps = [], []
     for number, prompt in enumerate(prompts):
         logits = [torch.zeros(rows, VOCAB) for rows in (len(prompt), COUNT)]
         first, rest = (LogitsRows(tensor.numpy().data.cast("B"), 4 * VOCAB) for tensor in logits)
         first = first if number in context else None
-        engine.add(SequenceRequest(number, prompt, COUNT, context_logits=first, generation_logits=rest))
+        own = images[number] if images else ()
+        engine.add(SequenceRequest(number, prompt, COUNT, context_logits=first, generation_logits=rest, images=own))
         results.append(([], *logits))
     while sum(len(step.finished) + len(step.failed) for step in steps) < len(prompts):
         steps.append(step := engine.step())

@@ -20,6 +20,7 @@ from tailrace_executor.engine.model.layers import LayerShape
 from tailrace_executor.engine.routes.cuda.tables import cut_into_runs, join, split
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.step_input import Span
+from tailrace_executor.engine.routes.torch_attention import TorchAttention
 
 _MAX_SPLITS = 32
 _PROGRAMS_PER_PROCESSOR = 8  # Decoding splits its keys until it has about this many programs for each of the GPU's SMs.
@@ -222,6 +223,8 @@ class TritonAttention:
         self._layer = 0
         self._slot_mapping = cache.slot_mapping(spans)
         self._runs: dict[int, list[Tensor]] = {}  # By `run_tokens`, which may differ between layers.
+        # The kernel is causal, so torch takes the few steps in which an image's tokens see each other.
+        self._two_way = TorchAttention(cache, spans, progress) if any(span.sees_until for span in spans) else None
 
     def __call__(
         self,
@@ -233,6 +236,8 @@ class TritonAttention:
         softcap: float | None = None,
         sinks: Tensor | None = None,
     ) -> Tensor:
+        if self._two_way:
+            return self._two_way(query, key, value, scaling, window, softcap, sinks)
         keys, _ = self._cache.write(self._layer, self._slot_mapping, key, value)
         shape = LayerShape(query.shape[1], key.shape[1], key.shape[2], value.shape[2], scaling, window)
         if (tokens := run_tokens(shape, keys.dtype)) not in self._runs:

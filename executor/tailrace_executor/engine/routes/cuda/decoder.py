@@ -17,6 +17,7 @@ from tailrace_executor.engine.routes.cuda.pointwise import add_and_norm, gate, r
 from tailrace_executor.engine.routes.cuda.tables import Tables
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.rotations import rotation_table
+from tailrace_executor.engine.routes.step_input import ImageRows
 
 
 class MergedLinear(NamedTuple):
@@ -49,23 +50,39 @@ class Decoder:
         self._final_norm, self._epsilon = parts.final_norm, parts.epsilon
         self._layers = [_merge_layer(parts.layers_name, index, layer) for index, layer in enumerate(parts.layers)]
         self.linears = [each for layer in self._layers for each in (layer.qkv, layer.out, layer.gate_up, layer.down)]
-        self._rotations = rotation_table(parts.rotary_embedding, torch.arange(max_seq_len, device=self.device))
+        self._rotary = parts.rotary_embedding
+        self._rotations = rotation_table(self._rotary, torch.arange(max_seq_len, device=self.device))
         self._max_lora_rank = max_lora_rank
         self._all_reduce: Callable[[Tensor], Tensor] = group.all_reduce if group else lambda tensor: tensor
 
-    def run(self, cache: KvCache, tables: Tables, progress: Callable[[], None] = lambda: None) -> Tensor:
-        """Returns the input of the output head, for `tables.logit_rows`."""
+    def run(
+        self,
+        cache: KvCache,
+        tables: Tables,
+        progress: Callable[[], None] = lambda: None,
+        images: ImageRows | None = None,
+        rope_positions: Tensor | None = None,
+    ) -> Tensor:
+        """Returns the input of the output head, for `tables.logit_rows`.
+
+        With `rope_positions`, as [axis, entry], `tables.positions` are indexes of its entries.
+        """
+        rotations = self._rotations if rope_positions is None else rotation_table(self._rotary, rope_positions)
         runs, tiles = (tables.decodes, tables.prefills, tables.blocks), tables.adapter_tiles
         # The residual stream is `hidden + update`. Each norm does that addition.
         hidden, update = embedding(tables.tokens, self._embedding), None
+        if images:
+            hidden[images.rows] = images.features[0].to(self.dtype)
         for index, layer in enumerate(self._layers):
             qkv = self.multiply(layer.qkv, add_and_norm(hidden, update, layer.attention_norm, layer.epsilon), tiles)
-            rotate_and_cache(qkv, layer.head_norms, layer.epsilon, self._rotations, tables, cache, index)
+            rotate_and_cache(qkv, layer.head_norms, layer.epsilon, rotations, tables, cache, index)
             attended = attend(qkv, cache, index, cache.shapes[index], runs)
             update = self._all_reduce(self.multiply(layer.out, attended, tiles))
             normed = add_and_norm(hidden, update, layer.mlp_norm, layer.epsilon)
             gated = gate(self.multiply(layer.gate_up, normed, tiles))
             update = self._all_reduce(self.multiply(layer.down, gated, tiles))
+            if images and index + 1 < len(images.features):
+                update[images.rows] += images.features[index + 1].to(self.dtype)
             progress()
         normed = add_and_norm(hidden, update, self._final_norm, self._epsilon)
         return normed if len(tables.logit_rows) == len(normed) else normed[tables.logit_rows]

@@ -37,19 +37,23 @@ class CudaRoute:
         return self.decoder.pack_adapter(factors)
 
     def forward(self, cache: KvCache, step: StepInput, progress: Callable[[], None]) -> Tensor:
+        positions, axes = _rope_positions(step, cache.device)
         on_host = [
             step.tokens,
-            step.positions(),
+            positions,
             cache.slots(step.spans),
             step.logit_rows,
             lora.cut_into_tiles(step.adapter_rows),
             *cut_into_runs(step.spans, run_tokens(cache.shapes[0], cache.keys[0].dtype)),
         ]
-        graph = self._graphs.load(on_host) if self._graphs else None
+        graph = self._graphs.load(on_host) if self._graphs and not step.images else None
         tables = graph.tables if graph else Tables(*split(upload(join(on_host), cache.device), on_host))
         if min(step.tokens) < 0:
             self._replace_stand_ins(tables.tokens, step.previous_tokens)
-        normed = graph.replay()[: len(step.tokens)] if graph else self.decoder.run(cache, tables, progress)
+        if graph:
+            normed = graph.replay()[: len(step.tokens)]
+        else:
+            normed = self.decoder.run(cache, tables, progress, step.images, axes)
         # The head is outside the graph, so its logits are new memory, which can be copied out during the next step.
         return self.decoder.run_head(normed)
 
@@ -62,3 +66,12 @@ class CudaRoute:
             torch.where(tokens < 0, sampled.clamp_(min=0), tokens, out=tokens)
         if self._group:
             self._group.all_reduce(tokens)
+
+
+def _rope_positions(step: StepInput, device: torch.device) -> tuple[list[int], Tensor | None]:
+    """`Tables.positions`, and the `rope_positions` of `Decoder.run`."""
+    if step.rope_positions is None:
+        return step.positions(), None
+    if not step.images:  # Text has the same position in every axis.
+        return step.rope_positions[0].tolist(), None
+    return list(range(len(step.tokens))), upload(step.rope_positions.numpy(), device)
