@@ -76,7 +76,7 @@ FUZZ_SECONDS ?= 60
 fuzz: $(VENV)/.installed
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --group fuzz
 	for target in header key_line frame region requests records dataset_row results gguf_header \
-		http_body config_file reply guide; do \
+		http_body config_file reply guide image; do \
 		$(BIN)/python -m tests.fuzz.run $$target -max_total_time=$(FUZZ_SECONDS) || exit 1; \
 	done
 

@@ -16,7 +16,7 @@ from tailrace_tools.http_api.metrics import Metrics
 SNAPSHOT = Path(__file__).with_name("public_surface.txt")
 MODULES = [
     *("tailrace", "tailrace.auth", "tailrace.llmapi", "tailrace.lm_eval", "tailrace.postprocessors", "tailrace.v1"),
-    *("tailrace_executor.engine", "tailrace_executor.transfer"),
+    *("tailrace_executor.engine", "tailrace_executor.transfer", "tailrace.inputs"),
 ]
 NOT_MADE_BY_CALLERS = (BatchError, BlockMover, CompletionOutput, LogprobMode, RequestOutput, WorkerInfo)
 

@@ -111,6 +111,12 @@ def find_parser(chat_template: str) -> str:
     )
 
 
+def needs_parts(chat_template: str) -> bool:
+    """Whether the template loops over a message's content without testing for a string, and so would drop text."""
+    loops = re.search(r"""\bfor\s+\w+\s+in\s+\w+(\[['"]content['"]\]|\.content\b)""", chat_template)
+    return bool(loops) and not re.search(r"\bis\s+(not\s+)?string\b", chat_template)
+
+
 def reasoning_markers(chat_format: ChatFormat) -> list[str]:
     """The texts that open and close a model's reasoning. Empty unless its response template has one of each."""
     fields = json.loads(chat_format.response_template_json or "{}").get("fields", {})

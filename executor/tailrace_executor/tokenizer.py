@@ -1,11 +1,14 @@
 """A Hugging Face tokenizer and its chat template. The worker owns it, so an engine sees only token ids."""
 
 import functools
+import json
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.utils import cached_file
 
-from tailrace_executor.chat_format import describe_chat_format, find_parser, reasoning_markers
+from tailrace_executor.chat_format import describe_chat_format, find_parser, needs_parts, reasoning_markers
 from tailrace_executor.hub import as_load_error, hub_options
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.gguf.location import find_files, is_gguf
@@ -26,6 +29,8 @@ class Tokenizer:
                 self._tokenizer = PreTrainedTokenizerFast(**arguments)
             else:
                 self._tokenizer = AutoTokenizer.from_pretrained(source, **options)
+                if template := _processors_template(source, options["revision"]):
+                    self._tokenizer.chat_template = template
         # For a folder with no tokenizer files, transformers makes one up from special tokens alone.
         has_backend = hasattr(self._tokenizer, "backend_tokenizer")
         if not has_backend or len(self._tokenizer) <= len(self._tokenizer.added_tokens_decoder):
@@ -40,6 +45,7 @@ class Tokenizer:
         self.backend.no_padding()
         templates = self._tokenizer.chat_template or ""  # A tokenizer may have several, by name.
         template = "".join(templates.values()) if isinstance(templates, dict) else templates
+        self.needs_parts = needs_parts(template)
         self.tool_call_parser = config.tool_call_parser or find_parser(template)
         self.chat_format = describe_chat_format(
             template,
@@ -83,3 +89,15 @@ class Tokenizer:
             **variables,
         )
         return text
+
+
+def _processors_template(source: str, revision: str | None) -> str | None:
+    """Many models that take images have a chat template for their processor, and none or a lesser one elsewhere."""
+    path = cached_file(
+        source,
+        "chat_template.json",
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return json.loads(Path(path).read_bytes())["chat_template"] if path else None

@@ -1,6 +1,11 @@
 """Fixed limits, and the layout of output ids. Settable limits are fields of WorkerConfig."""
 
-MAX_REQUEST_BYTES = 4 << 20
+MAX_REQUEST_BYTES = 4 << 20  # Without the request's images.
+MAX_IMAGES = 64
+MAX_IMAGE_BYTES = 64 << 20  # Of all of a request's images.
+MAX_IMAGE_PIXELS = 1 << 26  # Of one image: 8192 by 8192.
+MAX_REQUEST_PIXELS = 4 * MAX_IMAGE_PIXELS
+MAX_ASPECT_RATIO = 200  # A processor that scales up an image's short side would make a thinner one enormous.
 MAX_STOP_STRINGS = 64
 MAX_STOP_BYTES = 1024
 MAX_BAD_STRINGS = 1024

@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from tailrace_shm.extents import whole_pages
+from tailrace_shm.uploads import UploadWriter
 
 
 @dataclass(eq=False)
@@ -75,6 +76,10 @@ class ArenaReader:
         region = MappedRegion(self._map, record)
         weakref.finalize(region, self._on_region_collected, record).atexit = False
         return region
+
+    def open_uploads(self, start: int) -> UploadWriter:
+        """Call once, with the `start` of the writer's `uploads`."""
+        return UploadWriter(self._map, start)
 
     def take_released(self) -> list[int]:
         """Offsets that the writer may now reuse. One thread at a time calls this."""

@@ -11,8 +11,10 @@ import os
 import resource
 
 from tailrace_shm.extents import Extents, whole_pages
+from tailrace_shm.uploads import UploadReader
 
 WARM_BYTES = 256 << 20
+_UPLOAD_SHARE = 8  # The part for uploads, which follows the regions, is this many times smaller than theirs.
 
 
 class ArenaFullError(MemoryError):
@@ -30,11 +32,12 @@ def _default_size() -> int:
 
 
 class ArenaWriter:
-    def __init__(self, size: int | None = None, warm_bytes: int = WARM_BYTES) -> None:
+    def __init__(self, size: int | None = None, warm_bytes: int = WARM_BYTES, *, takes_uploads: bool = False) -> None:
         size = whole_pages(size or _default_size())
+        end = size + whole_pages(size // _UPLOAD_SHARE if takes_uploads else 0)
         self.descriptor = os.memfd_create("tailrace-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
-            os.ftruncate(self.descriptor, size)
+            os.ftruncate(self.descriptor, end)
             # If either process could shrink the file, it could crash the other with SIGBUS.
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
@@ -48,6 +51,7 @@ class ArenaWriter:
         self._cold.add(0, size)
         self.regions: dict[int, int] = {}  # Offset to size.
         self._size = size
+        self.uploads = UploadReader(self.descriptor, size, end)
 
     @property
     def used_bytes(self) -> int:
@@ -91,6 +95,7 @@ class ArenaWriter:
     def close(self) -> None:
         """Leaves regions intact, since the reader may still use them. The mapping ends with its last view."""
         self._trim_warm_set(0)
+        self.uploads.close()
         os.close(self.descriptor)
         del self._map
 

@@ -18,6 +18,7 @@ import gguf
 import numpy as np
 from google.protobuf.message import DecodeError
 from llguidance import LLMatcher
+from PIL import ExifTags, Image
 from tailrace.v1.control_pb2 import ChatFormat, WorkerConfig
 
 from tailrace import KeyFileError, RequestError
@@ -40,6 +41,8 @@ from tailrace_rpc.auth.signing import Verifier, make_token, sign_call
 from tailrace_rpc.datapath.ledger import LogitsBuffer
 from tailrace_rpc.datapath.pipes import FrameChecker, Receiver, seal
 from tailrace_rpc.gguf.header import read_header
+from tailrace_rpc.images.payloads import decode_data_url
+from tailrace_rpc.images.reading import open_file, to_rgb
 from tailrace_rpc.internal.v1.frames_pb2 import Region, RequestFrame, ResultFrame
 from tailrace_rpc.v1.control_pb2 import WorkerInfo
 from tailrace_rpc.v1.inference_pb2 import GuidedDecodingParams
@@ -207,6 +210,19 @@ def http_body(data):
         build_request(conversation, Options(sampling_params(worker, body), cache_salt=body.cache_salt), False)
 
 
+def image(data):
+    with contextlib.suppress(ValueError):
+        assert to_rgb(open_file(decode_data_url(data) if data.startswith(b"data:") else data)).mode == "RGB"
+
+
+def _image_files():
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    for kind, mode in (("JPEG", "CMYK"), ("PNG", "P"), ("PNG", "I;16"), ("WEBP", "RGBA"), ("GIF", "L")):
+        Image.new(mode, (3, 2)).save(file := io.BytesIO(), kind, exif=exif)
+        yield file.getvalue()
+
+
 def config_file(data):
     with contextlib.suppress(ValueError):
         read_config(data, click.Context(serve), serve.params)
@@ -281,6 +297,7 @@ TARGETS = {
         b'\x01<think>a</think> b <tool_call>{"name": "f", "arguments": {}}</tool_call>',
         b"\x02[TOOL_CALLS]f[ARGS]{}",
     ],
+    image: [*_image_files(), b"data:image/gif;base64,R0lGODdh"],
     guide: [
         b'\x00{"type": "array", "items": {"enum": [1, "a"]}}',
         b'\x01{"triggers": ["<"], "structures": [{"begin": "<f", "schema": {}, "end": ">"}]}',

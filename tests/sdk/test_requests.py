@@ -65,7 +65,7 @@ def test_params_are_copied_when_submitted(echo):
         ("\ud800", {}, "prompt is not valid"),
         (None, {}, "not NoneType"),
         (b"bytes", {}, "not bytes"),
-        ({"prompt": "a", "multi_modal_data": {}}, {}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"video": []}}, {}, "multi_modal_data has 'video'"),
         ("x" * (5 << 20), {}, "max_request_bytes is 4194304"),
         ([5], {"temperature": math.nan}, "temperature must be at least 0 and finite, not nan"),
         ([5], {"temperature": math.inf}, "temperature"),
@@ -213,7 +213,7 @@ def test_chat_takes_one_conversation_or_many(echo):
         ),
         ("hello", {}, "a dict with a role"),
         ([{"role": "user"}], {}, "no content"),
-        ([{"role": "user", "content": [{"type": "image_url"}]}], {}, "only text parts"),
+        ([{"role": "user", "content": [{"type": "video_url"}]}], {}, "only text and image_url"),
         ([{"role": "user", "content": "a"}], {"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
     ],
 )

@@ -14,6 +14,7 @@ from tailrace_tools.bench.gpu.command import gpu
 from tailrace_tools.bench.jobs.adapters import adapters
 from tailrace_tools.bench.jobs.distill import distill
 from tailrace_tools.bench.jobs.guided import guided
+from tailrace_tools.bench.jobs.images import images
 from tailrace_tools.bench.jobs.processors import processors
 from tailrace_tools.bench.jobs.scoring import scoring
 from tailrace_tools.bench.peers.compare import compare
@@ -91,6 +92,7 @@ for command in (
     scoring,
     adapters,
     guided,
+    images,
     processors,
     speculation,
 ):

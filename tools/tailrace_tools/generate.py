@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tailrace import LLM, SamplingParams
+from tailrace import RequestOutput
 from tailrace_tools.batch.job import run_job
 from tailrace_tools.options import (
     FILE_PATH,
@@ -21,12 +21,17 @@ from tailrace_tools.options import (
     worker_flags,
 )
 from tailrace_tools.output_files import check_output_paths, is_stream
+from tailrace_tools.prompts import processor_kwargs_flag, submit_prompt
 
 
 @click.command()
 @click.argument("prompt", required=False)
 @model_flags
 @click.option("--raw", is_flag=True, help="Continue the prompt as it is, without the model's chat template.")
+@click.option(
+    "--image", "images", multiple=True, metavar="PATH|URL", help="An image for PROMPT. Repeat the flag for more."
+)
+@processor_kwargs_flag
 @click.option(
     "--input",
     "source",
@@ -43,7 +48,14 @@ from tailrace_tools.output_files import check_output_paths, is_stream
 @sampling_flags(max_tokens=256)
 @worker_flags
 def generate(
-    prompt: str | None, raw: bool, source: Path | None, output: Path | None, resume: bool, **flags: Any
+    prompt: str | None,
+    raw: bool,
+    images: tuple[str, ...],
+    mm_processor_kwargs: dict[str, Any],
+    source: Path | None,
+    output: Path | None,
+    resume: bool,
+    **flags: Any,
 ) -> None:
     """Stream a reply to PROMPT (- reads it from standard input), or run a file of prompts.
 
@@ -51,26 +63,37 @@ def generate(
     """
     if (prompt is None) == (source is None) or (output and not source):
         raise click.UsageError("give either PROMPT, or --input FILE and perhaps --output FILE")
+    if images and source:
+        raise click.UsageError("--image goes with PROMPT; a row of --input names its images in media_paths")
     if resume and (output is None or is_stream(output)):
         raise click.UsageError("--resume reads the earlier results, so it needs --output with a regular file")
     check_connect_flags(flags)
     params = sampling_from_flags(flags)
     if source:
         check_output_paths(source, output, flags["trace"] and Path(flags["trace"]).expanduser())
-        run_job(partial(open_llm, flags), source, output, params, raw=raw, resume=resume)
+        run_job(
+            partial(open_llm, flags),
+            source,
+            output,
+            params,
+            raw=raw,
+            resume=resume,
+            mm_processor_kwargs=mm_processor_kwargs,
+        )
         return
     text = sys.stdin.read() if prompt == "-" else prompt or ""
     with open_llm(flags) as llm:
-        _stream(llm, text, params, chat=llm.info.has_chat_template and not raw)
+        began, chat = time.perf_counter(), llm.info.has_chat_template and not raw
+        _stream(
+            submit_prompt(
+                llm, text, images, params, chat=chat, mm_processor_kwargs=mm_processor_kwargs, streaming=True
+            ),
+            began,
+        )
 
 
-def _stream(llm: LLM, prompt: str, params: SamplingParams, *, chat: bool) -> None:
-    began = time.perf_counter()
+def _stream(steps: RequestOutput, began: float) -> None:
     arrivals = []  # For each streamed step: the seconds so far, and the tokens so far.
-    if chat:
-        steps = llm.chat_async([{"role": "user", "content": prompt}], params, streaming=True)
-    else:
-        steps = llm.generate_async(prompt, params, streaming=True)
     for step in steps:
         arrivals.append((time.perf_counter() - began, step.outputs[0].length))
         click.echo(step.outputs[0].text_diff, nl=False)

@@ -70,6 +70,7 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("max_total_queued_outputs", int, "The most outputs in all clients' unfinished requests."),
     ("max_total_queued_tokens", int, "The most prompt tokens in all clients' unfinished requests."),
     ("max_logits_bytes", int, "The most bytes of logits reserved for one client's unfinished requests."),
+    ("max_pixel_bytes", int, "The most bytes of processed images in all clients' unfinished requests."),
     ("max_unread_bytes", int, "The most bytes of results that one client may leave unread."),
     ("stall_timeout", float, "Seconds without progress before the worker counts as stuck."),
     ("kv_events_endpoint", str, "Publish KV events in vLLM's format here, such as tcp://127.0.0.1:5557."),

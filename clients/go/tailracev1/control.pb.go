@@ -194,8 +194,11 @@ type WorkerConfig struct {
 	ToolCallParser *string `protobuf:"bytes,46,opt,name=tool_call_parser,json=toolCallParser,proto3,oneof" json:"tool_call_parser,omitempty"`
 	// Turns on speculative decoding, which changes no output. Default: off.
 	SpeculativeConfig *SpeculativeConfig `protobuf:"bytes,47,opt,name=speculative_config,json=speculativeConfig,proto3" json:"speculative_config,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// The most bytes of processed images that the unfinished requests of all clients may hold. Further requests with
+	// images wait, and one that alone needs more is refused. Default: an eighth of the available memory.
+	MaxPixelBytes *int64 `protobuf:"varint,48,opt,name=max_pixel_bytes,json=maxPixelBytes,proto3,oneof" json:"max_pixel_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WorkerConfig) Reset() {
@@ -555,6 +558,13 @@ func (x *WorkerConfig) GetSpeculativeConfig() *SpeculativeConfig {
 		return x.SpeculativeConfig
 	}
 	return nil
+}
+
+func (x *WorkerConfig) GetMaxPixelBytes() int64 {
+	if x != nil && x.MaxPixelBytes != nil {
+		return *x.MaxPixelBytes
+	}
+	return 0
 }
 
 // Speculative decoding: a step also runs a draft of each sequence's next tokens, and keeps those that were right.
@@ -1254,7 +1264,7 @@ type Limits struct {
 	// The most unfinished requests that one client may have. The Generate calls on one connection count as one
 	// client.
 	MaxQueuedRequests uint32 `protobuf:"varint,5,opt,name=max_queued_requests,json=maxQueuedRequests,proto3" json:"max_queued_requests,omitempty"`
-	// The most bytes in one encoded request, prompt included.
+	// The most bytes in one encoded request, with its prompt but without its images.
 	MaxRequestBytes uint32 `protobuf:"varint,6,opt,name=max_request_bytes,json=maxRequestBytes,proto3" json:"max_request_bytes,omitempty"`
 	// The most stop strings in a request.
 	MaxStopStrings uint32 `protobuf:"varint,7,opt,name=max_stop_strings,json=maxStopStrings,proto3" json:"max_stop_strings,omitempty"`
@@ -1287,7 +1297,15 @@ type Limits struct {
 	// The most tokens in the unfinished requests of all clients together.
 	MaxTotalQueuedTokens uint64 `protobuf:"varint,19,opt,name=max_total_queued_tokens,json=maxTotalQueuedTokens,proto3" json:"max_total_queued_tokens,omitempty"`
 	// The most LoRA adapters in use at once.
-	MaxLoras      uint32 `protobuf:"varint,20,opt,name=max_loras,json=maxLoras,proto3" json:"max_loras,omitempty"`
+	MaxLoras uint32 `protobuf:"varint,20,opt,name=max_loras,json=maxLoras,proto3" json:"max_loras,omitempty"`
+	// The most images in a request. This limit and those after it are 0 from a worker that is older than they are.
+	MaxImages uint32 `protobuf:"varint,21,opt,name=max_images,json=maxImages,proto3" json:"max_images,omitempty"`
+	// The most bytes in all of a request's images, as they are sent.
+	MaxImageBytes uint32 `protobuf:"varint,22,opt,name=max_image_bytes,json=maxImageBytes,proto3" json:"max_image_bytes,omitempty"`
+	// The most pixels in one image. All of a request's images may have four times as many.
+	MaxImagePixels uint32 `protobuf:"varint,23,opt,name=max_image_pixels,json=maxImagePixels,proto3" json:"max_image_pixels,omitempty"`
+	// The most bytes of processed images in the unfinished requests of all clients.
+	MaxPixelBytes uint64 `protobuf:"varint,24,opt,name=max_pixel_bytes,json=maxPixelBytes,proto3" json:"max_pixel_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1458,6 +1476,34 @@ func (x *Limits) GetMaxTotalQueuedTokens() uint64 {
 func (x *Limits) GetMaxLoras() uint32 {
 	if x != nil {
 		return x.MaxLoras
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxImages() uint32 {
+	if x != nil {
+		return x.MaxImages
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxImageBytes() uint32 {
+	if x != nil {
+		return x.MaxImageBytes
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxImagePixels() uint32 {
+	if x != nil {
+		return x.MaxImagePixels
+	}
+	return 0
+}
+
+func (x *Limits) GetMaxPixelBytes() uint64 {
+	if x != nil {
+		return x.MaxPixelBytes
 	}
 	return 0
 }
@@ -1951,7 +1997,9 @@ type Attached struct {
 	RequestAddress string `protobuf:"bytes,3,opt,name=request_address,json=requestAddress,proto3" json:"request_address,omitempty"`
 	// The name of the abstract Unix socket that hands out the file descriptor of the arena, the shared memory
 	// that holds this client's logits. Empty if the request had no `data_path`.
-	ArenaAddress  string `protobuf:"bytes,4,opt,name=arena_address,json=arenaAddress,proto3" json:"arena_address,omitempty"`
+	ArenaAddress string `protobuf:"bytes,4,opt,name=arena_address,json=arenaAddress,proto3" json:"arena_address,omitempty"`
+	// Where the part of the arena starts in which the client puts its images. It runs to the arena's end. 0: none.
+	UploadOffset  uint64 `protobuf:"varint,5,opt,name=upload_offset,json=uploadOffset,proto3" json:"upload_offset,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2012,6 +2060,13 @@ func (x *Attached) GetArenaAddress() string {
 		return x.ArenaAddress
 	}
 	return ""
+}
+
+func (x *Attached) GetUploadOffset() uint64 {
+	if x != nil {
+		return x.UploadOffset
+	}
+	return 0
 }
 
 // Tells an attached client that the worker is alive, and whether its engine is making progress.
@@ -2435,7 +2490,7 @@ var File_tailrace_v1_control_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\n" +
-	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xb0\x18\n" +
+	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xf1\x18\n" +
 	"\fWorkerConfig\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12!\n" +
 	"\ttokenizer\x18\x02 \x01(\tH\x00R\ttokenizer\x88\x01\x01\x12.\n" +
@@ -2487,7 +2542,8 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\renforce_eager\x18, \x01(\bR\fenforceEager\x12:\n" +
 	"\x19disable_overlap_scheduler\x18- \x01(\bR\x17disableOverlapScheduler\x12-\n" +
 	"\x10tool_call_parser\x18. \x01(\tH$R\x0etoolCallParser\x88\x01\x01\x12M\n" +
-	"\x12speculative_config\x18/ \x01(\v2\x1e.tailrace.v1.SpeculativeConfigR\x11speculativeConfig\x1aA\n" +
+	"\x12speculative_config\x18/ \x01(\v2\x1e.tailrace.v1.SpeculativeConfigR\x11speculativeConfig\x12+\n" +
+	"\x0fmax_pixel_bytes\x180 \x01(\x03H%R\rmaxPixelBytes\x88\x01\x01\x1aA\n" +
 	"\x13PostProcessorsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\f\n" +
@@ -2529,7 +2585,8 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x19_max_total_queued_outputsB\x1a\n" +
 	"\x18_max_total_queued_tokensB\x0f\n" +
 	"\r_quantizationB\x13\n" +
-	"\x11_tool_call_parser\"\xf3\x04\n" +
+	"\x11_tool_call_parserB\x12\n" +
+	"\x10_max_pixel_bytes\"\xf3\x04\n" +
 	"\x11SpeculativeConfig\x12(\n" +
 	"\rdecoding_type\x18\x01 \x01(\tH\x00R\fdecodingType\x88\x01\x01\x12'\n" +
 	"\rmax_draft_len\x18\x02 \x01(\x05H\x01R\vmaxDraftLen\x88\x01\x01\x12,\n" +
@@ -2625,7 +2682,7 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x13uses_special_tokens\x18\x02 \x01(\bR\x11usesSpecialTokens\x12\x1f\n" +
 	"\vtakes_tools\x18\x03 \x01(\bR\n" +
 	"takesTools\x124\n" +
-	"\x16takes_reasoning_effort\x18\x04 \x01(\bR\x14takesReasoningEffort\"\xbf\x06\n" +
+	"\x16takes_reasoning_effort\x18\x04 \x01(\bR\x14takesReasoningEffort\"\xd8\a\n" +
 	"\x06Limits\x12$\n" +
 	"\x0emax_batch_size\x18\x01 \x01(\rR\fmaxBatchSize\x12$\n" +
 	"\x0emax_num_tokens\x18\x02 \x01(\rR\fmaxNumTokens\x12\x1e\n" +
@@ -2647,7 +2704,12 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x19max_total_queued_requests\x18\x11 \x01(\x04R\x16maxTotalQueuedRequests\x127\n" +
 	"\x18max_total_queued_outputs\x18\x12 \x01(\x04R\x15maxTotalQueuedOutputs\x125\n" +
 	"\x17max_total_queued_tokens\x18\x13 \x01(\x04R\x14maxTotalQueuedTokens\x12\x1b\n" +
-	"\tmax_loras\x18\x14 \x01(\rR\bmaxLoras\"F\n" +
+	"\tmax_loras\x18\x14 \x01(\rR\bmaxLoras\x12\x1d\n" +
+	"\n" +
+	"max_images\x18\x15 \x01(\rR\tmaxImages\x12&\n" +
+	"\x0fmax_image_bytes\x18\x16 \x01(\rR\rmaxImageBytes\x12(\n" +
+	"\x10max_image_pixels\x18\x17 \x01(\rR\x0emaxImagePixels\x12&\n" +
+	"\x0fmax_pixel_bytes\x18\x18 \x01(\x04R\rmaxPixelBytes\"F\n" +
 	"\x11InitWorkerRequest\x121\n" +
 	"\x06config\x18\x01 \x01(\v2\x19.tailrace.v1.WorkerConfigR\x06config\"\xbd\x01\n" +
 	"\x12InitWorkerResponse\x127\n" +
@@ -2671,12 +2733,13 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\battached\x18\x01 \x01(\v2\x15.tailrace.v1.AttachedH\x00R\battached\x126\n" +
 	"\theartbeat\x18\x02 \x01(\v2\x16.tailrace.v1.HeartbeatH\x00R\theartbeat\x12\x18\n" +
 	"\x06closed\x18\x03 \x01(\tH\x00R\x06closedB\a\n" +
-	"\x05event\"\xaa\x01\n" +
+	"\x05event\"\xcf\x01\n" +
 	"\bAttached\x12+\n" +
 	"\x04info\x18\x01 \x01(\v2\x17.tailrace.v1.WorkerInfoR\x04info\x12#\n" +
 	"\rattachment_id\x18\x02 \x01(\tR\fattachmentId\x12'\n" +
 	"\x0frequest_address\x18\x03 \x01(\tR\x0erequestAddress\x12#\n" +
-	"\rarena_address\x18\x04 \x01(\tR\farenaAddress\"^\n" +
+	"\rarena_address\x18\x04 \x01(\tR\farenaAddress\x12#\n" +
+	"\rupload_offset\x18\x05 \x01(\x04R\fuploadOffset\"^\n" +
 	"\tHeartbeat\x12\x14\n" +
 	"\x05steps\x18\x01 \x01(\x04R\x05steps\x12'\n" +
 	"\x0fstalled_seconds\x18\x02 \x01(\x01R\x0estalledSeconds\x12\x12\n" +

@@ -105,9 +105,17 @@ type GenerateRequest struct {
 	LoraRequest *LoraRequest `protobuf:"bytes,8,opt,name=lora_request,json=loraRequest,proto3" json:"lora_request,omitempty"`
 	// For a caller that serves others: whom the request is for, in at most 256 bytes. Each of a client's tenants
 	// counts as a client of its own, for fairness and for the limits on queued work. Empty: the client itself.
-	Tenant        string `protobuf:"bytes,9,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Tenant string `protobuf:"bytes,9,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// The prompt's images, in order. A text prompt has the model's placeholder for each, and a chat has a
+	// ContentPart. They need the capability "images", and do not combine with prompt_token_ids or
+	// disaggregated_params.
+	Images []*Image `protobuf:"bytes,10,rep,name=images,proto3" json:"images,omitempty"`
+	// Options for the model's image processor, as a JSON object. Of "do_image_splitting", "do_pan_and_scan",
+	// "size", "min_pixels" and "max_pixels", it may have those that the processor has. No size may exceed the
+	// model's own. Empty: none.
+	MmProcessorKwargsJson string `protobuf:"bytes,11,opt,name=mm_processor_kwargs_json,json=mmProcessorKwargsJson,proto3" json:"mm_processor_kwargs_json,omitempty"`
+	unknownFields         protoimpl.UnknownFields
+	sizeCache             protoimpl.SizeCache
 }
 
 func (x *GenerateRequest) Reset() {
@@ -216,6 +224,20 @@ func (x *GenerateRequest) GetTenant() string {
 	return ""
 }
 
+func (x *GenerateRequest) GetImages() []*Image {
+	if x != nil {
+		return x.Images
+	}
+	return nil
+}
+
+func (x *GenerateRequest) GetMmProcessorKwargsJson() string {
+	if x != nil {
+		return x.MmProcessorKwargsJson
+	}
+	return ""
+}
+
 type isGenerateRequest_Input interface {
 	isGenerateRequest_Input()
 }
@@ -241,6 +263,119 @@ func (*GenerateRequest_PromptTokenIds) isGenerateRequest_Input() {}
 
 func (*GenerateRequest_Chat) isGenerateRequest_Input() {}
 
+// One image. The worker never opens a path or fetches a URL.
+type Image struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required.
+	//
+	// Types that are valid to be assigned to Source:
+	//
+	//	*Image_File
+	//	*Image_DataUrl
+	//	*Image_Rgb
+	Source isImage_Source `protobuf_oneof:"source"`
+	// With `rgb`, the pixels in a row. Otherwise 0.
+	Width         uint32 `protobuf:"varint,4,opt,name=width,proto3" json:"width,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Image) Reset() {
+	*x = Image{}
+	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Image) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Image) ProtoMessage() {}
+
+func (x *Image) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Image.ProtoReflect.Descriptor instead.
+func (*Image) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Image) GetSource() isImage_Source {
+	if x != nil {
+		return x.Source
+	}
+	return nil
+}
+
+func (x *Image) GetFile() []byte {
+	if x != nil {
+		if x, ok := x.Source.(*Image_File); ok {
+			return x.File
+		}
+	}
+	return nil
+}
+
+func (x *Image) GetDataUrl() string {
+	if x != nil {
+		if x, ok := x.Source.(*Image_DataUrl); ok {
+			return x.DataUrl
+		}
+	}
+	return ""
+}
+
+func (x *Image) GetRgb() []byte {
+	if x != nil {
+		if x, ok := x.Source.(*Image_Rgb); ok {
+			return x.Rgb
+		}
+	}
+	return nil
+}
+
+func (x *Image) GetWidth() uint32 {
+	if x != nil {
+		return x.Width
+	}
+	return 0
+}
+
+type isImage_Source interface {
+	isImage_Source()
+}
+
+type Image_File struct {
+	// The contents of a JPEG, PNG, WebP or GIF file.
+	File []byte `protobuf:"bytes,1,opt,name=file,proto3,oneof"`
+}
+
+type Image_DataUrl struct {
+	// The same as a `data:` URL, in base64.
+	DataUrl string `protobuf:"bytes,2,opt,name=data_url,json=dataUrl,proto3,oneof"`
+}
+
+type Image_Rgb struct {
+	// Pixels, row after row from the top, each as a byte of red, green and blue.
+	Rgb []byte `protobuf:"bytes,3,opt,name=rgb,proto3,oneof"`
+}
+
+func (*Image_File) isImage_Source() {}
+
+func (*Image_DataUrl) isImage_Source() {}
+
+func (*Image_Rgb) isImage_Source() {}
+
 // Picks a LoRA adapter.
 type LoraRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -258,7 +393,7 @@ type LoraRequest struct {
 
 func (x *LoraRequest) Reset() {
 	*x = LoraRequest{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -270,7 +405,7 @@ func (x *LoraRequest) String() string {
 func (*LoraRequest) ProtoMessage() {}
 
 func (x *LoraRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[1]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -283,7 +418,7 @@ func (x *LoraRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoraRequest.ProtoReflect.Descriptor instead.
 func (*LoraRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{1}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *LoraRequest) GetLoraName() string {
@@ -324,7 +459,7 @@ type DisaggregatedParams struct {
 
 func (x *DisaggregatedParams) Reset() {
 	*x = DisaggregatedParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -336,7 +471,7 @@ func (x *DisaggregatedParams) String() string {
 func (*DisaggregatedParams) ProtoMessage() {}
 
 func (x *DisaggregatedParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[2]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -349,7 +484,7 @@ func (x *DisaggregatedParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DisaggregatedParams.ProtoReflect.Descriptor instead.
 func (*DisaggregatedParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{2}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *DisaggregatedParams) GetHalf() isDisaggregatedParams_Half {
@@ -413,7 +548,7 @@ type PostprocParams struct {
 
 func (x *PostprocParams) Reset() {
 	*x = PostprocParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -425,7 +560,7 @@ func (x *PostprocParams) String() string {
 func (*PostprocParams) ProtoMessage() {}
 
 func (x *PostprocParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[3]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -438,7 +573,7 @@ func (x *PostprocParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PostprocParams.ProtoReflect.Descriptor instead.
 func (*PostprocParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{3}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *PostprocParams) GetName() string {
@@ -479,7 +614,7 @@ type PostprocResult struct {
 
 func (x *PostprocResult) Reset() {
 	*x = PostprocResult{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -491,7 +626,7 @@ func (x *PostprocResult) String() string {
 func (*PostprocResult) ProtoMessage() {}
 
 func (x *PostprocResult) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[4]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -504,7 +639,7 @@ func (x *PostprocResult) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PostprocResult.ProtoReflect.Descriptor instead.
 func (*PostprocResult) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{4}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *PostprocResult) GetValue() isPostprocResult_Value {
@@ -577,7 +712,7 @@ type TokenIds struct {
 
 func (x *TokenIds) Reset() {
 	*x = TokenIds{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -589,7 +724,7 @@ func (x *TokenIds) String() string {
 func (*TokenIds) ProtoMessage() {}
 
 func (x *TokenIds) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[5]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -602,7 +737,7 @@ func (x *TokenIds) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenIds.ProtoReflect.Descriptor instead.
 func (*TokenIds) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{5}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *TokenIds) GetIds() []int32 {
@@ -631,7 +766,7 @@ type Chat struct {
 
 func (x *Chat) Reset() {
 	*x = Chat{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -643,7 +778,7 @@ func (x *Chat) String() string {
 func (*Chat) ProtoMessage() {}
 
 func (x *Chat) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[6]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -656,7 +791,7 @@ func (x *Chat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Chat.ProtoReflect.Descriptor instead.
 func (*Chat) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{6}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Chat) GetMessages() []*ChatMessage {
@@ -692,17 +827,19 @@ type ChatMessage struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Who speaks: "system", "user", "assistant", or another role that the chat template knows.
 	Role string `protobuf:"bytes,1,opt,name=role,proto3" json:"role,omitempty"`
-	// The text of the turn.
+	// The text of the turn. Empty if it has `parts`.
 	Content string `protobuf:"bytes,2,opt,name=content,proto3" json:"content,omitempty"`
 	// More keys of the turn, such as "tool_calls", as a JSON object. Empty: none.
-	ExtraJson     string `protobuf:"bytes,3,opt,name=extra_json,json=extraJson,proto3" json:"extra_json,omitempty"`
+	ExtraJson string `protobuf:"bytes,3,opt,name=extra_json,json=extraJson,proto3" json:"extra_json,omitempty"`
+	// In place of `content`, for a turn with images.
+	Parts         []*ContentPart `protobuf:"bytes,4,rep,name=parts,proto3" json:"parts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ChatMessage) Reset() {
 	*x = ChatMessage{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -714,7 +851,7 @@ func (x *ChatMessage) String() string {
 func (*ChatMessage) ProtoMessage() {}
 
 func (x *ChatMessage) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[7]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -727,7 +864,7 @@ func (x *ChatMessage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatMessage.ProtoReflect.Descriptor instead.
 func (*ChatMessage) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{7}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *ChatMessage) GetRole() string {
@@ -750,6 +887,100 @@ func (x *ChatMessage) GetExtraJson() string {
 	}
 	return ""
 }
+
+func (x *ChatMessage) GetParts() []*ContentPart {
+	if x != nil {
+		return x.Parts
+	}
+	return nil
+}
+
+// A piece of a turn.
+type ContentPart struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Required.
+	//
+	// Types that are valid to be assigned to Part:
+	//
+	//	*ContentPart_Text
+	//	*ContentPart_Image
+	Part          isContentPart_Part `protobuf_oneof:"part"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ContentPart) Reset() {
+	*x = ContentPart{}
+	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ContentPart) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ContentPart) ProtoMessage() {}
+
+func (x *ContentPart) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ContentPart.ProtoReflect.Descriptor instead.
+func (*ContentPart) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *ContentPart) GetPart() isContentPart_Part {
+	if x != nil {
+		return x.Part
+	}
+	return nil
+}
+
+func (x *ContentPart) GetText() string {
+	if x != nil {
+		if x, ok := x.Part.(*ContentPart_Text); ok {
+			return x.Text
+		}
+	}
+	return ""
+}
+
+func (x *ContentPart) GetImage() bool {
+	if x != nil {
+		if x, ok := x.Part.(*ContentPart_Image); ok {
+			return x.Image
+		}
+	}
+	return false
+}
+
+type isContentPart_Part interface {
+	isContentPart_Part()
+}
+
+type ContentPart_Text struct {
+	// Some text.
+	Text string `protobuf:"bytes,1,opt,name=text,proto3,oneof"`
+}
+
+type ContentPart_Image struct {
+	// The next of the request's `images` goes here. It must be true.
+	Image bool `protobuf:"varint,2,opt,name=image,proto3,oneof"`
+}
+
+func (*ContentPart_Text) isContentPart_Part() {}
+
+func (*ContentPart_Image) isContentPart_Part() {}
 
 // How to choose tokens, when to stop, and what to return. Sampling is greedy when temperature,
 // top_k and top_p are all unset, or when temperature is 0.
@@ -848,7 +1079,7 @@ type SamplingParams struct {
 
 func (x *SamplingParams) Reset() {
 	*x = SamplingParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -860,7 +1091,7 @@ func (x *SamplingParams) String() string {
 func (*SamplingParams) ProtoMessage() {}
 
 func (x *SamplingParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[8]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -873,7 +1104,7 @@ func (x *SamplingParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SamplingParams.ProtoReflect.Descriptor instead.
 func (*SamplingParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{8}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *SamplingParams) GetMaxTokens() int32 {
@@ -1170,7 +1401,7 @@ type GuidedDecodingParams struct {
 
 func (x *GuidedDecodingParams) Reset() {
 	*x = GuidedDecodingParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1182,7 +1413,7 @@ func (x *GuidedDecodingParams) String() string {
 func (*GuidedDecodingParams) ProtoMessage() {}
 
 func (x *GuidedDecodingParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[9]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1195,7 +1426,7 @@ func (x *GuidedDecodingParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GuidedDecodingParams.ProtoReflect.Descriptor instead.
 func (*GuidedDecodingParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{9}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *GuidedDecodingParams) GetGuide() isGuidedDecodingParams_Guide {
@@ -1332,7 +1563,7 @@ type Choice struct {
 
 func (x *Choice) Reset() {
 	*x = Choice{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1344,7 +1575,7 @@ func (x *Choice) String() string {
 func (*Choice) ProtoMessage() {}
 
 func (x *Choice) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[10]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1357,7 +1588,7 @@ func (x *Choice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Choice.ProtoReflect.Descriptor instead.
 func (*Choice) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{10}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Choice) GetTexts() []string {
@@ -1382,7 +1613,7 @@ type ToolChoice struct {
 
 func (x *ToolChoice) Reset() {
 	*x = ToolChoice{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1394,7 +1625,7 @@ func (x *ToolChoice) String() string {
 func (*ToolChoice) ProtoMessage() {}
 
 func (x *ToolChoice) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1407,7 +1638,7 @@ func (x *ToolChoice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolChoice.ProtoReflect.Descriptor instead.
 func (*ToolChoice) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ToolChoice) GetRequired() bool {
@@ -1453,7 +1684,7 @@ type Finish struct {
 
 func (x *Finish) Reset() {
 	*x = Finish{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1465,7 +1696,7 @@ func (x *Finish) String() string {
 func (*Finish) ProtoMessage() {}
 
 func (x *Finish) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1478,7 +1709,7 @@ func (x *Finish) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finish.ProtoReflect.Descriptor instead.
 func (*Finish) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Finish) GetReason() FinishReason {
@@ -1555,7 +1786,7 @@ type Logprobs struct {
 
 func (x *Logprobs) Reset() {
 	*x = Logprobs{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1567,7 +1798,7 @@ func (x *Logprobs) String() string {
 func (*Logprobs) ProtoMessage() {}
 
 func (x *Logprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1580,7 +1811,7 @@ func (x *Logprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Logprobs.ProtoReflect.Descriptor instead.
 func (*Logprobs) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Logprobs) GetTokenIds() []int32 {
@@ -1623,7 +1854,7 @@ type GenerateResponse struct {
 
 func (x *GenerateResponse) Reset() {
 	*x = GenerateResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1635,7 +1866,7 @@ func (x *GenerateResponse) String() string {
 func (*GenerateResponse) ProtoMessage() {}
 
 func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1648,7 +1879,7 @@ func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateResponse.ProtoReflect.Descriptor instead.
 func (*GenerateResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *GenerateResponse) GetEvent() isGenerateResponse_Event {
@@ -1758,7 +1989,7 @@ type PromptAccepted struct {
 
 func (x *PromptAccepted) Reset() {
 	*x = PromptAccepted{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1770,7 +2001,7 @@ func (x *PromptAccepted) String() string {
 func (*PromptAccepted) ProtoMessage() {}
 
 func (x *PromptAccepted) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1783,7 +2014,7 @@ func (x *PromptAccepted) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptAccepted.ProtoReflect.Descriptor instead.
 func (*PromptAccepted) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *PromptAccepted) GetPromptTokenIds() []int32 {
@@ -1822,7 +2053,7 @@ type LogitsShape struct {
 
 func (x *LogitsShape) Reset() {
 	*x = LogitsShape{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1834,7 +2065,7 @@ func (x *LogitsShape) String() string {
 func (*LogitsShape) ProtoMessage() {}
 
 func (x *LogitsShape) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1847,7 +2078,7 @@ func (x *LogitsShape) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogitsShape.ProtoReflect.Descriptor instead.
 func (*LogitsShape) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *LogitsShape) GetMaxRows() uint32 {
@@ -1884,7 +2115,7 @@ type PromptComputed struct {
 
 func (x *PromptComputed) Reset() {
 	*x = PromptComputed{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1896,7 +2127,7 @@ func (x *PromptComputed) String() string {
 func (*PromptComputed) ProtoMessage() {}
 
 func (x *PromptComputed) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1909,7 +2140,7 @@ func (x *PromptComputed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptComputed.ProtoReflect.Descriptor instead.
 func (*PromptComputed) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *PromptComputed) GetCachedTokens() uint32 {
@@ -1948,7 +2179,7 @@ type OutputDelta struct {
 
 func (x *OutputDelta) Reset() {
 	*x = OutputDelta{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1960,7 +2191,7 @@ func (x *OutputDelta) String() string {
 func (*OutputDelta) ProtoMessage() {}
 
 func (x *OutputDelta) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1973,7 +2204,7 @@ func (x *OutputDelta) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputDelta.ProtoReflect.Descriptor instead.
 func (*OutputDelta) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{18}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *OutputDelta) GetIndex() uint32 {
@@ -2032,7 +2263,7 @@ type LogitsChunk struct {
 
 func (x *LogitsChunk) Reset() {
 	*x = LogitsChunk{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[19]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2044,7 +2275,7 @@ func (x *LogitsChunk) String() string {
 func (*LogitsChunk) ProtoMessage() {}
 
 func (x *LogitsChunk) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[19]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2057,7 +2288,7 @@ func (x *LogitsChunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogitsChunk.ProtoReflect.Descriptor instead.
 func (*LogitsChunk) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{19}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *LogitsChunk) GetIndex() uint32 {
@@ -2088,7 +2319,7 @@ type PromptLogprobs struct {
 
 func (x *PromptLogprobs) Reset() {
 	*x = PromptLogprobs{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[20]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2100,7 +2331,7 @@ func (x *PromptLogprobs) String() string {
 func (*PromptLogprobs) ProtoMessage() {}
 
 func (x *PromptLogprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[20]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2113,7 +2344,7 @@ func (x *PromptLogprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptLogprobs.ProtoReflect.Descriptor instead.
 func (*PromptLogprobs) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{20}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *PromptLogprobs) GetIndex() uint32 {
@@ -2142,13 +2373,17 @@ type TokenizeRequest struct {
 	Input isTokenizeRequest_Input `protobuf_oneof:"input"`
 	// Let the tokenizer add its special tokens to a text prompt. Default: true.
 	AddSpecialTokens *bool `protobuf:"varint,3,opt,name=add_special_tokens,json=addSpecialTokens,proto3,oneof" json:"add_special_tokens,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// As in GenerateRequest. The token ids then have each image's tokens in place of its placeholder.
+	Images []*Image `protobuf:"bytes,4,rep,name=images,proto3" json:"images,omitempty"`
+	// As in GenerateRequest.
+	MmProcessorKwargsJson string `protobuf:"bytes,5,opt,name=mm_processor_kwargs_json,json=mmProcessorKwargsJson,proto3" json:"mm_processor_kwargs_json,omitempty"`
+	unknownFields         protoimpl.UnknownFields
+	sizeCache             protoimpl.SizeCache
 }
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[21]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2160,7 +2395,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[21]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2173,7 +2408,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *TokenizeRequest) GetInput() isTokenizeRequest_Input {
@@ -2208,6 +2443,20 @@ func (x *TokenizeRequest) GetAddSpecialTokens() bool {
 	return false
 }
 
+func (x *TokenizeRequest) GetImages() []*Image {
+	if x != nil {
+		return x.Images
+	}
+	return nil
+}
+
+func (x *TokenizeRequest) GetMmProcessorKwargsJson() string {
+	if x != nil {
+		return x.MmProcessorKwargsJson
+	}
+	return ""
+}
+
 type isTokenizeRequest_Input interface {
 	isTokenizeRequest_Input()
 }
@@ -2237,7 +2486,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[22]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2249,7 +2498,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[22]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2262,7 +2511,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -2285,7 +2534,7 @@ type DetokenizeRequest struct {
 
 func (x *DetokenizeRequest) Reset() {
 	*x = DetokenizeRequest{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[23]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2297,7 +2546,7 @@ func (x *DetokenizeRequest) String() string {
 func (*DetokenizeRequest) ProtoMessage() {}
 
 func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[23]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2310,7 +2559,7 @@ func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeRequest.ProtoReflect.Descriptor instead.
 func (*DetokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{23}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *DetokenizeRequest) GetTokenIds() []int32 {
@@ -2338,7 +2587,7 @@ type DetokenizeResponse struct {
 
 func (x *DetokenizeResponse) Reset() {
 	*x = DetokenizeResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[24]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2350,7 +2599,7 @@ func (x *DetokenizeResponse) String() string {
 func (*DetokenizeResponse) ProtoMessage() {}
 
 func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[24]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2363,7 +2612,7 @@ func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeResponse.ProtoReflect.Descriptor instead.
 func (*DetokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{24}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *DetokenizeResponse) GetText() string {
@@ -2384,7 +2633,7 @@ type GetVocabularyRequest struct {
 
 func (x *GetVocabularyRequest) Reset() {
 	*x = GetVocabularyRequest{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[25]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2396,7 +2645,7 @@ func (x *GetVocabularyRequest) String() string {
 func (*GetVocabularyRequest) ProtoMessage() {}
 
 func (x *GetVocabularyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[25]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2409,7 +2658,7 @@ func (x *GetVocabularyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVocabularyRequest.ProtoReflect.Descriptor instead.
 func (*GetVocabularyRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{25}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *GetVocabularyRequest) GetFirstTokenId() uint32 {
@@ -2436,7 +2685,7 @@ type GetVocabularyResponse struct {
 
 func (x *GetVocabularyResponse) Reset() {
 	*x = GetVocabularyResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[26]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2448,7 +2697,7 @@ func (x *GetVocabularyResponse) String() string {
 func (*GetVocabularyResponse) ProtoMessage() {}
 
 func (x *GetVocabularyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[26]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2461,7 +2710,7 @@ func (x *GetVocabularyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVocabularyResponse.ProtoReflect.Descriptor instead.
 func (*GetVocabularyResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{26}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *GetVocabularyResponse) GetTexts() []string {
@@ -2489,7 +2738,7 @@ var File_tailrace_v1_inference_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\n" +
-	"\x1btailrace/v1/inference.proto\x12\vtailrace.v1\"\xf5\x03\n" +
+	"\x1btailrace/v1/inference.proto\x12\vtailrace.v1\"\xda\x04\n" +
 	"\x0fGenerateRequest\x12\x18\n" +
 	"\x06prompt\x18\x01 \x01(\tH\x00R\x06prompt\x12A\n" +
 	"\x10prompt_token_ids\x18\x02 \x01(\v2\x15.tailrace.v1.TokenIdsH\x00R\x0epromptTokenIds\x12'\n" +
@@ -2500,8 +2749,17 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\x0fpostproc_params\x18\x06 \x01(\v2\x1b.tailrace.v1.PostprocParamsR\x0epostprocParams\x12S\n" +
 	"\x14disaggregated_params\x18\a \x01(\v2 .tailrace.v1.DisaggregatedParamsR\x13disaggregatedParams\x12;\n" +
 	"\flora_request\x18\b \x01(\v2\x18.tailrace.v1.LoraRequestR\vloraRequest\x12\x16\n" +
-	"\x06tenant\x18\t \x01(\tR\x06tenantB\a\n" +
-	"\x05input\"g\n" +
+	"\x06tenant\x18\t \x01(\tR\x06tenant\x12*\n" +
+	"\x06images\x18\n" +
+	" \x03(\v2\x12.tailrace.v1.ImageR\x06images\x127\n" +
+	"\x18mm_processor_kwargs_json\x18\v \x01(\tR\x15mmProcessorKwargsJsonB\a\n" +
+	"\x05input\"n\n" +
+	"\x05Image\x12\x14\n" +
+	"\x04file\x18\x01 \x01(\fH\x00R\x04file\x12\x1b\n" +
+	"\bdata_url\x18\x02 \x01(\tH\x00R\adataUrl\x12\x12\n" +
+	"\x03rgb\x18\x03 \x01(\fH\x00R\x03rgb\x12\x14\n" +
+	"\x05width\x18\x04 \x01(\rR\x05widthB\b\n" +
+	"\x06source\"g\n" +
 	"\vLoraRequest\x12\x1b\n" +
 	"\tlora_name\x18\x01 \x01(\tR\bloraName\x12\x1e\n" +
 	"\vlora_int_id\x18\x02 \x01(\x03R\tloraIntId\x12\x1b\n" +
@@ -2527,12 +2785,17 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\x14template_kwargs_json\x18\x03 \x01(\tR\x12templateKwargsJson\x12\x1d\n" +
 	"\n" +
 	"tools_json\x18\x04 \x01(\tR\ttoolsJsonB\x18\n" +
-	"\x16_add_generation_prompt\"Z\n" +
+	"\x16_add_generation_prompt\"\x8a\x01\n" +
 	"\vChatMessage\x12\x12\n" +
 	"\x04role\x18\x01 \x01(\tR\x04role\x12\x18\n" +
 	"\acontent\x18\x02 \x01(\tR\acontent\x12\x1d\n" +
 	"\n" +
-	"extra_json\x18\x03 \x01(\tR\textraJson\"\xcd\x10\n" +
+	"extra_json\x18\x03 \x01(\tR\textraJson\x12.\n" +
+	"\x05parts\x18\x04 \x03(\v2\x18.tailrace.v1.ContentPartR\x05parts\"C\n" +
+	"\vContentPart\x12\x14\n" +
+	"\x04text\x18\x01 \x01(\tH\x00R\x04text\x12\x16\n" +
+	"\x05image\x18\x02 \x01(\bH\x00R\x05imageB\x06\n" +
+	"\x04part\"\xcd\x10\n" +
 	"\x0eSamplingParams\x12\"\n" +
 	"\n" +
 	"max_tokens\x18\x01 \x01(\x05H\x00R\tmaxTokens\x88\x01\x01\x12\x11\n" +
@@ -2671,11 +2934,13 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\x06_index\"Q\n" +
 	"\x0ePromptLogprobs\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12)\n" +
-	"\x04rows\x18\x02 \x01(\v2\x15.tailrace.v1.LogprobsR\x04rows\"\xa7\x01\n" +
+	"\x04rows\x18\x02 \x01(\v2\x15.tailrace.v1.LogprobsR\x04rows\"\x8c\x02\n" +
 	"\x0fTokenizeRequest\x12\x18\n" +
 	"\x06prompt\x18\x01 \x01(\tH\x00R\x06prompt\x12'\n" +
 	"\x04chat\x18\x02 \x01(\v2\x11.tailrace.v1.ChatH\x00R\x04chat\x121\n" +
-	"\x12add_special_tokens\x18\x03 \x01(\bH\x01R\x10addSpecialTokens\x88\x01\x01B\a\n" +
+	"\x12add_special_tokens\x18\x03 \x01(\bH\x01R\x10addSpecialTokens\x88\x01\x01\x12*\n" +
+	"\x06images\x18\x04 \x03(\v2\x12.tailrace.v1.ImageR\x06images\x127\n" +
+	"\x18mm_processor_kwargs_json\x18\x05 \x01(\tR\x15mmProcessorKwargsJsonB\a\n" +
 	"\x05inputB\x15\n" +
 	"\x13_add_special_tokens\"/\n" +
 	"\x10TokenizeResponse\x12\x1b\n" +
@@ -2721,78 +2986,83 @@ func file_tailrace_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_tailrace_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 29)
+var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
 var file_tailrace_v1_inference_proto_goTypes = []any{
 	(FinishReason)(0),             // 0: tailrace.v1.FinishReason
 	(*GenerateRequest)(nil),       // 1: tailrace.v1.GenerateRequest
-	(*LoraRequest)(nil),           // 2: tailrace.v1.LoraRequest
-	(*DisaggregatedParams)(nil),   // 3: tailrace.v1.DisaggregatedParams
-	(*PostprocParams)(nil),        // 4: tailrace.v1.PostprocParams
-	(*PostprocResult)(nil),        // 5: tailrace.v1.PostprocResult
-	(*TokenIds)(nil),              // 6: tailrace.v1.TokenIds
-	(*Chat)(nil),                  // 7: tailrace.v1.Chat
-	(*ChatMessage)(nil),           // 8: tailrace.v1.ChatMessage
-	(*SamplingParams)(nil),        // 9: tailrace.v1.SamplingParams
-	(*GuidedDecodingParams)(nil),  // 10: tailrace.v1.GuidedDecodingParams
-	(*Choice)(nil),                // 11: tailrace.v1.Choice
-	(*ToolChoice)(nil),            // 12: tailrace.v1.ToolChoice
-	(*Finish)(nil),                // 13: tailrace.v1.Finish
-	(*Logprobs)(nil),              // 14: tailrace.v1.Logprobs
-	(*GenerateResponse)(nil),      // 15: tailrace.v1.GenerateResponse
-	(*PromptAccepted)(nil),        // 16: tailrace.v1.PromptAccepted
-	(*LogitsShape)(nil),           // 17: tailrace.v1.LogitsShape
-	(*PromptComputed)(nil),        // 18: tailrace.v1.PromptComputed
-	(*OutputDelta)(nil),           // 19: tailrace.v1.OutputDelta
-	(*LogitsChunk)(nil),           // 20: tailrace.v1.LogitsChunk
-	(*PromptLogprobs)(nil),        // 21: tailrace.v1.PromptLogprobs
-	(*TokenizeRequest)(nil),       // 22: tailrace.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),      // 23: tailrace.v1.TokenizeResponse
-	(*DetokenizeRequest)(nil),     // 24: tailrace.v1.DetokenizeRequest
-	(*DetokenizeResponse)(nil),    // 25: tailrace.v1.DetokenizeResponse
-	(*GetVocabularyRequest)(nil),  // 26: tailrace.v1.GetVocabularyRequest
-	(*GetVocabularyResponse)(nil), // 27: tailrace.v1.GetVocabularyResponse
-	nil,                           // 28: tailrace.v1.SamplingParams.LogitBiasEntry
-	nil,                           // 29: tailrace.v1.GetVocabularyResponse.PartialCharactersEntry
+	(*Image)(nil),                 // 2: tailrace.v1.Image
+	(*LoraRequest)(nil),           // 3: tailrace.v1.LoraRequest
+	(*DisaggregatedParams)(nil),   // 4: tailrace.v1.DisaggregatedParams
+	(*PostprocParams)(nil),        // 5: tailrace.v1.PostprocParams
+	(*PostprocResult)(nil),        // 6: tailrace.v1.PostprocResult
+	(*TokenIds)(nil),              // 7: tailrace.v1.TokenIds
+	(*Chat)(nil),                  // 8: tailrace.v1.Chat
+	(*ChatMessage)(nil),           // 9: tailrace.v1.ChatMessage
+	(*ContentPart)(nil),           // 10: tailrace.v1.ContentPart
+	(*SamplingParams)(nil),        // 11: tailrace.v1.SamplingParams
+	(*GuidedDecodingParams)(nil),  // 12: tailrace.v1.GuidedDecodingParams
+	(*Choice)(nil),                // 13: tailrace.v1.Choice
+	(*ToolChoice)(nil),            // 14: tailrace.v1.ToolChoice
+	(*Finish)(nil),                // 15: tailrace.v1.Finish
+	(*Logprobs)(nil),              // 16: tailrace.v1.Logprobs
+	(*GenerateResponse)(nil),      // 17: tailrace.v1.GenerateResponse
+	(*PromptAccepted)(nil),        // 18: tailrace.v1.PromptAccepted
+	(*LogitsShape)(nil),           // 19: tailrace.v1.LogitsShape
+	(*PromptComputed)(nil),        // 20: tailrace.v1.PromptComputed
+	(*OutputDelta)(nil),           // 21: tailrace.v1.OutputDelta
+	(*LogitsChunk)(nil),           // 22: tailrace.v1.LogitsChunk
+	(*PromptLogprobs)(nil),        // 23: tailrace.v1.PromptLogprobs
+	(*TokenizeRequest)(nil),       // 24: tailrace.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),      // 25: tailrace.v1.TokenizeResponse
+	(*DetokenizeRequest)(nil),     // 26: tailrace.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),    // 27: tailrace.v1.DetokenizeResponse
+	(*GetVocabularyRequest)(nil),  // 28: tailrace.v1.GetVocabularyRequest
+	(*GetVocabularyResponse)(nil), // 29: tailrace.v1.GetVocabularyResponse
+	nil,                           // 30: tailrace.v1.SamplingParams.LogitBiasEntry
+	nil,                           // 31: tailrace.v1.GetVocabularyResponse.PartialCharactersEntry
 }
 var file_tailrace_v1_inference_proto_depIdxs = []int32{
-	6,  // 0: tailrace.v1.GenerateRequest.prompt_token_ids:type_name -> tailrace.v1.TokenIds
-	7,  // 1: tailrace.v1.GenerateRequest.chat:type_name -> tailrace.v1.Chat
-	9,  // 2: tailrace.v1.GenerateRequest.sampling_params:type_name -> tailrace.v1.SamplingParams
-	4,  // 3: tailrace.v1.GenerateRequest.postproc_params:type_name -> tailrace.v1.PostprocParams
-	3,  // 4: tailrace.v1.GenerateRequest.disaggregated_params:type_name -> tailrace.v1.DisaggregatedParams
-	2,  // 5: tailrace.v1.GenerateRequest.lora_request:type_name -> tailrace.v1.LoraRequest
-	8,  // 6: tailrace.v1.Chat.messages:type_name -> tailrace.v1.ChatMessage
-	10, // 7: tailrace.v1.SamplingParams.guided_decoding:type_name -> tailrace.v1.GuidedDecodingParams
-	28, // 8: tailrace.v1.SamplingParams.logit_bias:type_name -> tailrace.v1.SamplingParams.LogitBiasEntry
-	11, // 9: tailrace.v1.GuidedDecodingParams.choice:type_name -> tailrace.v1.Choice
-	12, // 10: tailrace.v1.GuidedDecodingParams.tool_choice:type_name -> tailrace.v1.ToolChoice
-	0,  // 11: tailrace.v1.Finish.reason:type_name -> tailrace.v1.FinishReason
-	16, // 12: tailrace.v1.GenerateResponse.accepted:type_name -> tailrace.v1.PromptAccepted
-	18, // 13: tailrace.v1.GenerateResponse.computed:type_name -> tailrace.v1.PromptComputed
-	19, // 14: tailrace.v1.GenerateResponse.delta:type_name -> tailrace.v1.OutputDelta
-	20, // 15: tailrace.v1.GenerateResponse.logits:type_name -> tailrace.v1.LogitsChunk
-	21, // 16: tailrace.v1.GenerateResponse.prompt_logprobs:type_name -> tailrace.v1.PromptLogprobs
-	17, // 17: tailrace.v1.PromptAccepted.context_logits:type_name -> tailrace.v1.LogitsShape
-	17, // 18: tailrace.v1.PromptAccepted.generation_logits:type_name -> tailrace.v1.LogitsShape
-	14, // 19: tailrace.v1.OutputDelta.logprobs:type_name -> tailrace.v1.Logprobs
-	13, // 20: tailrace.v1.OutputDelta.finish:type_name -> tailrace.v1.Finish
-	5,  // 21: tailrace.v1.OutputDelta.postprocess_results:type_name -> tailrace.v1.PostprocResult
-	14, // 22: tailrace.v1.PromptLogprobs.rows:type_name -> tailrace.v1.Logprobs
-	7,  // 23: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
-	29, // 24: tailrace.v1.GetVocabularyResponse.partial_characters:type_name -> tailrace.v1.GetVocabularyResponse.PartialCharactersEntry
-	1,  // 25: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
-	22, // 26: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
-	24, // 27: tailrace.v1.Inference.Detokenize:input_type -> tailrace.v1.DetokenizeRequest
-	26, // 28: tailrace.v1.Inference.GetVocabulary:input_type -> tailrace.v1.GetVocabularyRequest
-	15, // 29: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
-	23, // 30: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
-	25, // 31: tailrace.v1.Inference.Detokenize:output_type -> tailrace.v1.DetokenizeResponse
-	27, // 32: tailrace.v1.Inference.GetVocabulary:output_type -> tailrace.v1.GetVocabularyResponse
-	29, // [29:33] is the sub-list for method output_type
-	25, // [25:29] is the sub-list for method input_type
-	25, // [25:25] is the sub-list for extension type_name
-	25, // [25:25] is the sub-list for extension extendee
-	0,  // [0:25] is the sub-list for field type_name
+	7,  // 0: tailrace.v1.GenerateRequest.prompt_token_ids:type_name -> tailrace.v1.TokenIds
+	8,  // 1: tailrace.v1.GenerateRequest.chat:type_name -> tailrace.v1.Chat
+	11, // 2: tailrace.v1.GenerateRequest.sampling_params:type_name -> tailrace.v1.SamplingParams
+	5,  // 3: tailrace.v1.GenerateRequest.postproc_params:type_name -> tailrace.v1.PostprocParams
+	4,  // 4: tailrace.v1.GenerateRequest.disaggregated_params:type_name -> tailrace.v1.DisaggregatedParams
+	3,  // 5: tailrace.v1.GenerateRequest.lora_request:type_name -> tailrace.v1.LoraRequest
+	2,  // 6: tailrace.v1.GenerateRequest.images:type_name -> tailrace.v1.Image
+	9,  // 7: tailrace.v1.Chat.messages:type_name -> tailrace.v1.ChatMessage
+	10, // 8: tailrace.v1.ChatMessage.parts:type_name -> tailrace.v1.ContentPart
+	12, // 9: tailrace.v1.SamplingParams.guided_decoding:type_name -> tailrace.v1.GuidedDecodingParams
+	30, // 10: tailrace.v1.SamplingParams.logit_bias:type_name -> tailrace.v1.SamplingParams.LogitBiasEntry
+	13, // 11: tailrace.v1.GuidedDecodingParams.choice:type_name -> tailrace.v1.Choice
+	14, // 12: tailrace.v1.GuidedDecodingParams.tool_choice:type_name -> tailrace.v1.ToolChoice
+	0,  // 13: tailrace.v1.Finish.reason:type_name -> tailrace.v1.FinishReason
+	18, // 14: tailrace.v1.GenerateResponse.accepted:type_name -> tailrace.v1.PromptAccepted
+	20, // 15: tailrace.v1.GenerateResponse.computed:type_name -> tailrace.v1.PromptComputed
+	21, // 16: tailrace.v1.GenerateResponse.delta:type_name -> tailrace.v1.OutputDelta
+	22, // 17: tailrace.v1.GenerateResponse.logits:type_name -> tailrace.v1.LogitsChunk
+	23, // 18: tailrace.v1.GenerateResponse.prompt_logprobs:type_name -> tailrace.v1.PromptLogprobs
+	19, // 19: tailrace.v1.PromptAccepted.context_logits:type_name -> tailrace.v1.LogitsShape
+	19, // 20: tailrace.v1.PromptAccepted.generation_logits:type_name -> tailrace.v1.LogitsShape
+	16, // 21: tailrace.v1.OutputDelta.logprobs:type_name -> tailrace.v1.Logprobs
+	15, // 22: tailrace.v1.OutputDelta.finish:type_name -> tailrace.v1.Finish
+	6,  // 23: tailrace.v1.OutputDelta.postprocess_results:type_name -> tailrace.v1.PostprocResult
+	16, // 24: tailrace.v1.PromptLogprobs.rows:type_name -> tailrace.v1.Logprobs
+	8,  // 25: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
+	2,  // 26: tailrace.v1.TokenizeRequest.images:type_name -> tailrace.v1.Image
+	31, // 27: tailrace.v1.GetVocabularyResponse.partial_characters:type_name -> tailrace.v1.GetVocabularyResponse.PartialCharactersEntry
+	1,  // 28: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
+	24, // 29: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
+	26, // 30: tailrace.v1.Inference.Detokenize:input_type -> tailrace.v1.DetokenizeRequest
+	28, // 31: tailrace.v1.Inference.GetVocabulary:input_type -> tailrace.v1.GetVocabularyRequest
+	17, // 32: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
+	25, // 33: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
+	27, // 34: tailrace.v1.Inference.Detokenize:output_type -> tailrace.v1.DetokenizeResponse
+	29, // 35: tailrace.v1.Inference.GetVocabulary:output_type -> tailrace.v1.GetVocabularyResponse
+	32, // [32:36] is the sub-list for method output_type
+	28, // [28:32] is the sub-list for method input_type
+	28, // [28:28] is the sub-list for extension type_name
+	28, // [28:28] is the sub-list for extension extendee
+	0,  // [0:28] is the sub-list for field type_name
 }
 
 func init() { file_tailrace_v1_inference_proto_init() }
@@ -2805,18 +3075,27 @@ func file_tailrace_v1_inference_proto_init() {
 		(*GenerateRequest_PromptTokenIds)(nil),
 		(*GenerateRequest_Chat)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[2].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[1].OneofWrappers = []any{
+		(*Image_File)(nil),
+		(*Image_DataUrl)(nil),
+		(*Image_Rgb)(nil),
+	}
+	file_tailrace_v1_inference_proto_msgTypes[3].OneofWrappers = []any{
 		(*DisaggregatedParams_ContextOnly)(nil),
 		(*DisaggregatedParams_GenerationTicket)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[4].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[5].OneofWrappers = []any{
 		(*PostprocResult_Data)(nil),
 		(*PostprocResult_Text)(nil),
 		(*PostprocResult_Json)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[6].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[8].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[7].OneofWrappers = []any{}
 	file_tailrace_v1_inference_proto_msgTypes[9].OneofWrappers = []any{
+		(*ContentPart_Text)(nil),
+		(*ContentPart_Image)(nil),
+	}
+	file_tailrace_v1_inference_proto_msgTypes[10].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[11].OneofWrappers = []any{
 		(*GuidedDecodingParams_Json)(nil),
 		(*GuidedDecodingParams_JsonObject)(nil),
 		(*GuidedDecodingParams_Regex)(nil),
@@ -2825,19 +3104,19 @@ func file_tailrace_v1_inference_proto_init() {
 		(*GuidedDecodingParams_Choice)(nil),
 		(*GuidedDecodingParams_ToolChoice)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[12].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[14].OneofWrappers = []any{
 		(*Finish_StopString)(nil),
 		(*Finish_StopTokenId)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[14].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[16].OneofWrappers = []any{
 		(*GenerateResponse_Accepted)(nil),
 		(*GenerateResponse_Computed)(nil),
 		(*GenerateResponse_Delta)(nil),
 		(*GenerateResponse_Logits)(nil),
 		(*GenerateResponse_PromptLogprobs)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[19].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[21].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[21].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[23].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
@@ -2847,7 +3126,7 @@ func file_tailrace_v1_inference_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tailrace_v1_inference_proto_rawDesc), len(file_tailrace_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   29,
+			NumMessages:   31,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -11,6 +11,7 @@ from tailrace._processors import BatchedLogitsProcessor, LogitsProcessor
 from tailrace._results import CompletionOutput, LogprobTensors, RequestOutput, Timings
 from tailrace._speculation import DraftTargetDecodingConfig, NGramDecodingConfig
 from tailrace._telemetry.monitor import Monitor
+from tailrace.inputs import default_multimodal_input_loader
 from tailrace_rpc import VERSION as __version__
 from tailrace_rpc.errors import EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError
 from tailrace_rpc.logprobs import Logprob
@@ -46,6 +47,7 @@ __all__ = [
     "Timings",
     "WorkerInfo",
     "__version__",
+    "default_multimodal_input_loader",
 ]
 
 for _error in (BatchError, EngineDeadError, KeyFileError, LoadError, RequestError, TailraceError):

@@ -44,6 +44,9 @@ FOR_LLM: Advice = {
     "distributed_executor_backend": "leave it out; the worker starts its own ranks",
     "quant_config": 'use quantization="int8" or "int4"; a quantized checkpoint needs no option',
     "load_format": "leave it out; Tailrace tells the format from the files, and a GGUF file can be the model",
+    "mm_processor_kwargs": "pass it with each request: to chat, or in a prompt's dict",
+    "limit_mm_per_prompt": "leave it out; the limit is fixed, and is in llm.info.limits",
+    "allowed_local_media_path": "leave it out; this process reads an image's path, and the worker opens nothing",
     "kv_cache_dtype": "use kv_cache_config=KvCacheConfig(dtype=...)",
 }
 FOR_SPECULATION: Advice = {
@@ -99,6 +102,7 @@ _FOR_REQUESTS: Advice = {
 FOR_GENERATE: Advice = {
     **_FOR_REQUESTS,
     **dict.fromkeys(("prompts", "prompt"), "use inputs"),
+    "multi_modal_data": 'put it in the input: {"prompt": ..., "multi_modal_data": ...}',
     "prompt_token_ids": "use inputs, which takes token ids too",
     "messages": "call chat or chat_async, or pass conversations as the inputs of generate_iter",
 }

@@ -189,6 +189,7 @@ class _Window:
         if params.return_context_logits:
             start = params.prompt_logits_start
             length = len(request.prompt_token_ids.ids) or request.ByteSize()  # A token is at least a byte of text.
+            length = longest if request.images else length  # But a small file can be an image of many tokens.
             rows += -start if start < 0 else max(min(length, longest) - start, 0)
         if params.return_generation_logits:
             max_tokens = params.max_tokens or RULES["max_tokens"].default

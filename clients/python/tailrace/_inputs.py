@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any, NamedTuple, TypeVar
 
@@ -16,6 +16,7 @@ from tailrace._params import (
 )
 from tailrace._processors import Processors, processors_of
 from tailrace._shapes import is_conversation, misplaced_conversation, misplaced_prompt
+from tailrace.inputs._writing import MEDIA_KEYS, images_of_prompt, write_images, write_parts
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
 from tailrace_rpc.wire import check_request_size
@@ -33,6 +34,7 @@ class Conversation:
     add_generation_prompt: bool
     template_kwargs: Mapping[str, Any] | None
     tools: Tools | None = None
+    processor_kwargs: Mapping[str, Any] | None = None
 
 
 def split_inputs(inputs: Any) -> tuple[list[Any], bool]:
@@ -47,12 +49,10 @@ def split_inputs(inputs: Any) -> tuple[list[Any], bool]:
     return rows, False
 
 
-def with_conversations(
-    rows: Iterable[Any], add_generation_prompt: bool, template_kwargs: Mapping[str, Any] | None, tools: Tools | None
-) -> Iterator[Any]:
-    """Yields the rows, with each list of chat messages as a `Conversation`."""
+def with_conversations(rows: Iterable[Any], settings: Conversation) -> Iterator[Any]:
+    """Yields the rows, with each list of chat messages as a `Conversation` that has the same settings."""
     for row in rows:
-        yield Conversation(row, add_generation_prompt, template_kwargs, tools) if is_conversation(row) else row
+        yield replace(settings, messages=row) if is_conversation(row) else row
 
 
 class Options(NamedTuple):
@@ -136,7 +136,7 @@ def build_request(prompt: Any, options: Options, streaming: bool) -> GenerateReq
         if field == "prompt":
             request.prompt = value
         elif field == "messages":
-            _write_chat(value, request.chat)
+            write_images(_write_chat(value, request.chat), value.processor_kwargs, request)
         else:
             request.prompt_token_ids.SetInParent()
             request.prompt_token_ids.ids.extend(value.tolist() if hasattr(value, "tolist") else value)
@@ -147,6 +147,8 @@ def build_request(prompt: Any, options: Options, streaming: bool) -> GenerateReq
         elif field in ("prompt", "prompt_token_ids"):
             advice = misplaced_prompt(prompt)
         raise RequestError(advice or f"{field} is not valid: {error}") from None
+    if isinstance(prompt, Mapping):
+        write_images(images_of_prompt(prompt), prompt.get("mm_processor_kwargs"), request)
     check_request_size(request)
     return request
 
@@ -158,7 +160,7 @@ def _classify(prompt: Any) -> tuple[str, Any]:
     if isinstance(prompt, Conversation):
         return "messages", prompt
     if isinstance(prompt, Mapping):
-        given = [(name, value) for name, value in prompt.items() if value is not None]
+        given = [(name, value) for name, value in prompt.items() if value is not None and name not in MEDIA_KEYS]
         if len(given) != 1 or given[0][0] not in ("prompt", "prompt_token_ids"):
             problem = f"an input dict takes either prompt or prompt_token_ids; this has {list(prompt)}"
             raise RequestError(misplaced_prompt(prompt) or problem)
@@ -185,7 +187,9 @@ def _describe_tool(tool: Any) -> Mapping[str, Any]:
     return dict(tool)
 
 
-def _write_chat(conversation: Conversation, chat: Chat) -> None:
+def _write_chat(conversation: Conversation, chat: Chat) -> list[Any]:
+    """Returns the conversation's images."""
+    images = []
     chat.add_generation_prompt = conversation.add_generation_prompt
     if conversation.template_kwargs:
         chat.template_kwargs_json = json.dumps(dict(conversation.template_kwargs))
@@ -196,8 +200,9 @@ def _write_chat(conversation: Conversation, chat: Chat) -> None:
         content = message.get("content")
         if content is None and not extra:
             raise ValueError(f"the {message['role']} message has no content")
+        written = chat.messages.add(role=message["role"], extra_json=json.dumps(extra) if extra else "")
         if isinstance(content, list):
-            if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-                raise ValueError("only text parts are supported in content")
-            content = "\n".join(part.get("text", "") for part in content)
-        chat.messages.add(role=message["role"], content=content, extra_json=json.dumps(extra) if extra else "")
+            images += write_parts(content, written)
+        elif content is not None:
+            written.content = content
+    return images

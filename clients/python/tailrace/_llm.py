@@ -111,6 +111,7 @@ class LLM(LogReader):
         max_total_queued_outputs: int | None = None,
         max_total_queued_tokens: int | None = None,
         max_logits_bytes: int | None = None,
+        max_pixel_bytes: int | None = None,
         max_unread_bytes: int | None = None,
         stall_timeout: float | None = None,
         kv_events_endpoint: str | None = None,
@@ -245,6 +246,9 @@ class LLM(LogReader):
         prompts, `use_tqdm` shows a progress bar, and each other argument may be a list with an entry for each
         prompt. Only requests with the same `cache_salt` share cached KV blocks. Ctrl-C aborts the requests.
 
+        Beside `prompt`, a dict may have `"multi_modal_data": {"image": [...]}` and `mm_processor_kwargs`. An image is a
+        PIL image, a tensor, an array, a file's bytes, a path or a URL, and the text has a placeholder for each.
+
         A single prompt that fails raises `RequestError`. If some prompts of a list fail, the others still finish,
         and `BatchError` carries their results.
         """
@@ -263,6 +267,7 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | Iterable[LoRARequest | None] | None = None,
         disaggregated_params: DisaggregatedParams | Iterable[DisaggregatedParams | None] | None = None,
         cache_salt: str | Iterable[str | None] | None = None,
@@ -271,7 +276,7 @@ class LLM(LogReader):
         """Runs an iterable of inputs, of any length, and yields a `RequestOutput` or a `RequestError` for each.
 
         An input is a prompt or a conversation, and the two may be mixed. `add_generation_prompt`,
-        `chat_template_kwargs` and `tools` apply to the conversations, as in `chat`.
+        `chat_template_kwargs`, `tools` and `mm_processor_kwargs` apply to the conversations, as in `chat`.
 
         Results come in input order, or with `ordered=False` as they finish. Both kinds have the input's index as `row`.
         At most `max_in_flight` inputs are read ahead: by default twice `max_batch_size`, and fewer if their logits
@@ -286,7 +291,8 @@ class LLM(LogReader):
         if isinstance(inputs, Sequence):
             options.check_rows(len(inputs))
         options = options._replace(batched_processor=self._batched_processor)
-        rows = options.with_rows(with_conversations(inputs, add_generation_prompt, chat_template_kwargs, tools))
+        settings = Conversation((), add_generation_prompt, chat_template_kwargs, tools, mm_processor_kwargs)
+        rows = options.with_rows(with_conversations(inputs, settings))
         max_rows = max_in_flight or 2 * limits.max_batch_size
 
         # An inner generator lets the checks above run at the call. Its argument keeps the LLM alive while it runs.
@@ -326,6 +332,7 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: EachLora = None,
         disaggregated_params: EachDisaggregated = None,
         cache_salt: EachSalt = None,
@@ -342,6 +349,7 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: EachLora = None,
         disaggregated_params: EachDisaggregated = None,
         cache_salt: EachSalt = None,
@@ -358,6 +366,7 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: EachLora = None,
         disaggregated_params: EachDisaggregated = None,
         cache_salt: EachSalt = None,
@@ -368,11 +377,17 @@ class LLM(LogReader):
         A conversation is a list of messages such as `{"role": "user", "content": "Hi"}`. `add_generation_prompt`
         and `chat_template_kwargs` go to the template. So do `tools`: dicts in OpenAI's format, or functions with type
         hints and a docstring. An output's `message` has the calls that the model made.
+
+        A message's content may be a list of OpenAI's `text` and `image_url` parts. `mm_processor_kwargs` go to the
+        model's image processor.
         """
         single = not (isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple))
         conversations = [messages] if single else messages
         options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params)
-        rows = [Conversation(one, add_generation_prompt, chat_template_kwargs, tools) for one in conversations]
+        rows = [
+            Conversation(one, add_generation_prompt, chat_template_kwargs, tools, mm_processor_kwargs)
+            for one in conversations
+        ]
         return self._run(rows, single, options, use_tqdm)
 
     @explain_unknown(FOR_CHAT)
@@ -384,6 +399,7 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         lora_request: LoRARequest | None = None,
         disaggregated_params: DisaggregatedParams | None = None,
         cache_salt: str | None = None,
@@ -394,7 +410,9 @@ class LLM(LogReader):
         """Like `generate_async`, for one conversation. See `chat`."""
         options = Options(sampling_params, lora_request, disaggregated_params, cache_salt, postproc_params, tenant)
         return self._submit(
-            Conversation(messages, add_generation_prompt, chat_template_kwargs, tools), options, streaming
+            Conversation(messages, add_generation_prompt, chat_template_kwargs, tools, mm_processor_kwargs),
+            options,
+            streaming,
         )
 
     def tokenize(
@@ -405,17 +423,22 @@ class LLM(LogReader):
         add_generation_prompt: bool = True,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Tools | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """The token ids that `generate` would use for a text, or `chat` for a conversation. The worker does it."""
         is_text = isinstance(inputs, str)
         prompt = (
             inputs
             if is_text
-            else Conversation(cast(Messages, inputs), add_generation_prompt, chat_template_kwargs, tools)
+            else Conversation(
+                cast(Messages, inputs), add_generation_prompt, chat_template_kwargs, tools, mm_processor_kwargs
+            )
         )
         built = build_request(prompt, Options(), streaming=False)
         request = TokenizeRequest(prompt=built.prompt) if is_text else TokenizeRequest(chat=built.chat)
         request.add_special_tokens = add_special_tokens
+        request.images.extend(built.images)
+        request.mm_processor_kwargs_json = built.mm_processor_kwargs_json
         return self._link.live(wait=True).call(methods.TOKENIZE, request).token_ids[:]
 
     def detokenize(self, token_ids: Iterable[int], *, skip_special_tokens: bool = False) -> str:

@@ -23,6 +23,8 @@ pub struct Block {
     pub salt_digest: Arc<str>,
     /// The LoRA adapter that the block was computed with, as `NAME@DIGEST`; empty for the base model.
     pub adapter: Arc<str>,
+    /// The hex SHA-256 of each image that has tokens in the block.
+    pub image_digests: Box<[String]>,
 }
 
 /// The blocks in one worker's prefix cache: their tokens and hashes, without their keys and values.
@@ -54,7 +56,7 @@ impl CacheCopy {
     }
 
     /// How many tokens at the start of `tokens` are in cached blocks of the base model, under this `cache_salt`. An
-    /// empty string means no salt.
+    /// empty string means no salt. The count stops before the first block with an image's tokens.
     ///
     /// A worker always computes a prompt's last token, so leave that off to learn what a request would reuse.
     pub fn cached_tokens(&self, tokens: &[i32], cache_salt: &str) -> usize {
@@ -71,6 +73,7 @@ impl CacheCopy {
             tokens: vec![0; self.tokens_per_block].into(),
             salt_digest: salt_digest.into(),
             adapter: "".into(),
+            image_digests: Box::default(),
         };
         let mut cached = 0;
         for block_tokens in tokens.chunks_exact(self.tokens_per_block) {
@@ -106,7 +109,13 @@ impl CacheCopy {
             if tokens.is_empty() || tokens.len() != self.tokens_per_block {
                 return Err("stores a block that is not full");
             }
-            let block = Arc::new(Block { parent, tokens, salt_digest: salt_digest.clone(), adapter: adapter.clone() });
+            let block = Arc::new(Block {
+                parent,
+                tokens,
+                salt_digest: salt_digest.clone(),
+                adapter: adapter.clone(),
+                image_digests: stored.image_digests.into(),
+            });
             if self.blocks.contains_key(&hash) || self.hashes.contains_key(&block) {
                 return Err("stores a block that is cached already");
             }

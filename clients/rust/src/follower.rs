@@ -143,7 +143,7 @@ mod tests {
     use crate::v1::{BlocksStored, KvCacheEvent, StoredBlock};
 
     fn page(parent_hash: Option<u64>, block_hash: u64) -> WatchKvCacheEventsResponse {
-        let blocks = vec![StoredBlock { block_hash, token_ids: vec![1], cache_level: 0 }];
+        let blocks = vec![StoredBlock { block_hash, token_ids: vec![1], ..Default::default() }];
         let data = Some(Data::Stored(BlocksStored { parent_hash, blocks, ..Default::default() }));
         let events = vec![KvCacheEvent { data, ..Default::default() }];
         WatchKvCacheEventsResponse { events, cursor: Some(Cursor::default()), more: false }

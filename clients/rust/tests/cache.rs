@@ -10,8 +10,11 @@ fn event(data: Data) -> KvCacheEvent {
 
 /// Blocks of two tokens, with hashes that count up from `first_hash`.
 fn run(parent_hash: Option<u64>, first_hash: u64, tokens: &[i32]) -> BlocksStored {
-    let block =
-        |(block_hash, tokens): (u64, &[i32])| StoredBlock { block_hash, token_ids: tokens.into(), cache_level: 0 };
+    let block = |(block_hash, tokens): (u64, &[i32])| StoredBlock {
+        block_hash,
+        token_ids: tokens.into(),
+        ..Default::default()
+    };
     BlocksStored {
         parent_hash,
         blocks: (first_hash..).zip(tokens.chunks(2)).map(block).collect(),
@@ -47,6 +50,17 @@ fn salts_and_adapters_share_nothing() {
     let adapted = BlocksStored { adapter: "poems".into(), ..run(None, 10, &[1, 2, 3, 4]) };
     let copy = copy_of([salted, adapted, run(None, 20, &[1, 2])]);
     assert_eq!(["abc", "", "other"].map(|salt| copy.cached_tokens(&[1, 2, 3, 4], salt)), [4, 2, 0]);
+}
+
+#[test]
+fn the_same_tokens_with_another_image_are_another_block() {
+    let copy = copy_of([(1, "a"), (2, "b")].map(|(hash, digest)| {
+        let mut stored = run(None, hash, &[7, 7]);
+        stored.blocks[0].image_digests.push(digest.into());
+        stored
+    }));
+    assert!(copy.blocks().all(|(hash, block)| *block.image_digests == [if hash == 1 { "a" } else { "b" }]));
+    assert_eq!((copy.blocks().len(), copy.cached_tokens(&[7, 7], "")), (2, 0));
 }
 
 #[test]

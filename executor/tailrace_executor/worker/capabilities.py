@@ -38,6 +38,8 @@ def _read_declared(engine: Engine, declared: object) -> set[Capability]:
             f"the engine declares the capability {unknown[0]!r}; the known ones are {', '.join(Capability)}"
         )
     capabilities = set(map(Capability, declared))
+    if Capability.IMAGES in capabilities and getattr(engine.info, "image_token_id", None) is None:
+        raise LoadError("the engine declares the capability images, but lacks info.image_token_id")
     if Capability.KV_TRANSFER in capabilities:
         missing = [f"{name}()" for name in _BLOCK_MOVER_METHODS if not hasattr(engine, name)]
         if not engine.info.fingerprint:

@@ -1,5 +1,6 @@
 """Loads the engine and the tokenizer that a WorkerConfig names, and works out the limits in force."""
 
+import logging
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,7 +14,10 @@ from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import Limits, WorkerConfig, WorkerInfo
 
 if TYPE_CHECKING:
+    from tailrace_executor.images.processor import ImageProcessor
     from tailrace_executor.tokenizer import Tokenizer
+
+logger = logging.getLogger("tailrace.worker")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class LoadedModel:
     tokenizer: "Tokenizer | None"
     postprocess_tokenizer: "Tokenizer | None"  # Turns output tokens into text. Usually the same as `tokenizer`.
     info: WorkerInfo  # Only the fields that describe the model. `Lifecycle.info` adds those of the process.
+    image_processor: "ImageProcessor | None" = None
+    image_processor_error: str = ""  # Why there is none, although the engine takes images.
 
 
 def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> LoadedModel:
@@ -44,6 +50,13 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
     postprocess_tokenizer = tokenizer
     if config.postprocess_tokenizer_dir:
         postprocess_tokenizer = _load_tokenizer(config.postprocess_tokenizer_dir, config, context)
+    max_pixel_bytes = config.max_pixel_bytes or available_memory() // 8
+    image_processor, image_processor_error = None, ""
+    if Capability.IMAGES in capabilities:
+        try:
+            image_processor = _load_image_processor(config, engine, max_pixel_bytes // 4, context)
+        except LoadError as error:  # Text still works.
+            logger.info("images will be refused: %s", image_processor_error := str(error))
 
     model = engine.info
     info = WorkerInfo(
@@ -92,9 +105,15 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
             max_unread_bytes=config.max_unread_bytes,
             stall_timeout=config.stall_timeout,
             max_loras=config.lora_config.max_loras,
+            max_images=limits.MAX_IMAGES,
+            max_image_bytes=limits.MAX_IMAGE_BYTES,
+            max_image_pixels=limits.MAX_IMAGE_PIXELS,
+            max_pixel_bytes=max_pixel_bytes,
         ),
     )
-    return LoadedModel(config, engine, capabilities, tokenizer, postprocess_tokenizer, info)
+    return LoadedModel(
+        config, engine, capabilities, tokenizer, postprocess_tokenizer, info, image_processor, image_processor_error
+    )
 
 
 def close_engine(engine: Engine) -> None:
@@ -107,3 +126,17 @@ def _load_tokenizer(source: str, config: WorkerConfig, context: EngineContext) -
     from tailrace_executor.tokenizer import Tokenizer  # It imports transformers, which takes seconds.
 
     return Tokenizer(source, config)
+
+
+def _load_image_processor(
+    config: WorkerConfig, engine: Engine, cache_bytes: int, context: EngineContext
+) -> "ImageProcessor":
+    if config.skip_tokenizer_init:
+        raise LoadError("they need a tokenizer, and skip_tokenizer_init is set")
+    context.report("loading the image processor")
+    from tailrace_executor.hub import hub_options
+    from tailrace_executor.images.loading import load_processor
+    from tailrace_executor.images.processor import ImageProcessor
+
+    assert engine.info.image_token_id is not None
+    return ImageProcessor(load_processor(config.model, **hub_options(config)), engine.info.image_token_id, cache_bytes)

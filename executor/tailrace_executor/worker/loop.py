@@ -24,6 +24,7 @@ from tailrace_executor.worker.loop_calls import LoopCalls
 from tailrace_executor.worker.requests.admission import Admission
 from tailrace_executor.worker.requests.intake import Intake
 from tailrace_executor.worker.requests.logits_budget import LogitsBudget
+from tailrace_executor.worker.requests.pixel_budget import PixelBudget
 from tailrace_executor.worker.requests.planning import Planner
 from tailrace_executor.worker.requests.planning_threads import PlanningThreads
 from tailrace_executor.worker.requests.prompts import Prompts
@@ -98,11 +99,13 @@ class EngineLoop:
         accounts = Accounts()
         budget = LogitsBudget(self._clients, limits.max_logits_bytes, engine.info.vocab_size)
         self._admission = Admission(loaded, accounts, budget, self._running, self._delivery)
+        self._pixel_budget = PixelBudget(accounts, limits.max_pixel_bytes, loop_calls)
         self._intake = Intake(
             accounts,
             Quota(limits),
             Planner(loaded, self.prompts, self.kv_transfer.tickets),
             self.planning_threads,
+            self._pixel_budget,
             self._admission,
             self._running,
             self._delivery,
@@ -130,6 +133,7 @@ class EngineLoop:
         sys.setswitchinterval(_GIL_SWITCH_SECONDS)
         running, delivery, stats = self._running.requests, self._delivery, self.stats
         while True:
+            self._pixel_budget.start_next()
             next_expiry = self.kv_transfer.clean_up()
             # An abort changes the stats, so it is followed by a step even if nothing is left to run.
             can_step = (running and not self._engine_is_blocked) or stats.is_stale
@@ -138,6 +142,7 @@ class EngineLoop:
             while seconds := self._edits.seconds_to_wait:
                 self._receive(seconds)
             self._edits.fail_overdue()
+            self._pixel_budget.start_next()  # So that new images are processed during the step.
             self._admission.fill_engine()
             if delivery.is_urgent and running:
                 delivery.flush()

@@ -20,7 +20,7 @@ from tailrace_rpc.auth.signing import Grant, Verifier
 from tailrace_rpc.control.channel import FROM_WORKER, KEEPALIVE
 from tailrace_rpc.control.methods import SERVICES, Method
 from tailrace_rpc.errors import EngineDeadError, RequestError, TailraceError, describe
-from tailrace_rpc.limits import MAX_REQUEST_BYTES, MAX_WAIT_SECONDS
+from tailrace_rpc.limits import MAX_IMAGE_BYTES, MAX_REQUEST_BYTES, MAX_WAIT_SECONDS
 
 logger = logging.getLogger("tailrace.server")
 
@@ -34,7 +34,7 @@ connection: ContextVar[str] = ContextVar("connection")  # Within a handler: the 
 _NO_REUSEPORT = ("grpc.so_reuseport", 0)  # Otherwise two servers bind one port with no error.
 _OPTIONS = [
     _NO_REUSEPORT,
-    ("grpc.max_receive_message_length", 2 * MAX_REQUEST_BYTES),
+    ("grpc.max_receive_message_length", 2 * MAX_REQUEST_BYTES + MAX_IMAGE_BYTES),
     # By default, calls are cancelled at random once 1,000 wait for the event loop to pick them up.
     ("grpc.server.max_pending_requests", 1 << 17),
     ("grpc.server.max_pending_requests_hard_limit", 1 << 17),

@@ -14,8 +14,9 @@ from grpc import StatusCode
 from tailrace_rpc.datapath.best_of import expect_candidates
 from tailrace_rpc.datapath.ledger import ErrorFactory, Ledger, LogitsBuffer, Memory, RequestState
 from tailrace_rpc.datapath.pipes import AttachmentKeys, Receiver, Sender
+from tailrace_rpc.datapath.uploads import UploadSpace, upload_images
 from tailrace_rpc.errors import STATUS_BY_NUMBER, RequestError, describe
-from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Failure, Region, RequestFrame, ResultFrame
+from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Failure, Region, RequestFrame, ResultFrame, Upload
 from tailrace_rpc.limits import PAGE_BYTES
 from tailrace_rpc.output_ids import index_of, request_id_of
 from tailrace_rpc.trace import Tracer
@@ -47,6 +48,7 @@ class DataPathClient:
         request_address: str,
         keys: AttachmentKeys,
         arena: Arena,
+        upload_space: UploadSpace,
         on_broken: Callable[[str], None],
         tracer: Tracer,
     ) -> None:
@@ -58,6 +60,7 @@ class DataPathClient:
         self._ledger = ledger
         self._requests = Sender(results.socket.context, request_address, keys.requests)
         self._arena = arena
+        self._upload_space = upload_space
         self._on_broken = on_broken
         self._next_frame = RequestFrame()
         self._counter = 0
@@ -75,6 +78,9 @@ class DataPathClient:
                 if size > PAGE_BYTES:
                     self._flush()
                     size = 0
+                uploads: Sequence[Upload] = ()
+                if request.images:
+                    request, uploads = upload_images(self._upload_space, state, request)
                 expect_candidates(state, request.sampling_params)
                 self._ledger.open(state)
                 self._next_frame.submissions.add(
@@ -84,6 +90,7 @@ class DataPathClient:
                     from_admin=state.from_admin,
                     connection=state.connection,
                     edits_logits=state.processors is not None,
+                    uploads=uploads,
                 )
                 size += request.ByteSize()
             self._flush()
@@ -130,7 +137,7 @@ class DataPathClient:
         self._requests.close(linger_ms=200 if sent_final_spans else 0)
         self.results.close()
         self._arena.close()
-        del self._arena  # The mapping now lasts only as long as the caller's tensors.
+        del self._arena, self._upload_space  # The mapping now lasts only as long as the caller's tensors.
 
     @property
     def _needs_flush(self) -> bool:

@@ -124,6 +124,7 @@ class WorkerConfig(_message.Message):
     DISABLE_OVERLAP_SCHEDULER_FIELD_NUMBER: _builtins.int
     TOOL_CALL_PARSER_FIELD_NUMBER: _builtins.int
     SPECULATIVE_CONFIG_FIELD_NUMBER: _builtins.int
+    MAX_PIXEL_BYTES_FIELD_NUMBER: _builtins.int
     model: _builtins.str
     """A Hugging Face model name, or a folder or GGUF file on the worker's host. Required."""
     tokenizer: _builtins.str
@@ -238,6 +239,10 @@ class WorkerConfig(_message.Message):
     """How the model writes tool calls: "hermes", "qwen3_xml", "llama3_json", "mistral" or "mistral_args". Default: as
     the tokenizer's response template says, or else as its chat template suggests.
     """
+    max_pixel_bytes: _builtins.int
+    """The most bytes of processed images that the unfinished requests of all clients may hold. Further requests with
+    images wait, and one that alone needs more is refused. Default: an eighth of the available memory.
+    """
     @_builtins.property
     def kv_cache_config(self) -> Global___KvCacheConfig:
         """The size and behaviour of the KV cache."""
@@ -306,10 +311,11 @@ class WorkerConfig(_message.Message):
         disable_overlap_scheduler: _builtins.bool = ...,
         tool_call_parser: _builtins.str | None = ...,
         speculative_config: Global___SpeculativeConfig | None = ...,
+        max_pixel_bytes: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_outputs", b"_max_queued_outputs", "_max_queued_requests", b"_max_queued_requests", "_max_queued_tokens", b"_max_queued_tokens", "_max_seq_len", b"_max_seq_len", "_max_total_queued_outputs", b"_max_total_queued_outputs", "_max_total_queued_requests", b"_max_total_queued_requests", "_max_total_queued_tokens", b"_max_total_queued_tokens", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_quantization", b"_quantization", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_tool_call_parser", b"_tool_call_parser", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_seq_len", b"max_seq_len", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "quantization", b"quantization", "revision", b"revision", "speculative_config", b"speculative_config", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_pixel_bytes", b"_max_pixel_bytes", "_max_queued_outputs", b"_max_queued_outputs", "_max_queued_requests", b"_max_queued_requests", "_max_queued_tokens", b"_max_queued_tokens", "_max_seq_len", b"_max_seq_len", "_max_total_queued_outputs", b"_max_total_queued_outputs", "_max_total_queued_requests", b"_max_total_queued_requests", "_max_total_queued_tokens", b"_max_total_queued_tokens", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_quantization", b"_quantization", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_tool_call_parser", b"_tool_call_parser", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_lora", b"enable_lora", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_pixel_bytes", b"max_pixel_bytes", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_seq_len", b"max_seq_len", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "num_postprocess_workers", b"num_postprocess_workers", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "quantization", b"quantization", "revision", b"revision", "speculative_config", b"speculative_config", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_queued_outputs", b"_max_queued_outputs", "_max_queued_requests", b"_max_queued_requests", "_max_queued_tokens", b"_max_queued_tokens", "_max_seq_len", b"_max_seq_len", "_max_total_queued_outputs", b"_max_total_queued_outputs", "_max_total_queued_requests", b"_max_total_queued_requests", "_max_total_queued_tokens", b"_max_total_queued_tokens", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_quantization", b"_quantization", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_tool_call_parser", b"_tool_call_parser", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "disable_overlap_scheduler", b"disable_overlap_scheduler", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "enable_lora", b"enable_lora", "enforce_eager", b"enforce_eager", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_seq_len", b"max_seq_len", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "quantization", b"quantization", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "speculative_config", b"speculative_config", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_device", b"_device", "_dtype", b"_dtype", "_enable_chunked_prefill", b"_enable_chunked_prefill", "_enable_iter_perf_stats", b"_enable_iter_perf_stats", "_enable_lora", b"_enable_lora", "_engine", b"_engine", "_iter_stats_max_iterations", b"_iter_stats_max_iterations", "_kernels", b"_kernels", "_kv_events_endpoint", b"_kv_events_endpoint", "_kv_events_replay_endpoint", b"_kv_events_replay_endpoint", "_kv_events_topic", b"_kv_events_topic", "_lease_timeout", b"_lease_timeout", "_max_batch_size", b"_max_batch_size", "_max_input_len", b"_max_input_len", "_max_logits_bytes", b"_max_logits_bytes", "_max_num_tokens", b"_max_num_tokens", "_max_pixel_bytes", b"_max_pixel_bytes", "_max_queued_outputs", b"_max_queued_outputs", "_max_queued_requests", b"_max_queued_requests", "_max_queued_tokens", b"_max_queued_tokens", "_max_seq_len", b"_max_seq_len", "_max_total_queued_outputs", b"_max_total_queued_outputs", "_max_total_queued_requests", b"_max_total_queued_requests", "_max_total_queued_tokens", b"_max_total_queued_tokens", "_max_unread_bytes", b"_max_unread_bytes", "_num_postprocess_workers", b"_num_postprocess_workers", "_postprocess_tokenizer_dir", b"_postprocess_tokenizer_dir", "_quantization", b"_quantization", "_revision", b"_revision", "_stall_timeout", b"_stall_timeout", "_tensor_parallel_size", b"_tensor_parallel_size", "_tokenizer", b"_tokenizer", "_tool_call_parser", b"_tool_call_parser", "_trace", b"_trace", "_transfer_backend", b"_transfer_backend", "_transfer_host", b"_transfer_host", "_transfer_timeout", b"_transfer_timeout", "_transfer_tls_ca", b"_transfer_tls_ca", "device", b"device", "disable_overlap_scheduler", b"disable_overlap_scheduler", "dtype", b"dtype", "enable_chunked_prefill", b"enable_chunked_prefill", "enable_iter_perf_stats", b"enable_iter_perf_stats", "enable_iter_req_stats", b"enable_iter_req_stats", "enable_lora", b"enable_lora", "enforce_eager", b"enforce_eager", "engine", b"engine", "iter_stats_max_iterations", b"iter_stats_max_iterations", "kernels", b"kernels", "kv_cache_config", b"kv_cache_config", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "kv_events_topic", b"kv_events_topic", "lease_timeout", b"lease_timeout", "lora_config", b"lora_config", "max_batch_size", b"max_batch_size", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_num_tokens", b"max_num_tokens", "max_pixel_bytes", b"max_pixel_bytes", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_seq_len", b"max_seq_len", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "model", b"model", "num_postprocess_workers", b"num_postprocess_workers", "post_processors", b"post_processors", "postprocess_tokenizer_dir", b"postprocess_tokenizer_dir", "quantization", b"quantization", "revision", b"revision", "skip_tokenizer_init", b"skip_tokenizer_init", "speculative_config", b"speculative_config", "stall_timeout", b"stall_timeout", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tool_call_parser", b"tool_call_parser", "trace", b"trace", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout", "transfer_tls_ca", b"transfer_tls_ca", "trust_remote_code", b"trust_remote_code"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__device: _TypeAlias = _typing.Literal["device"]  # noqa: Y015
     _WhichOneofArgType__device: _TypeAlias = _typing.Literal["_device", b"_device"]  # noqa: Y015
@@ -343,6 +349,8 @@ class WorkerConfig(_message.Message):
     _WhichOneofArgType__max_logits_bytes: _TypeAlias = _typing.Literal["_max_logits_bytes", b"_max_logits_bytes"]  # noqa: Y015
     _WhichOneofReturnType__max_num_tokens: _TypeAlias = _typing.Literal["max_num_tokens"]  # noqa: Y015
     _WhichOneofArgType__max_num_tokens: _TypeAlias = _typing.Literal["_max_num_tokens", b"_max_num_tokens"]  # noqa: Y015
+    _WhichOneofReturnType__max_pixel_bytes: _TypeAlias = _typing.Literal["max_pixel_bytes"]  # noqa: Y015
+    _WhichOneofArgType__max_pixel_bytes: _TypeAlias = _typing.Literal["_max_pixel_bytes", b"_max_pixel_bytes"]  # noqa: Y015
     _WhichOneofReturnType__max_queued_outputs: _TypeAlias = _typing.Literal["max_queued_outputs"]  # noqa: Y015
     _WhichOneofArgType__max_queued_outputs: _TypeAlias = _typing.Literal["_max_queued_outputs", b"_max_queued_outputs"]  # noqa: Y015
     _WhichOneofReturnType__max_queued_requests: _TypeAlias = _typing.Literal["max_queued_requests"]  # noqa: Y015
@@ -417,6 +425,8 @@ class WorkerConfig(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_logits_bytes) -> _WhichOneofReturnType__max_logits_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_num_tokens) -> _WhichOneofReturnType__max_num_tokens | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__max_pixel_bytes) -> _WhichOneofReturnType__max_pixel_bytes | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__max_queued_outputs) -> _WhichOneofReturnType__max_queued_outputs | None: ...
     @_typing.overload
@@ -955,6 +965,10 @@ class Limits(_message.Message):
     MAX_TOTAL_QUEUED_OUTPUTS_FIELD_NUMBER: _builtins.int
     MAX_TOTAL_QUEUED_TOKENS_FIELD_NUMBER: _builtins.int
     MAX_LORAS_FIELD_NUMBER: _builtins.int
+    MAX_IMAGES_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_BYTES_FIELD_NUMBER: _builtins.int
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _builtins.int
+    MAX_PIXEL_BYTES_FIELD_NUMBER: _builtins.int
     max_batch_size: _builtins.int
     """The most sequences in one engine step."""
     max_num_tokens: _builtins.int
@@ -968,7 +982,7 @@ class Limits(_message.Message):
     client.
     """
     max_request_bytes: _builtins.int
-    """The most bytes in one encoded request, prompt included."""
+    """The most bytes in one encoded request, with its prompt but without its images."""
     max_stop_strings: _builtins.int
     """The most stop strings in a request."""
     max_stop_bytes: _builtins.int
@@ -1004,6 +1018,14 @@ class Limits(_message.Message):
     """The most tokens in the unfinished requests of all clients together."""
     max_loras: _builtins.int
     """The most LoRA adapters in use at once."""
+    max_images: _builtins.int
+    """The most images in a request. This limit and those after it are 0 from a worker that is older than they are."""
+    max_image_bytes: _builtins.int
+    """The most bytes in all of a request's images, as they are sent."""
+    max_image_pixels: _builtins.int
+    """The most pixels in one image. All of a request's images may have four times as many."""
+    max_pixel_bytes: _builtins.int
+    """The most bytes of processed images in the unfinished requests of all clients."""
     def __init__(
         self,
         *,
@@ -1027,10 +1049,14 @@ class Limits(_message.Message):
         max_total_queued_outputs: _builtins.int = ...,
         max_total_queued_tokens: _builtins.int = ...,
         max_loras: _builtins.int = ...,
+        max_images: _builtins.int = ...,
+        max_image_bytes: _builtins.int = ...,
+        max_image_pixels: _builtins.int = ...,
+        max_pixel_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_frame_bytes", b"max_frame_bytes", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_logprobs", b"max_logprobs", "max_loras", b"max_loras", "max_n", b"max_n", "max_num_tokens", b"max_num_tokens", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_request_bytes", b"max_request_bytes", "max_seq_len", b"max_seq_len", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "stall_timeout", b"stall_timeout"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["max_batch_size", b"max_batch_size", "max_frame_bytes", b"max_frame_bytes", "max_image_bytes", b"max_image_bytes", "max_image_pixels", b"max_image_pixels", "max_images", b"max_images", "max_input_len", b"max_input_len", "max_logits_bytes", b"max_logits_bytes", "max_logprobs", b"max_logprobs", "max_loras", b"max_loras", "max_n", b"max_n", "max_num_tokens", b"max_num_tokens", "max_pixel_bytes", b"max_pixel_bytes", "max_queued_outputs", b"max_queued_outputs", "max_queued_requests", b"max_queued_requests", "max_queued_tokens", b"max_queued_tokens", "max_request_bytes", b"max_request_bytes", "max_seq_len", b"max_seq_len", "max_stop_bytes", b"max_stop_bytes", "max_stop_strings", b"max_stop_strings", "max_total_queued_outputs", b"max_total_queued_outputs", "max_total_queued_requests", b"max_total_queued_requests", "max_total_queued_tokens", b"max_total_queued_tokens", "max_unread_bytes", b"max_unread_bytes", "stall_timeout", b"stall_timeout"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1256,6 +1282,7 @@ class Attached(_message.Message):
     ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
     REQUEST_ADDRESS_FIELD_NUMBER: _builtins.int
     ARENA_ADDRESS_FIELD_NUMBER: _builtins.int
+    UPLOAD_OFFSET_FIELD_NUMBER: _builtins.int
     attachment_id: _builtins.str
     """Identifies the attachment in Abort. Empty if the request had no `data_path`."""
     request_address: _builtins.str
@@ -1266,6 +1293,8 @@ class Attached(_message.Message):
     """The name of the abstract Unix socket that hands out the file descriptor of the arena, the shared memory
     that holds this client's logits. Empty if the request had no `data_path`.
     """
+    upload_offset: _builtins.int
+    """Where the part of the arena starts in which the client puts its images. It runs to the arena's end. 0: none."""
     @_builtins.property
     def info(self) -> Global___WorkerInfo:
         """The worker's description."""
@@ -1277,10 +1306,11 @@ class Attached(_message.Message):
         attachment_id: _builtins.str = ...,
         request_address: _builtins.str = ...,
         arena_address: _builtins.str = ...,
+        upload_offset: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["info", b"info"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_address", b"arena_address", "attachment_id", b"attachment_id", "info", b"info", "request_address", b"request_address"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["arena_address", b"arena_address", "attachment_id", b"attachment_id", "info", b"info", "request_address", b"request_address", "upload_offset", b"upload_offset"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -66,6 +66,8 @@ class GenerateRequest(_message.Message):
     DISAGGREGATED_PARAMS_FIELD_NUMBER: _builtins.int
     LORA_REQUEST_FIELD_NUMBER: _builtins.int
     TENANT_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    MM_PROCESSOR_KWARGS_JSON_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """The prompt as text, which the worker tokenizes."""
     cache_salt: _builtins.str
@@ -73,6 +75,11 @@ class GenerateRequest(_message.Message):
     tenant: _builtins.str
     """For a caller that serves others: whom the request is for, in at most 256 bytes. Each of a client's tenants
     counts as a client of its own, for fairness and for the limits on queued work. Empty: the client itself.
+    """
+    mm_processor_kwargs_json: _builtins.str
+    """Options for the model's image processor, as a JSON object. Of "do_image_splitting", "do_pan_and_scan",
+    "size", "min_pixels" and "max_pixels", it may have those that the processor has. No size may exceed the
+    model's own. Empty: none.
     """
     @_builtins.property
     def prompt_token_ids(self) -> Global___TokenIds:
@@ -98,6 +105,13 @@ class GenerateRequest(_message.Message):
     def lora_request(self) -> Global___LoraRequest:
         """Run with a LoRA adapter. Unset: the base model."""
 
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """The prompt's images, in order. A text prompt has the model's placeholder for each, and a chat has a
+        ContentPart. They need the capability "images", and do not combine with prompt_token_ids or
+        disaggregated_params.
+        """
+
     def __init__(
         self,
         *,
@@ -110,16 +124,54 @@ class GenerateRequest(_message.Message):
         disaggregated_params: Global___DisaggregatedParams | None = ...,
         lora_request: Global___LoraRequest | None = ...,
         tenant: _builtins.str = ...,
+        images: _abc.Iterable[Global___Image] | None = ...,
+        mm_processor_kwargs_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["chat", b"chat", "disaggregated_params", b"disaggregated_params", "input", b"input", "lora_request", b"lora_request", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "disaggregated_params", b"disaggregated_params", "input", b"input", "lora_request", b"lora_request", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params", "tenant", b"tenant"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cache_salt", b"cache_salt", "chat", b"chat", "disaggregated_params", b"disaggregated_params", "images", b"images", "input", b"input", "lora_request", b"lora_request", "mm_processor_kwargs_json", b"mm_processor_kwargs_json", "postproc_params", b"postproc_params", "prompt", b"prompt", "prompt_token_ids", b"prompt_token_ids", "sampling_params", b"sampling_params", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType_input: _TypeAlias = _typing.Literal["prompt", "prompt_token_ids", "chat"]  # noqa: Y015
     _WhichOneofArgType_input: _TypeAlias = _typing.Literal["input", b"input"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_input) -> _WhichOneofReturnType_input | None: ...
 
 Global___GenerateRequest: _TypeAlias = GenerateRequest  # noqa: Y015
+
+@_typing.final
+class Image(_message.Message):
+    """One image. The worker never opens a path or fetches a URL."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FILE_FIELD_NUMBER: _builtins.int
+    DATA_URL_FIELD_NUMBER: _builtins.int
+    RGB_FIELD_NUMBER: _builtins.int
+    WIDTH_FIELD_NUMBER: _builtins.int
+    file: _builtins.bytes
+    """The contents of a JPEG, PNG, WebP or GIF file."""
+    data_url: _builtins.str
+    """The same as a `data:` URL, in base64."""
+    rgb: _builtins.bytes
+    """Pixels, row after row from the top, each as a byte of red, green and blue."""
+    width: _builtins.int
+    """With `rgb`, the pixels in a row. Otherwise 0."""
+    def __init__(
+        self,
+        *,
+        file: _builtins.bytes = ...,
+        data_url: _builtins.str = ...,
+        rgb: _builtins.bytes = ...,
+        width: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data_url", b"data_url", "file", b"file", "rgb", b"rgb", "source", b"source"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data_url", b"data_url", "file", b"file", "rgb", b"rgb", "source", b"source", "width", b"width"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["file", "data_url", "rgb"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___Image: _TypeAlias = Image  # noqa: Y015
 
 @_typing.final
 class LoraRequest(_message.Message):
@@ -325,26 +377,60 @@ class ChatMessage(_message.Message):
     ROLE_FIELD_NUMBER: _builtins.int
     CONTENT_FIELD_NUMBER: _builtins.int
     EXTRA_JSON_FIELD_NUMBER: _builtins.int
+    PARTS_FIELD_NUMBER: _builtins.int
     role: _builtins.str
     """Who speaks: "system", "user", "assistant", or another role that the chat template knows."""
     content: _builtins.str
-    """The text of the turn."""
+    """The text of the turn. Empty if it has `parts`."""
     extra_json: _builtins.str
     """More keys of the turn, such as "tool_calls", as a JSON object. Empty: none."""
+    @_builtins.property
+    def parts(self) -> _containers.RepeatedCompositeFieldContainer[Global___ContentPart]:
+        """In place of `content`, for a turn with images."""
+
     def __init__(
         self,
         *,
         role: _builtins.str = ...,
         content: _builtins.str = ...,
         extra_json: _builtins.str = ...,
+        parts: _abc.Iterable[Global___ContentPart] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "extra_json", b"extra_json", "role", b"role"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["content", b"content", "extra_json", b"extra_json", "parts", b"parts", "role", b"role"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ChatMessage: _TypeAlias = ChatMessage  # noqa: Y015
+
+@_typing.final
+class ContentPart(_message.Message):
+    """A piece of a turn."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TEXT_FIELD_NUMBER: _builtins.int
+    IMAGE_FIELD_NUMBER: _builtins.int
+    text: _builtins.str
+    """Some text."""
+    image: _builtins.bool
+    """The next of the request's `images` goes here. It must be true."""
+    def __init__(
+        self,
+        *,
+        text: _builtins.str = ...,
+        image: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "part", b"part", "text", b"text"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["image", b"image", "part", b"part", "text", b"text"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_part: _TypeAlias = _typing.Literal["text", "image"]  # noqa: Y015
+    _WhichOneofArgType_part: _TypeAlias = _typing.Literal["part", b"part"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_part) -> _WhichOneofReturnType_part | None: ...
+
+Global___ContentPart: _TypeAlias = ContentPart  # noqa: Y015
 
 @_typing.final
 class SamplingParams(_message.Message):
@@ -1127,13 +1213,21 @@ class TokenizeRequest(_message.Message):
     PROMPT_FIELD_NUMBER: _builtins.int
     CHAT_FIELD_NUMBER: _builtins.int
     ADD_SPECIAL_TOKENS_FIELD_NUMBER: _builtins.int
+    IMAGES_FIELD_NUMBER: _builtins.int
+    MM_PROCESSOR_KWARGS_JSON_FIELD_NUMBER: _builtins.int
     prompt: _builtins.str
     """A text prompt."""
     add_special_tokens: _builtins.bool
     """Let the tokenizer add its special tokens to a text prompt. Default: true."""
+    mm_processor_kwargs_json: _builtins.str
+    """As in GenerateRequest."""
     @_builtins.property
     def chat(self) -> Global___Chat:
         """A conversation, which the worker renders with the model's chat template."""
+
+    @_builtins.property
+    def images(self) -> _containers.RepeatedCompositeFieldContainer[Global___Image]:
+        """As in GenerateRequest. The token ids then have each image's tokens in place of its placeholder."""
 
     def __init__(
         self,
@@ -1141,10 +1235,12 @@ class TokenizeRequest(_message.Message):
         prompt: _builtins.str = ...,
         chat: Global___Chat | None = ...,
         add_special_tokens: _builtins.bool | None = ...,
+        images: _abc.Iterable[Global___Image] | None = ...,
+        mm_processor_kwargs_json: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompt", b"prompt"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "input", b"input", "prompt", b"prompt"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "add_special_tokens", b"add_special_tokens", "chat", b"chat", "images", b"images", "input", b"input", "mm_processor_kwargs_json", b"mm_processor_kwargs_json", "prompt", b"prompt"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015

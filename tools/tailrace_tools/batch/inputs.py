@@ -47,11 +47,15 @@ def parse_job_row(record: Any, number: int, max_tokens: int) -> JobRow:
     copied, renamed = _copied_fields(record)
     if "output_tokens" in copied:  # As it was understood, since the input may have it in quotes.
         copied["output_tokens"] = row.output_tokens
+    if row.media_paths:
+        copied["media_paths"] = list(row.media_paths)
     if messages:
         copied["messages"] = messages
     if not isinstance(row.content, str):
         copied[DIGEST_FIELD] = _digest(row.content)
-    return JobRow(row.task_id, row.content, row.output_tokens, None, row.lora_request, messages, copied, renamed)
+    return JobRow(
+        row.task_id, row.content, row.output_tokens, None, row.lora_request, row.media_paths, messages, copied, renamed
+    )
 
 
 def _what_it_has(record: dict[str, Any]) -> str:

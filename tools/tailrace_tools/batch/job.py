@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,13 +15,21 @@ from tailrace_tools.batch.pacing import Pacer
 from tailrace_tools.batch.results import Progress, prepare_to_append, read_progress, result_line
 from tailrace_tools.driver import Tally, exit_on_problems, run_rows
 from tailrace_tools.output_files import OutputFile
+from tailrace_tools.prompts import submit_prompt
 
 # A user could expect these fields of a row to change its result.
 _OPTION_NAMES = {*(field.name for field in dataclasses.fields(SamplingParams)), "messages", "model", "tools"}
 
 
 def run_job(
-    open_llm: Callable[[], LLM], source: Path, target: Path | None, params: SamplingParams, *, raw: bool, resume: bool
+    open_llm: Callable[[], LLM],
+    source: Path,
+    target: Path | None,
+    params: SamplingParams,
+    *,
+    raw: bool,
+    resume: bool,
+    mm_processor_kwargs: dict[str, Any],
 ) -> None:
     """All that can be checked is checked before the model loads, and the output changes only after it has."""
     assert params.max_tokens
@@ -40,22 +49,29 @@ def run_job(
                 prepare_to_append(output, progress)
             else:
                 output.start_afresh()
-            tally = _run(llm, rows, params, output, chat=llm.info.has_chat_template and not raw)
+            tally = _run(llm, rows, params, mm_processor_kwargs, output, chat=llm.info.has_chat_template and not raw)
     if tally.problems and output.path:
         _note(f"The finished rows are in {output.name}. Run the job with --resume to do the rest.")
     exit_on_problems(tally.problems, tally.interrupted)
 
 
-def _run(llm: LLM, rows: Sequence[JobRow], params: SamplingParams, output: OutputFile, *, chat: bool) -> Tally:
+def _run(
+    llm: LLM,
+    rows: Sequence[JobRow],
+    params: SamplingParams,
+    mm_processor_kwargs: dict[str, Any],
+    output: OutputFile,
+    *,
+    chat: bool,
+) -> Tally:
     info, pacer = llm.info, Pacer()
 
     def submit(row: JobRow) -> RequestOutput:
         row_params = dataclasses.replace(params, max_tokens=row.output_tokens)
-        prompt = row.prompt(info.vocab_size)
-        if row.messages or (chat and isinstance(prompt, str)):
-            messages = row.messages or [{"role": "user", "content": prompt}]
-            return llm.chat_async(messages, row_params, lora_request=row.lora_request)
-        return llm.generate_async(prompt, row_params, lora_request=row.lora_request)
+        options: dict[str, Any] = {"lora_request": row.lora_request, "mm_processor_kwargs": mm_processor_kwargs}
+        if row.messages:
+            return llm.chat_async(row.messages, row_params, **options)
+        return submit_prompt(llm, row.prompt(info.vocab_size), row.media_paths, row_params, chat=chat, **options)
 
     async def attempt(row: JobRow) -> None:
         result = submit(row)

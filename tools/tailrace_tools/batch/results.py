@@ -118,7 +118,7 @@ def _changed_field(result: dict[str, Any], row: JobRow) -> str | None:
     Fields that only one of the two has are ignored, unless they are the prompt. Token ids count as unchanged if the
     result has no digest, as in the output of an older Tailrace.
     """
-    for name in result.keys() & {"prompt", "messages", DIGEST_FIELD, *row.copied}:
+    for name in result.keys() & {"prompt", "messages", "media_paths", DIGEST_FIELD, *row.copied}:
         if name not in row.copied or _canonical(result[name]) != _canonical(row.copied[name]):
             return "input_ids" if name == DIGEST_FIELD else name
     is_text = isinstance(row.content, str)

@@ -58,6 +58,7 @@ class Row:
     output_tokens: int
     timestamp_ms: float | None = None
     lora_request: LoRARequest | None = None
+    media_paths: tuple[str, ...] = ()  # The paths or URLs of its images.
 
     def prompt(self, vocab_size: int) -> str | Sequence[int]:
         return self.content.tokens(vocab_size) if isinstance(self.content, TracePrompt) else self.content
@@ -101,8 +102,7 @@ def parse_row(
     if not isinstance(record, dict):
         raise ValueError(f"a row must be a JSON object with prompt or input_ids, not {json.dumps(record):.40}")
     fields = nonempty_fields(record)
-    if "media_paths" in fields:
-        raise ValueError("media_paths is set, and images and other media are not supported yet")
+    images = _media_paths(fields) if "media_paths" in fields else ()
     adapter = _adapter(fields["lora_request"]) if "lora_request" in fields else None
     timestamp = _number(fields, "timestamp", 0, _INT64_MAX) if timed else None
     task_id = fields.get("task_id", number)
@@ -115,12 +115,26 @@ def parse_row(
         raise ValueError("--scale is for Mooncake traces, and this row has a prompt of its own")
     uses_default = "output_tokens" not in fields
     count = output_tokens if output_tokens and uses_default else _integer(fields, "output_tokens", 1)
-    return Row(task_id, (read_content or read_prompt)(fields), count, timestamp, adapter)
+    return Row(task_id, (read_content or read_prompt)(fields), count, timestamp, adapter, images)
 
 
 def nonempty_fields(record: dict[str, Any]) -> dict[str, Any]:
     """Normalizes the field names, and drops null, "", [] and {}, which are all ways to write "not set"."""
     return {name.strip().lower(): value for name, value in record.items() if value not in (None, "", [], {})}
+
+
+def _media_paths(fields: dict[str, Any]) -> tuple[str, ...]:
+    if "prompt" not in fields or fields.keys() & {"input_ids", "logits"}:
+        raise ValueError("media_paths goes with a prompt that is text, and not with messages or token ids")
+    paths = fields["media_paths"]
+    if isinstance(paths, str):  # A spreadsheet keeps a list as text.
+        try:
+            paths = json.loads(paths) if paths.lstrip().startswith("[") else [paths]
+        except ValueError as error:
+            raise ValueError(f"media_paths starts as a list, and is not JSON: {error}") from None
+    if not (isinstance(paths, list) and all(isinstance(each, str) for each in paths)):
+        raise ValueError(f"media_paths must be a list of paths or URLs, not {paths!r:.40}")
+    return tuple(filter(None, paths))
 
 
 def _adapter(value: Any) -> LoRARequest | None:

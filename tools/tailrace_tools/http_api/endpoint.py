@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tailrace_rpc.limits import MAX_REQUEST_BYTES
+from tailrace_rpc.limits import MAX_IMAGE_BYTES, MAX_IMAGES, MAX_REQUEST_BYTES
 from tailrace_tools.http_api.backend import Backend, Call
 from tailrace_tools.http_api.errors import ApiError, as_api_error
 from tailrace_tools.http_api.event_stream import Events, EventStream
@@ -18,6 +18,7 @@ from tailrace_tools.http_api.metrics import Metrics
 from tailrace_tools.http_api.openai.requests import Body
 
 MAX_BODY_BYTES = 2 * MAX_REQUEST_BYTES  # JSON is longer than the worker's encoding.
+MAX_DATA_URL_BYTES = MAX_IMAGE_BYTES * 4 // 3  # A body with messages may have this much more, in data: URLs.
 OPEN, ANY_SCOPE = "open", "any"
 _CLIENT_LEFT = 499  # nginx's status for it. Only the metrics see it.
 
@@ -69,19 +70,35 @@ class EndpointApp:
         return response.status_code
 
     async def _read_body(self, request: Request) -> bytes:
-        too_large = ApiError(413, f"the body has more than {MAX_BODY_BYTES} bytes")
-        if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        most, message = MAX_BODY_BYTES, f"the body has more than {MAX_BODY_BYTES} bytes"
+        if self._endpoint.body_type and "messages" in self._endpoint.body_type.model_fields:
+            most += MAX_DATA_URL_BYTES
+            message += f" besides its images, or more than {most} in all"
+        too_large = ApiError(413, message)
+        if int(request.headers.get("content-length", 0)) > most:
             raise too_large
         body = bytearray()
         try:
             async with asyncio.timeout(self._client_timeout):
                 async for piece in request.stream():
                     body += piece
-                    if len(body) > MAX_BODY_BYTES:
+                    if len(body) > most:
                         raise too_large
         except TimeoutError:
             raise ApiError(408, f"the body took more than {self._client_timeout:g} s to arrive") from None
+        if len(body) > MAX_BODY_BYTES and len(body) - _data_url_bytes(body) > MAX_BODY_BYTES:
+            raise too_large
         return bytes(body)
+
+
+def _data_url_bytes(body: bytearray) -> int:
+    """The size of a body's first data: URLs. Long strings are quick to parse, unlike other JSON of that size."""
+    size = end = 0
+    for _ in range(MAX_IMAGES):
+        if (start := body.find(b'"data:', end)) < 0 or (end := body.find(b'"', start + 1)) < 0:
+            break
+        size += end - start
+    return size
 
 
 def _json(data: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

@@ -63,4 +63,4 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(429, message)
     if re.match(r"the prompt has \d+ ", message):  # Frameworks shorten the conversation when they see this code.
         return ApiError(400, message, code="context_length_exceeded")
-    return ApiError(413 if "max_request_bytes" in message else _STATUSES.get(error.code, 500), message)
+    return ApiError(413 if re.search("max_(request|image)_bytes", message) else _STATUSES.get(error.code, 500), message)

@@ -42,8 +42,9 @@ class LocalTransport:
             return False
         self._aborts.attachment_id = attached.attachment_id
         arena, tracer = ArenaReader(descriptor), Tracer(attached.info.tracing)
+        uploads = arena.open_uploads(attached.upload_offset)
         self._datapath = DataPathClient(
-            self._ledger, self._results, attached.request_address, keys, arena, self._on_broken, tracer
+            self._ledger, self._results, attached.request_address, keys, arena, uploads, self._on_broken, tracer
         )
         self._editor = LogitsEditor(self._ledger, self._datapath)
         return True

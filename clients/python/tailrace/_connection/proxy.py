@@ -82,6 +82,9 @@ class Proxy:
 
     def new_state(self, request: GenerateRequest, processors: Processors | None, *, streaming: bool) -> RequestState:
         state = RequestState(request, streaming)
+        if request.images and Capability.IMAGES not in self.info.capabilities:  # An older worker would ignore them.
+            cause = f"images need the capability {Capability.IMAGES}, which this worker's engine lacks"
+            raise RequestError(cause, StatusCode.FAILED_PRECONDITION)
         if processors:
             if self.transport.name != "zmq":
                 cause = "logits processors need shared memory with the worker, and this LLM's transport is grpc"

@@ -50,6 +50,7 @@ def event_as_dict(event: pb.KvCacheEvent) -> Entry:
                 "block_hash": block.block_hash,
                 "tokens": [{"token_id": token} for token in block.token_ids],
                 "cache_level": block.cache_level,
+                "image_digests": block.image_digests[:],
             }
             for block in stored.blocks
         ]

@@ -165,6 +165,10 @@ pub struct WorkerConfig {
     /// Turns on speculative decoding, which changes no output. Default: off.
     #[prost(message, optional, tag = "47")]
     pub speculative_config: ::core::option::Option<SpeculativeConfig>,
+    /// The most bytes of processed images that the unfinished requests of all clients may hold. Further requests with
+    /// images wait, and one that alone needs more is refused. Default: an eighth of the available memory.
+    #[prost(int64, optional, tag = "48")]
+    pub max_pixel_bytes: ::core::option::Option<i64>,
 }
 /// Speculative decoding: a step also runs a draft of each sequence's next tokens, and keeps those that were right.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -385,7 +389,7 @@ pub struct Limits {
     /// client.
     #[prost(uint32, tag = "5")]
     pub max_queued_requests: u32,
-    /// The most bytes in one encoded request, prompt included.
+    /// The most bytes in one encoded request, with its prompt but without its images.
     #[prost(uint32, tag = "6")]
     pub max_request_bytes: u32,
     /// The most stop strings in a request.
@@ -434,6 +438,18 @@ pub struct Limits {
     /// The most LoRA adapters in use at once.
     #[prost(uint32, tag = "20")]
     pub max_loras: u32,
+    /// The most images in a request. This limit and those after it are 0 from a worker that is older than they are.
+    #[prost(uint32, tag = "21")]
+    pub max_images: u32,
+    /// The most bytes in all of a request's images, as they are sent.
+    #[prost(uint32, tag = "22")]
+    pub max_image_bytes: u32,
+    /// The most pixels in one image. All of a request's images may have four times as many.
+    #[prost(uint32, tag = "23")]
+    pub max_image_pixels: u32,
+    /// The most bytes of processed images in the unfinished requests of all clients.
+    #[prost(uint64, tag = "24")]
+    pub max_pixel_bytes: u64,
 }
 /// Asks an empty worker to load a model.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -548,6 +564,9 @@ pub struct Attached {
     /// that holds this client's logits. Empty if the request had no `data_path`.
     #[prost(string, tag = "4")]
     pub arena_address: ::prost::alloc::string::String,
+    /// Where the part of the arena starts in which the client puts its images. It runs to the arena's end. 0: none.
+    #[prost(uint64, tag = "5")]
+    pub upload_offset: u64,
 }
 /// Tells an attached client that the worker is alive, and whether its engine is making progress.
 #[derive(Clone, PartialEq, ::prost::Message)]
@@ -1364,6 +1383,16 @@ pub struct GenerateRequest {
     /// counts as a client of its own, for fairness and for the limits on queued work. Empty: the client itself.
     #[prost(string, tag = "9")]
     pub tenant: ::prost::alloc::string::String,
+    /// The prompt's images, in order. A text prompt has the model's placeholder for each, and a chat has a
+    /// ContentPart. They need the capability "images", and do not combine with prompt_token_ids or
+    /// disaggregated_params.
+    #[prost(message, repeated, tag = "10")]
+    pub images: ::prost::alloc::vec::Vec<Image>,
+    /// Options for the model's image processor, as a JSON object. Of "do_image_splitting", "do_pan_and_scan",
+    /// "size", "min_pixels" and "max_pixels", it may have those that the processor has. No size may exceed the
+    /// model's own. Empty: none.
+    #[prost(string, tag = "11")]
+    pub mm_processor_kwargs_json: ::prost::alloc::string::String,
     /// The prompt. Required.
     #[prost(oneof = "generate_request::Input", tags = "1, 2, 3")]
     pub input: ::core::option::Option<generate_request::Input>,
@@ -1382,6 +1411,32 @@ pub mod generate_request {
         /// The prompt as a conversation, which the worker renders with the model's chat template.
         #[prost(message, tag = "3")]
         Chat(super::Chat),
+    }
+}
+/// One image. The worker never opens a path or fetches a URL.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct Image {
+    /// With `rgb`, the pixels in a row. Otherwise 0.
+    #[prost(uint32, tag = "4")]
+    pub width: u32,
+    /// Required.
+    #[prost(oneof = "image::Source", tags = "1, 2, 3")]
+    pub source: ::core::option::Option<image::Source>,
+}
+/// Nested message and enum types in `Image`.
+pub mod image {
+    /// Required.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    pub enum Source {
+        /// The contents of a JPEG, PNG, WebP or GIF file.
+        #[prost(bytes, tag = "1")]
+        File(::prost::alloc::vec::Vec<u8>),
+        /// The same as a `data:` URL, in base64.
+        #[prost(string, tag = "2")]
+        DataUrl(::prost::alloc::string::String),
+        /// Pixels, row after row from the top, each as a byte of red, green and blue.
+        #[prost(bytes, tag = "3")]
+        Rgb(::prost::alloc::vec::Vec<u8>),
     }
 }
 /// Picks a LoRA adapter.
@@ -1485,17 +1540,40 @@ pub struct Chat {
     pub tools_json: ::prost::alloc::string::String,
 }
 /// One turn of a conversation.
-#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+#[derive(Clone, PartialEq, ::prost::Message)]
 pub struct ChatMessage {
     /// Who speaks: "system", "user", "assistant", or another role that the chat template knows.
     #[prost(string, tag = "1")]
     pub role: ::prost::alloc::string::String,
-    /// The text of the turn.
+    /// The text of the turn. Empty if it has `parts`.
     #[prost(string, tag = "2")]
     pub content: ::prost::alloc::string::String,
     /// More keys of the turn, such as "tool_calls", as a JSON object. Empty: none.
     #[prost(string, tag = "3")]
     pub extra_json: ::prost::alloc::string::String,
+    /// In place of `content`, for a turn with images.
+    #[prost(message, repeated, tag = "4")]
+    pub parts: ::prost::alloc::vec::Vec<ContentPart>,
+}
+/// A piece of a turn.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ContentPart {
+    /// Required.
+    #[prost(oneof = "content_part::Part", tags = "1, 2")]
+    pub part: ::core::option::Option<content_part::Part>,
+}
+/// Nested message and enum types in `ContentPart`.
+pub mod content_part {
+    /// Required.
+    #[derive(Clone, PartialEq, Eq, Hash, ::prost::Oneof)]
+    pub enum Part {
+        /// Some text.
+        #[prost(string, tag = "1")]
+        Text(::prost::alloc::string::String),
+        /// The next of the request's `images` goes here. It must be true.
+        #[prost(bool, tag = "2")]
+        Image(bool),
+    }
 }
 /// How to choose tokens, when to stop, and what to return. Sampling is greedy when temperature,
 /// top_k and top_p are all unset, or when temperature is 0.
@@ -1844,6 +1922,12 @@ pub struct TokenizeRequest {
     /// Let the tokenizer add its special tokens to a text prompt. Default: true.
     #[prost(bool, optional, tag = "3")]
     pub add_special_tokens: ::core::option::Option<bool>,
+    /// As in GenerateRequest. The token ids then have each image's tokens in place of its placeholder.
+    #[prost(message, repeated, tag = "4")]
+    pub images: ::prost::alloc::vec::Vec<Image>,
+    /// As in GenerateRequest.
+    #[prost(string, tag = "5")]
+    pub mm_processor_kwargs_json: ::prost::alloc::string::String,
     /// What to tokenize. Required.
     #[prost(oneof = "tokenize_request::Input", tags = "1, 2")]
     pub input: ::core::option::Option<tokenize_request::Input>,

@@ -169,4 +169,5 @@ def _sequence_for(request: Request, inputs: SequenceInputs, index: int) -> Seque
         group=first_id if plan.n > 1 else None,
         beam_search=plan.beam_search,
         editable_logits=request.editable_logits[index] if request.editable_logits else None,
+        images=plan.images,
     )

@@ -16,9 +16,11 @@ from grpc import StatusCode
 
 from tailrace_executor.worker.loop_calls import LoopCalls
 from tailrace_executor.worker.requests.admission import Admission
+from tailrace_executor.worker.requests.pixel_budget import PixelBudget
 from tailrace_executor.worker.requests.planning import Planner, is_quick_to_plan
 from tailrace_executor.worker.requests.planning_threads import PlanningThreads
 from tailrace_executor.worker.requests.quota import Quota
+from tailrace_executor.worker.requests.uploads import check_uploads, read_uploads
 from tailrace_executor.worker.results.delivery import ResultDelivery
 from tailrace_executor.worker.results.pending_edits import PendingEdits
 from tailrace_executor.worker.results.running import RunningSequences
@@ -44,6 +46,7 @@ class Intake:
         quota: Quota,
         planner: Planner,
         threads: PlanningThreads,
+        pixel_budget: PixelBudget,
         admission: Admission,
         running: RunningSequences,
         delivery: ResultDelivery,
@@ -56,6 +59,7 @@ class Intake:
         self._quota = quota
         self._planner = planner
         self._threads = threads
+        self._pixel_budget = pixel_budget
         self._admission = admission
         self._running = running
         self._delivery = delivery
@@ -127,6 +131,8 @@ class Intake:
 
     def _take_request(self, client: Attachment, submission: Submission, was_aborted: bool) -> None:
         message, load = submission.request, load_of(submission.request)
+        if message.images:
+            load = load.plus(check_uploads(submission))
         if len(message.tenant.encode()) > MAX_TENANT_BYTES:
             raise RequestError(f"tenant must have at most {MAX_TENANT_BYTES} bytes")
         holder = Holder(client.number, submission.connection if client.is_gateway else "", message.tenant)
@@ -149,13 +155,24 @@ class Intake:
             return
         request.needs_plan_to_end = message.HasField("postproc_params") or message.HasField("disaggregated_params")
         # The copy lets go of the frame, which may hold many other requests.
-        job = partial(plan, copy.deepcopy(message))
-        request.planning = self._threads.submit(request.account, load.tokens, job)
-        request.planning.add_done_callback(
-            lambda done: self._loop_calls.call_soon(partial(self._planned, request, done))
-        )
+        submission = copy.deepcopy(submission)
+        job = partial(plan, submission.request)
+        if message.images:
+            read = partial(read_uploads, client.arena.uploads, submission.uploads)
+            self._pixel_budget.wait(request, partial(self._plan_images, request, lambda: job(read())))
+        else:
+            self._watch(request, self._threads.submit(request.account, load.tokens, job))
         if was_aborted:
             self._abort(client, request.id)
+
+    def _plan_images(self, request: Request, job: Callable[[], Plan]) -> Future[Plan]:
+        planning = self._threads.submit_images(request.account, job)
+        self._watch(request, planning)
+        return planning
+
+    def _watch(self, request: Request, planning: Future[Plan]) -> None:
+        request.planning = planning
+        planning.add_done_callback(lambda done: self._loop_calls.call_soon(partial(self._planned, request, done)))
 
     def _planned(self, request: Request, planning: Future[Plan]) -> None:
         if request.planning:  # Otherwise the request has ended meanwhile.

@@ -6,7 +6,7 @@ from operator import attrgetter
 
 from grpc import StatusCode
 
-from tailrace_executor.engine import BeamOptions, Sampling
+from tailrace_executor.engine import BeamOptions, PromptImage, Sampling
 from tailrace_executor.memory import format_bytes
 from tailrace_executor.steering.grammar import LazyCompiler
 from tailrace_executor.steering.rules import make_rules
@@ -38,7 +38,7 @@ _QUICK_TOKEN_IDS, _QUICK_TEXT_TOKENS, _QUICK_MESSAGES = 8192, 512, 16
 
 def is_quick_to_plan(request: GenerateRequest, load: Load) -> bool:
     """Whether the engine loop should plan the request itself, since handing it to a thread would save nothing."""
-    if request.sampling_params.bad or request.sampling_params.HasField("guided_decoding"):
+    if request.images or request.sampling_params.bad or request.sampling_params.HasField("guided_decoding"):
         return False
     if request.HasField("prompt_token_ids"):
         return load.tokens <= _QUICK_TOKEN_IDS
@@ -65,8 +65,10 @@ class Planner:
         self._can_detokenize = loaded.postprocess_tokenizer is not None
         self._max_logits_bytes = loaded.info.limits.max_logits_bytes
 
-    def plan(self, request: GenerateRequest, *, admin: bool, edits_logits: bool = False) -> Plan:
-        """Raises `RequestError` for a request that the worker cannot run."""
+    def plan(
+        self, request: GenerateRequest, payloads: Sequence[bytes] = (), *, admin: bool, edits_logits: bool = False
+    ) -> Plan:
+        """Raises `RequestError` for a request that the worker cannot run. `payloads` are its images' bytes."""
         options = self._validator.validate(request, edits_logits=edits_logits)
         if options.ranks_samples:  # The client keeps the best, by their logprobs.
             options = replace(options, n=options.width, logprobs=options.logprobs or 0)
@@ -75,7 +77,9 @@ class Planner:
             adapter = find_adapter(request.lora_request, self._lora_dir, admin=admin)
 
         keep = options.truncate_prompt_tokens
-        whole_prompt = self._prompts.tokenize(request, options.add_special_tokens, must_fit=keep is None)
+        whole_prompt, images = self._prompts.tokenize(
+            request, options.add_special_tokens, payloads, must_fit=keep is None
+        )
         prompt = whole_prompt[-keep:] if keep else whole_prompt
         self._prompts.check(prompt)
 
@@ -97,6 +101,7 @@ class Planner:
         prompt_logits_start = _resolve_position(options.prompt_logits_start, len(prompt))
         return Plan(
             prompt=token_array(prompt),
+            images=_after_truncation(images, len(whole_prompt) - len(prompt)),
             returns_prompt=len(prompt) < len(whole_prompt) or not request.HasField("prompt_token_ids"),
             n=options.n,
             max_tokens=max_tokens,
@@ -180,6 +185,14 @@ def _sampling(options: SamplingOptions) -> Sampling:
     values = {name: value for name in _SAMPLING_FIELDS if (value := getattr(options, name)) is not None}
     values["temperature"] = options.effective_temperature
     return Sampling(**values)
+
+
+def _after_truncation(images: tuple[PromptImage, ...], dropped: int) -> tuple[PromptImage, ...]:
+    if not (images and dropped):
+        return images
+    if images[0].positions[0] < dropped:
+        raise RequestError("truncate_prompt_tokens would cut off some of an image's tokens")
+    return tuple(replace(image, positions=[position - dropped for position in image.positions]) for image in images)
 
 
 def _distinct(token_ids: Sequence[int]) -> Sequence[int]:

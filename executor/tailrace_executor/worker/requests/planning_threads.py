@@ -2,6 +2,7 @@
 
 Each range of sizes has a thread of its own, so a page of text never waits behind megabytes. Within a range, clients
 take turns. The tokenizer releases the GIL, and the threads for large requests give way to the model for the CPU.
+Requests with images have one more thread, since even a small file can take a second to decode and resize.
 """
 
 import contextlib
@@ -25,10 +26,14 @@ class PlanningThreads:
 
     def __init__(self) -> None:
         self._lanes = [(most, _Lane(niceness)) for most, niceness in _LANES]
+        self._image_lane = _Lane(niceness=0)
 
     def submit(self, client: Hashable, tokens: int, job: Callable[[], T]) -> Future[T]:
         """`tokens` is the request's size, as in `Load`. Cancelling the future frees a job that has not begun."""
         return next(lane for most, lane in self._lanes if tokens <= most).submit(client, job)
+
+    def submit_images(self, client: Hashable, job: Callable[[], T]) -> Future[T]:
+        return self._image_lane.submit(client, job)
 
 
 class _Lane:

@@ -5,13 +5,20 @@ import json
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from tailrace_executor.engine import PromptImage
 from tailrace_executor.worker.loader import LoadedModel
+from tailrace_executor.worker.requests.prompt_images import PromptImages
 from tailrace_rpc.errors import RequestError, describe
-from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest
+from tailrace_rpc.v1.inference_pb2 import Chat, ChatMessage, ContentPart, GenerateRequest
 
 _FEW_MESSAGES = 64  # No template takes long over these, so they need no time limit, which slows a template down.
+
+
+class Prompt(NamedTuple):
+    token_ids: list[int]
+    images: tuple[PromptImage, ...] = ()
 
 
 class Prompts:
@@ -32,13 +39,25 @@ class Prompts:
         if not loaded.config.enable_chunked_prefill:
             prompt_limits.append((model.max_num_tokens, "max_num_tokens without chunked prefill"))
         self._prompt_limit = min(prompt_limits, key=lambda limit: limit[0])  # The tightest, and its name.
+        self._images = PromptImages(loaded)
 
-    def tokenize(self, request: GenerateRequest, add_special_tokens: bool, *, must_fit: bool = False) -> list[int]:
+    def tokenize(
+        self,
+        request: GenerateRequest,
+        add_special_tokens: bool,
+        payloads: Sequence[bytes] = (),
+        *,
+        must_fit: bool = False,
+    ) -> Prompt:
+        """`payloads` are the bytes of the request's images. Only the image thread may pass any."""
         kind = request.WhichOneof("input")
         if kind is None:
             raise RequestError("the request needs a prompt, prompt_token_ids or chat")
+        options = self._images.read_options(
+            request, _json_object("mm_processor_kwargs", request.mm_processor_kwargs_json)
+        )
         if kind == "prompt_token_ids":
-            return list(request.prompt_token_ids.ids)
+            return Prompt(list(request.prompt_token_ids.ids))
         if self._tokenizer is None:
             raise RequestError(f"{kind} needs a tokenizer, and skip_tokenizer_init is set; send prompt_token_ids")
         text = self._render(request.chat) if kind == "chat" else request.prompt
@@ -49,8 +68,10 @@ class Prompts:
             raise RequestError(
                 f"the prompt has {len(text)} characters, too many for the {most} tokens that {name} allows"
             )
+        text, images = self._images.expand(request, text, payloads, options, self._prompt_limit)
         # A chat template writes the special tokens itself.
-        return self._tokenizer.encode(text, add_special_tokens and kind != "chat") if text else []
+        token_ids = self._tokenizer.encode(text, add_special_tokens and kind != "chat") if text else []
+        return Prompt(token_ids, self._images.place(token_ids, images))
 
     def check(self, prompt: list[int]) -> None:
         most, name = self._prompt_limit
@@ -67,7 +88,7 @@ class Prompts:
         if not chat.messages:
             raise RequestError("chat.messages is empty; it needs at least 1 message")
         messages = [
-            _json_object("extra_json", message.extra_json) | {"role": message.role, "content": message.content}
+            _json_object("extra_json", message.extra_json) | {"role": message.role, "content": self._content(message)}
             for message in chat.messages
         ]
         variables = _json_object("template_kwargs_json", chat.template_kwargs_json)
@@ -81,6 +102,16 @@ class Prompts:
         except Exception as error:  # Templates raise whatever they like.
             raise RequestError(f"the chat template refused the messages: {describe(error)}") from error
 
+    def _content(self, message: ChatMessage) -> str | list[dict[str, str]]:
+        assert self._tokenizer
+        if not message.parts:
+            return [{"type": "text", "text": message.content}] if self._tokenizer.needs_parts else message.content
+        if message.content:
+            raise RequestError("a chat message has either content or parts, not both")
+        if not any(part.image for part in message.parts) and not self._tokenizer.needs_parts:
+            return "\n".join(_read_part(part)["text"] for part in message.parts)
+        return list(map(_read_part, message.parts))
+
     def _read_tools(self, text: str) -> list[Any]:
         assert self._tokenizer
         if not self._tokenizer.chat_format.takes_tools:
@@ -88,6 +119,14 @@ class Prompts:
         if not isinstance(tools := parse_json("tools_json", text), list):
             raise RequestError("tools_json must be a JSON list")
         return tools
+
+
+def _read_part(part: ContentPart) -> dict[str, str]:
+    if part.HasField("text"):
+        return {"type": "text", "text": part.text}
+    if not part.image:
+        raise RequestError("each of a chat message's parts needs text, or image set to true")
+    return {"type": "image"}
 
 
 @contextlib.contextmanager

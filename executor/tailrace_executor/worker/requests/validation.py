@@ -36,6 +36,8 @@ class Validator:
             self._require(Capability.LOGPROBS, "best_of")
         if edits_logits:
             self._require(Capability.LOGITS_EDITS, "logits_processor")
+        if request.images and request.HasField("disaggregated_params"):
+            raise _conflict("a prompt with images", "disaggregated_params")
         if request.HasField("lora_request"):
             self._check_adapters_are_possible(request)
         if request.HasField("disaggregated_params"):

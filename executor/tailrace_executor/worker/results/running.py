@@ -124,6 +124,9 @@ class RunningSequences:
             request.planning = None
             planning.cancel()
         request.unstarted, request.inputs = 0, None
+        if not request.running:
+            request.drop_images()
+        account.unplanned.pop(request.id, None)
         account.waiting.pop(request.id, None)
         if account.queue.pop(request.id, None):
             account.queued_outputs -= unstarted
@@ -133,6 +136,8 @@ class RunningSequences:
         request = self.requests.pop(sequence_id)
         request.running.remove(sequence_id)
         request.account.sequence_ended()
+        if not request.is_unfinished:
+            request.drop_images()
         self.check.forget(sequence_id)
         self._kv_transfer.cancel_pull(sequence_id)
         self._count_completed(request, 1)

@@ -88,6 +88,7 @@ class ControlService:
         client = Attachment(loop.context, self._key, offer.result_address, offer.nonce)
         client.is_admin = caller.get().is_admin
         attached.attachment_id, attached.request_address = client.id, client.pipe.address
+        attached.upload_offset = client.arena.uploads.start
         lifecycle.loop_calls.call_soon(lambda: loop.attach(client, lifecycle.from_any_thread(dropped.set_result)))
         try:
             async with offer_descriptor(client.arena.descriptor, client.keys.arena) as name:

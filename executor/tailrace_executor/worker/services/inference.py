@@ -8,7 +8,6 @@ import asyncio
 import os
 import secrets
 from collections.abc import AsyncGenerator
-from functools import partial
 
 from grpc import StatusCode
 
@@ -23,6 +22,7 @@ from tailrace_rpc.datapath.ledger import Ledger, RequestState
 from tailrace_rpc.datapath.pipes import Receiver
 from tailrace_rpc.errors import EngineDeadError, RequestError
 from tailrace_rpc.host.descriptors import check_descriptors
+from tailrace_rpc.images.payloads import payload_of
 from tailrace_rpc.limits import heartbeat_period
 from tailrace_rpc.queue_limits import load_of
 from tailrace_rpc.trace import Tracer
@@ -48,7 +48,10 @@ class _Gateway:
         client.is_gateway = True
         arena = ArenaReader(os.dup(client.arena.descriptor))
         tracer = Tracer(loop.loaded.info.tracing, collections=False)
-        self.datapath = DataPathClient(self.ledger, results, client.pipe.address, client.keys, arena, on_broken, tracer)
+        uploads = arena.open_uploads(client.arena.uploads.start)
+        self.datapath = DataPathClient(
+            self.ledger, results, client.pipe.address, client.keys, arena, uploads, on_broken, tracer
+        )
         lifecycle.loop_calls.call_soon(lambda: loop.attach(client, on_broken))
         lifecycle.spawn(self._supervise())
 
@@ -97,18 +100,29 @@ class InferenceService:
         check_request_size(request)
         if not (kind := request.WhichOneof("input")):
             raise RequestError("the request needs a prompt or chat")
-        as_generate = pb.GenerateRequest(**{kind: getattr(request, kind)})
+        as_generate = pb.GenerateRequest(
+            **{kind: getattr(request, kind)},
+            images=request.images,
+            mm_processor_kwargs_json=request.mm_processor_kwargs_json,
+        )
         special = request.add_special_tokens or not request.HasField("add_special_tokens")
         loop = self._lifecycle.loop
-        job = partial(loop.prompts.tokenize, as_generate, special)
-        ids = await asyncio.wrap_future(
-            loop.planning_threads.submit(connection.get(), load_of(as_generate).tokens, job)
-        )
+
+        def job() -> list[int]:
+            payloads = [payload_of(image) for image in as_generate.images]
+            return loop.prompts.tokenize(as_generate, special, payloads).token_ids
+
+        if request.images:
+            done = loop.planning_threads.submit_images(connection.get(), job)
+        else:
+            done = loop.planning_threads.submit(connection.get(), load_of(as_generate).tokens, job)
+        ids = await asyncio.wrap_future(done)
         if len(ids) > _MAX_TOKENIZED:
             raise RequestError(f"the text has {len(ids)} tokens; Tokenize returns at most {_MAX_TOKENIZED}")
         return pb.TokenizeResponse(token_ids=ids)
 
     async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
+        check_request_size(request)  # gRPC lets in more than fits in a frame.
         lifecycle, aio = self._lifecycle, asyncio.get_running_loop()
         stall_timeout = lifecycle.loop.loaded.config.stall_timeout
         if lifecycle.ended.done() or lifecycle.health.stalled_seconds >= stall_timeout:

@@ -6,12 +6,15 @@ Each tenant that a request names has one more.
 
 import itertools
 from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, NamedTuple
 
 from tailrace_rpc.queue_limits import Load
 
 if TYPE_CHECKING:
     from tailrace_executor.worker.state.attachment import Attachment, Request
+    from tailrace_executor.worker.state.plan import Plan
 
 _clock = itertools.count(1)
 
@@ -35,6 +38,9 @@ class Account:
         self.turn = self.number  # Of two accounts with as many sequences in the engine, the lower turn goes first.
         self.load = Load()
         self.logits_bytes = 0  # Reserved in the arena.
+        self.pixel_bytes = 0  # Of the processed images in its unfinished requests.
+        # For each request that waits for room for its pixels, the function that starts to plan it.
+        self.unplanned: OrderedDict[int, Callable[[], Future[Plan]]] = OrderedDict()
         self.waiting: OrderedDict[int, Request] = OrderedDict()  # Requests that wait for room for their logits.
         self.queue: OrderedDict[int, Request] = OrderedDict()  # Accepted requests with outputs yet to start.
         self.queued_outputs = 0  # How many such outputs there are.
@@ -48,6 +54,7 @@ class Account:
 class Accounts:
     def __init__(self) -> None:
         self.total = Load()
+        self.pixel_bytes = 0
         self._open: dict[Holder, Account] = {}
 
     def __len__(self) -> int:

@@ -50,6 +50,19 @@ class Request:
     started: float = 0.0  # When the engine first scheduled one of its sequences, on the clock of `arrived`.
     prefilled: bool = False  # The client has been told that the prompt is computed.
     lease_id: str = ""  # Set once a context-only request has finished.
+    pixel_bytes: int = 0  # What it counts against `max_pixel_bytes`.
+
+    def hold_pixels(self, size: int) -> None:
+        """Sets `pixel_bytes`, and keeps the accounts' sums in step."""
+        self.account.pixel_bytes += size - self.pixel_bytes
+        self.account.book.pixel_bytes += size - self.pixel_bytes
+        self.pixel_bytes = size
+
+    def drop_images(self) -> None:
+        """For a request that has ended. Its client may be slow to settle it, and others wait for the room."""
+        if self.pixel_bytes or self.plan.images:
+            self.hold_pixels(0)
+            self.plan.images = ()
 
     @property
     def is_unfinished(self) -> bool:
@@ -75,7 +88,7 @@ class Attachment:
         self.result_address = result_address
         self.pipe = Receiver(context).expect(self.keys.requests)
         try:
-            self.arena = ArenaWriter()
+            self.arena = ArenaWriter(takes_uploads=True)
         except OSError:
             self.pipe.close()
             raise

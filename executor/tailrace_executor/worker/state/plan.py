@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tailrace_executor.engine import AdapterSource, BeamOptions, Sampling
+from tailrace_executor.engine import AdapterSource, BeamOptions, PromptImage, Sampling
 from tailrace_executor.steering.rules import Rules
 from tailrace_rpc.internal.v1.processes_pb2 import TextJob
 from tailrace_rpc.internal.v1.ticket_pb2 import Ticket
@@ -33,6 +33,7 @@ class Plan:
     """It is compact, since a worker may hold many thousands. The defaults are those of `UNPLANNED`."""
 
     prompt: "array[int]" = field(default_factory=token_array)
+    images: tuple[PromptImage, ...] = ()  # Emptied when the request ends.
     returns_prompt: bool = False  # The worker tokenized or truncated the prompt, so the client is sent the ids.
     n: int = 0  # How many outputs to generate. With `best_of`, the client keeps only some.
     max_tokens: int = 0

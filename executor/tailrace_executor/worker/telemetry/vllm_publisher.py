@@ -148,6 +148,8 @@ class Publisher:
         elif stored.salt_digest:
             self._salted.update(hashes)
         else:
+            # vLLM has one entry for each block, which names what its hash covers besides the tokens.
+            keys = [block.image_digests[:] or None for block in stored.blocks]
             yield {
                 "type": "BlockStored",
                 "block_hashes": hashes,
@@ -157,6 +159,7 @@ class Publisher:
                 "lora_id": None,
                 "medium": self._medium,
                 "lora_name": stored.adapter or None,
+                **({"extra_keys": keys} if any(keys) else {}),
             }
 
 

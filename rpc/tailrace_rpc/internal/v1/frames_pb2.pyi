@@ -171,6 +171,7 @@ class Submission(_message.Message):
     FROM_ADMIN_FIELD_NUMBER: _builtins.int
     CONNECTION_FIELD_NUMBER: _builtins.int
     EDITS_LOGITS_FIELD_NUMBER: _builtins.int
+    UPLOADS_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """The request's id. Within an attachment, ids start at 1 and rise by one."""
     unwatched: _builtins.bool
@@ -191,6 +192,10 @@ class Submission(_message.Message):
     def request(self) -> _inference_pb2.GenerateRequest:
         """The request."""
 
+    @_builtins.property
+    def uploads(self) -> _containers.RepeatedCompositeFieldContainer[Global___Upload]:
+        """One for each of the request's images, whose `source` is set but empty."""
+
     def __init__(
         self,
         *,
@@ -200,14 +205,41 @@ class Submission(_message.Message):
         from_admin: _builtins.bool = ...,
         connection: _builtins.str = ...,
         edits_logits: _builtins.bool = ...,
+        uploads: _abc.Iterable[Global___Upload] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["request", b"request"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "edits_logits", b"edits_logits", "from_admin", b"from_admin", "request", b"request", "request_id", b"request_id", "unwatched", b"unwatched"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["connection", b"connection", "edits_logits", b"edits_logits", "from_admin", b"from_admin", "request", b"request", "request_id", b"request_id", "unwatched", b"unwatched", "uploads", b"uploads"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Submission: _TypeAlias = Submission  # noqa: Y015
+
+@_typing.final
+class Upload(_message.Message):
+    """Bytes that the client has written to its part of the arena. It leaves them there until their request ends."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    OFFSET_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    offset: _builtins.int
+    """Where they start in the arena."""
+    size: _builtins.int
+    """How many there are."""
+    def __init__(
+        self,
+        *,
+        offset: _builtins.int = ...,
+        size: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["offset", b"offset", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Upload: _TypeAlias = Upload  # noqa: Y015
 
 @_typing.final
 class ResultFrame(_message.Message):

@@ -1,6 +1,7 @@
 """The load generator: one measured run of a dataset."""
 
 import itertools
+import os
 import random
 import secrets
 import time
@@ -13,8 +14,10 @@ from tailrace_rpc.queue_limits import BYTES_PER_TOKEN, Load, unreserved
 from tailrace_tools.bench.drafts import DraftCounts, count_drafts
 from tailrace_tools.datasets.rows import Row
 from tailrace_tools.driver import Tally, run_rows
+from tailrace_tools.prompts import submit_prompt
 
 _OPTION_TOKENS = 128  # What the rest of a request can count as, with its salt and an adapter's path.
+_REMOTE_IMAGE_BYTES = 4 << 20  # A guess, for a URL.
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,7 +84,10 @@ def _most_in_flight(llm: LLM, rows: Sequence[Row]) -> int:
     """How many of the largest row a lone client may have in the worker's queue."""
 
     def tokens_of(row: Row) -> int:
-        return len(row.content.encode()) // BYTES_PER_TOKEN if isinstance(row.content, str) else len(row.content)
+        if not isinstance(row.content, str):
+            return len(row.content)
+        images = (os.path.getsize(each) if os.path.isfile(each) else _REMOTE_IMAGE_BYTES for each in row.media_paths)
+        return (len(row.content.encode()) + sum(images)) // BYTES_PER_TOKEN
 
     limits = llm.info.limits
     largest = Load(1, 1, max(map(tokens_of, rows), default=0) + _OPTION_TOKENS)
@@ -100,16 +106,25 @@ def measure(
     *,
     streaming: bool,
     keep_outputs: bool,
+    mm_processor_kwargs: dict[str, Any] | None = None,
 ) -> Run:
     run, drafts_before = Run(concurrency), count_drafts(llm)
     origin = time.perf_counter()
-    vocab_size = llm.info.vocab_size
+    vocab_size, has_chat_template = llm.info.vocab_size, llm.info.has_chat_template
     salt = secrets.token_hex(8)  # Rows can hit each other's cached prefixes, but not those of an earlier run.
 
     async def run_row(row: Row, start: float) -> None:
         params = SamplingParams(max_tokens=row.output_tokens, ignore_eos=True)
-        result = llm.generate_async(
-            row.prompt(vocab_size), params, row.lora_request, cache_salt=salt, streaming=streaming
+        result = submit_prompt(
+            llm,
+            row.prompt(vocab_size),
+            row.media_paths,
+            params,
+            chat=bool(row.media_paths) and has_chat_template,
+            mm_processor_kwargs=mm_processor_kwargs or {},
+            lora_request=row.lora_request,
+            cache_salt=salt,
+            streaming=streaming,
         )
         first = None
         if streaming:  # Only the first step and the end are timed, so the steps between need not wake us.

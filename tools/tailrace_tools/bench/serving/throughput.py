@@ -27,6 +27,7 @@ from tailrace_tools.options import (
     worker_flags,
 )
 from tailrace_tools.output_files import check_output_paths, write_file
+from tailrace_tools.prompts import processor_kwargs_flag
 
 _POSITIVE = click.FloatRange(0, math.inf, min_open=True, max_open=True)
 # How many stats records the worker retains for --iteration-log and --plot. This process is busy generating load,
@@ -54,6 +55,8 @@ def _flags(concurrency: str) -> Callable[[Callable[..., None]], Callable[..., No
             type=FILE_PATH,
             help="trtllm-bench JSON Lines, or a Mooncake trace. Default: a small random workload.",
         ),
+        option("--modality", type=click.Choice(["image"]), help="Check that the dataset has images, in media_paths."),
+        processor_kwargs_flag,
         option("--scale", type=_POSITIVE, default=1.0, help="Multiply a trace's lengths by this, such as 0.0625."),
         option("--num-requests", type=click.IntRange(0), default=0, help="Run only the first N rows; 0 runs all."),
         option(
@@ -103,6 +106,8 @@ def _benchmark(flags: SimpleNamespace) -> None:
     rows: list[Row] = []
     if flags.dataset:
         rows = read_rows(flags.dataset, limit=flags.num_requests, scale=flags.scale, timed=flags.use_timestamps)
+    if (flags.modality or flags.mm_processor_kwargs) and not any(row.media_paths for row in rows):
+        raise click.UsageError("--modality and --mm-processor-kwargs need a --dataset whose rows have media_paths")
     if flags.use_timestamps:
         rows.sort(key=lambda row: row.timestamp_ms or 0)
     runs: list[Run] = []
@@ -126,7 +131,15 @@ def _benchmark(flags: SimpleNamespace) -> None:
             for concurrency in flags.concurrency:
                 arrivals = _arrivals(flags, rows)
                 keep = bool(flags.output_json)
-                run = measure(llm, rows, concurrency, arrivals, streaming=flags.streaming, keep_outputs=keep)
+                run = measure(
+                    llm,
+                    rows,
+                    concurrency,
+                    arrivals,
+                    streaming=flags.streaming,
+                    keep_outputs=keep,
+                    mm_processor_kwargs=flags.mm_processor_kwargs,
+                )
                 runs.append(run)
                 reports.append(build_report(run, llm.info, flags.dataset and str(flags.dataset)))
                 problems += run.tally.problems

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from tailrace_rpc.images.payloads import is_data_url
 from tailrace_rpc.v1.control_pb2 import ChatFormat
 from tailrace_tools.http_api.errors import ApiError
 from tailrace_tools.http_api.openai.requests import ChatFields, Message
@@ -14,7 +15,7 @@ _RESERVED = ("add_generation_prompt", "chat_template", "conversation", "messages
 def read_conversation(
     messages: list[Message], body: ChatFields, chat_format: ChatFormat
 ) -> tuple[list[dict[str, Any]], dict[str, Any]]:
-    """The messages, and the other arguments of `LLM.chat` that go to the template."""
+    """The messages, and the other arguments of `LLM.chat` that shape the prompt."""
     tools = [tool.model_dump(exclude_unset=True) for tool in body.tools if body.tool_choice != "none"]
     if tools and chat_format.takes_tools and "tool_calls" not in chat_format.response_template_json:
         raise ApiError(
@@ -33,7 +34,12 @@ def read_conversation(
     if body.continue_final_message:
         variables["continue_final_message"] = True
     opens_reply = not body.continue_final_message if body.add_generation_prompt is None else body.add_generation_prompt
-    arguments = {"tools": tools, "add_generation_prompt": opens_reply, "chat_template_kwargs": variables}
+    arguments = {
+        "tools": tools,
+        "add_generation_prompt": opens_reply,
+        "chat_template_kwargs": variables,
+        "mm_processor_kwargs": body.mm_processor_kwargs,
+    }
     return [_read_message(message, f"messages[{number}]") for number, message in enumerate(messages)], arguments
 
 
@@ -43,14 +49,8 @@ def _read_message(given: Message, place: str) -> dict[str, Any]:
     if given.role == "developer":
         message["role"] = "system"
     for part in given.content if isinstance(given.content, list) else ():
-        if part.get("type") != "text":
-            raise ApiError(
-                400,
-                f"{place}.content has a part of the type {part.get('type')!r:.60}; only text is supported",
-                f"{place}.content",
-            )
-        if not isinstance(part.get("text"), str):
-            raise ApiError(400, f"{place}.content has a text part with no text", f"{place}.content")
+        if fault := _fault_of(part):
+            raise ApiError(400, f"{place}.content has {fault}", f"{place}.content")
     if "reasoning" in message:
         message.setdefault("reasoning_content", message["reasoning"])
     for call in message.get("tool_calls", ()):
@@ -62,3 +62,15 @@ def _read_message(given: Message, place: str) -> dict[str, Any]:
                     400, f"{place}.tool_calls has arguments that are not JSON: {error}", f"{place}.tool_calls"
                 ) from None
     return message
+
+
+def _fault_of(part: dict[str, Any]) -> str | None:
+    """The SDK would open any path or URL that a part names, so this must let none through."""
+    if (kind := part.get("type")) == "text":
+        return None if isinstance(part.get("text"), str) else "a text part with no text"
+    if kind != "image_url":
+        return f"a part of the type {kind!r:.60}; only text and image_url are supported"
+    url = image.get("url") if isinstance(image := part.get("image_url"), dict) else image
+    if not isinstance(url, str):
+        return "a part of the type 'image_url' with no url"
+    return None if is_data_url(url) else "an image_url that is not a data: URL; this server fetches nothing"

@@ -215,7 +215,7 @@ class NamedTool(Tool):
 
 
 class ChatFields(Body):
-    """What goes to the chat template, besides the messages."""
+    """What goes to the chat template and the image processor, besides the messages."""
 
     tools: Annotated[list[Tool], _QUICK, Field(max_length=MAX_PARTS)] = []
     tool_choice: Annotated[
@@ -227,6 +227,7 @@ class ChatFields(Body):
     )
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] = Field(default={}, description="Options for the model's image processor.")
 
 
 class ChatRequest(GenerationRequest, ChatFields):

@@ -37,7 +37,7 @@ impl Input {
             Some(generate_request::Input::Chat(chat)) => tokenize_request::Input::Chat(chat),
         };
         let add_special_tokens = request.sampling_params.as_ref().and_then(|params| params.add_special_tokens);
-        Self::Text(TokenizeRequest { input: Some(input), add_special_tokens })
+        Self::Text(TokenizeRequest { input: Some(input), add_special_tokens, ..Default::default() })
     }
 }
 

@@ -93,6 +93,10 @@ pub fn refusal(mut status: Status) -> Status {
 /// the prompt is empty. The request still goes to a worker, so that the caller gets the worker's answer.
 async fn read_prompt(pool: &Arc<Pool>, body: &[u8]) -> Prompt {
     let mut request = GenerateRequest::decode(body).unwrap_or_default();
+    if !request.images.is_empty() {
+        // An image's tokens and digest are known only once a worker has processed it.
+        return Prompt::default();
+    }
     let tokens = match Input::take(&mut request) {
         Input::Tokens(tokens) => tokens,
         Input::Text(text) => {

@@ -17,9 +17,9 @@ use crate::pool::Pool;
 use crate::raw::RawCodec;
 use crate::relay::{self, DETOKENIZE, GENERATE, GET_VOCABULARY, TOKENIZE};
 
-/// The same as a worker's gRPC receive limit, which is twice its `max_request_bytes`. A request that is somewhat too
-/// large then reaches the worker, whose error names that limit.
-const MAX_REQUEST_BYTES: usize = 8 << 20;
+/// The same as a worker's gRPC receive limit, which is its `max_image_bytes` and twice its `max_request_bytes`. A request
+/// that is somewhat too large then reaches the worker, whose error names that limit.
+const MAX_REQUEST_BYTES: usize = 72 << 20;
 
 #[derive(Clone)]
 pub struct Inference {

@@ -1,0 +1,1 @@
+"""Images as requests carry them, and reading them as pixels."""
