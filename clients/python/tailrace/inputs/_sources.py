@@ -79,7 +79,6 @@ def _from_array(given: Any) -> Image.Image:
     if array.dtype.kind == "f" and 0 <= array.min() <= array.max() <= 1:
         array = np.rint(array.astype(np.float32, copy=False) * 255).astype(np.uint8)
     if array.dtype != np.uint8:
-        raise ValueError(
-            f"its values must be uint8, or floats from 0 to 1; they are {array.dtype}, from {array.min()} to {array.max()}"
-        )
+        found = f"{array.dtype}, from {array.min()} to {array.max()}"
+        raise ValueError(f"its values must be uint8, or floats from 0 to 1; they are {found}")
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
