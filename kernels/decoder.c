@@ -3,7 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "kernels.h"
+#include "experts.h"
 
 // One decoder layer's weights and KV cache.
 typedef struct {
@@ -12,6 +12,8 @@ typedef struct {
     const Linear *out;            // o_proj.
     const Linear *gate_up;        // gate_proj and up_proj, as one gated layer.
     const Linear *down;           // down_proj.
+    const Router *router;         // If not NULL, the MLP is a mixture of experts, and has no `gate_up` or `down`.
+    const Experts *experts;
     const float *attention_norm;  // The weight of the RMSNorm before attention.
     const float *mlp_norm;        // The weight of the RMSNorm before the MLP.
     const float *query_norm;      // The weight of an RMSNorm over each query head, before RoPE. NULL for none.
@@ -36,9 +38,11 @@ typedef struct {
     const float *rotations;  // RoPE's factors, as [position][key_size]: half of them cosines, then as many sines.
     float *hidden;           // The hidden state, as [row][hidden size]. Each half updates it in place.
     float *normed;           // Scratch: `hidden` after the half's RMSNorm.
-    float *wide;             // Scratch: the output of `qkv` in the attention half, and of `gate_up` in the MLP half.
+    float *wide;             // Scratch: the output of `qkv` in the attention half, and of `gate_up` or the router after.
     float *attended;         // Scratch: attention's result, which is the input of `out`.
     float *gains;            // Scratch: for each row, what adapters add to gate_proj's output, then to up_proj's.
+    int64_t *chosen;         // Scratch: for each row, the experts that a router chose.
+    float *chosen_weights;   // Scratch: their weights.
     const Adapted *adapted;  // The rows that use an adapter. Any other row runs the base model.
     int64_t rows;            // The number of rows in `hidden`.
     // If 0, a half overwrites `hidden` with its output rather than adding to it. The tensor-parallel ranks' results
@@ -127,6 +131,14 @@ static void team_attention_half(Team *team, const Layer *layer, int64_t index, c
     team_project(team, layer->out, index, OUT, step->attended, step);
 }
 
+static void team_experts_half(Team *team, const Layer *layer, const Step *step) {
+    Choices choices = {step->chosen, step->chosen_weights, step->rows, layer->router->top_k};
+    team_rms_norm(team, step, layer->mlp_norm, layer->epsilon, layer->router->linear);
+    team_choose(team, layer->router, step->normed, step->wide, &choices);
+    const float *residual = step->residual ? step->hidden : NULL;
+    team_experts(team, layer->experts, &choices, step->normed, step->workspace, residual, step->hidden);
+}
+
 static void team_mlp_half(Team *team, const Layer *layer, int64_t index, const Step *step) {
     Output gated = {.y = step->wide, .add = step->adapted_count ? step->gains : NULL, .width = layer->gate_up->outputs};
     // The activation is fused into `gate_up`, so LoRA updates cannot be added to its output. They are collected
@@ -143,8 +155,12 @@ static void team_mlp_half(Team *team, const Layer *layer, int64_t index, const S
 // Runs the halves from `first` up to `stop`. Half 2n is the attention of layers[n], and half 2n + 1 its MLP.
 EXPORT void run_halves(const Layer *layers, int64_t first, int64_t stop, const Step *step) {
     WITH_TEAM({
-        for (int64_t half = first; half < stop; half++)
-            (half % 2 ? team_mlp_half : team_attention_half)(team, layers + half / 2, half / 2, step);
+        for (int64_t half = first; half < stop; half++) {
+            const Layer *layer = layers + half / 2;
+            if (half % 2 == 0) team_attention_half(team, layer, half / 2, step);
+            else if (layer->router) team_experts_half(team, layer, step);
+            else team_mlp_half(team, layer, half / 2, step);
+        }
     });
 }
 

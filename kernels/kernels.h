@@ -38,6 +38,10 @@ typedef struct {
     // If not 0, this is an MLP's gate_proj and up_proj in one. A panel's first vector is gate_proj's, its second is
     // up_proj's, and its output is one vector: silu(gate) * up. `outputs` is then the width of either projection.
     int64_t gated;
+    // If not 0, the gate is gpt-oss's. `gate` is clamped from above and `up` from both sides, and the output is
+    // gate * sigmoid(alpha * gate) * (up + 1).
+    double limit;
+    double alpha;
 } Linear;
 
 // Where a linear layer keeps the rows of x in the form in which it multiplies them.
@@ -69,6 +73,13 @@ void team_linear(Team *team, const Linear *linear, const float *x, int64_t rows,
 // One panel of `team_multiply`, for the rows from `first` up to `stop`, on the calling thread alone.
 void multiply_panel(const Linear *linear, int64_t panel, const float *x, int64_t first, int64_t stop,
                     const Workspace *workspace, Output output);
+// The most rows that should meet the panels at once. They then stay in the L2 cache while every panel reads them.
+int64_t block_rows(const Linear *linear);
+// A bundle is a few panels: as many as are best read side by side when x has one row.
+int64_t bundle_count(const Linear *linear);
+// One bundle of `team_multiply`, on the calling thread alone. Which panels it has depends on `rows`.
+void multiply_bundle(const Linear *linear, int64_t bundle, const float *x, int64_t rows, const Workspace *workspace,
+                     Output output);
 
 // A LoRA adapter's low-rank update of one linear layer. Its weights are plain floats.
 typedef struct {

@@ -4,12 +4,15 @@
 EXPORT_SIZE(Linear);
 EXPORT_SIZE(Workspace);
 
-// x is cut into blocks of rows of about this size, so that a block stays in the L2 cache while every panel reads it.
-#define BLOCK_BYTES (192 << 10)
+#define BLOCK_BYTES (192 << 10)  // x is cut into blocks of rows of about this size.
 
 INLINE int64_t tile_rows(const Linear *linear) {
     return is_integer(linear->format) ? INTEGER_TILE_ROWS : FLOAT_TILE_ROWS;
 }
+
+INLINE int64_t panel_count(const Linear *linear) { return ceil_div(linear->outputs, linear->gated ? LANES : PANEL); }
+
+int64_t block_rows(const Linear *linear) { return max64(BLOCK_BYTES / row_bytes(linear), 8 * tile_rows(linear)); }
 
 INLINE void multiply_tile(const Linear *linear, const Tile *tile, int rows, vec out[][2]) {
     (is_integer(linear->format) ? multiply_integer_tile : multiply_float_tile)(linear, tile, rows, out);
@@ -26,6 +29,14 @@ INLINE float *row_of_y(const Output *output, int64_t row) {
     return output->rows ? output->rows[row] : output->y + row * output->width;
 }
 
+INLINE vec apply_gate(const Linear *linear, vec gate, vec up) {
+    float limit = linear->limit, alpha = linear->alpha;
+    if (!limit) return gate * sigmoid(gate) * up;
+    gate = choose(gate > limit, splat(limit), gate);
+    up = choose(up > limit, splat(limit), choose(up < -limit, splat(-limit), up));
+    return gate * sigmoid(alpha * gate) * (up + 1.f);
+}
+
 // The epilogue of a tile: adds the bias and `add`, applies any gate, and stores the result in y. `first` is the panel's
 // first output, and `count` how many outputs it has.
 INLINE void store_outputs(const Linear *linear, const int gated, int64_t first, int64_t count, vec sums[][2],
@@ -40,7 +51,7 @@ INLINE void store_outputs(const Linear *linear, const int gated, int64_t first, 
             const float *add = output->add + (first_row + row) * output->width * (1 + gated) + first;
             a += load_partial(add, count), b += load_partial(add + second, second_count);
         }
-        store_partial(y, gated ? a * sigmoid(a) * b : a, count);
+        store_partial(y, gated ? apply_gate(linear, a, b) : a, count);
         if (!gated) store_partial(y + LANES, b, second_count);
     }
 }
@@ -99,25 +110,33 @@ static void multiply_streams(const Linear *linear, int64_t first, int64_t apart,
     for (int s = 0; s < STREAMS; s++) store_tile(linear, first + s * apart, sums + s, &output, 0, 1);
 }
 
+int64_t bundle_count(const Linear *linear) { return ceil_div(panel_count(linear), STREAMS); }
+
+void multiply_bundle(const Linear *linear, int64_t bundle, const float *x, int64_t rows, const Workspace *workspace,
+                     Output output) {
+    int64_t panels = panel_count(linear), apart = panels / STREAMS;
+    if (rows == 1 && is_integer(linear->format) && bundle < apart) {
+        multiply_streams(linear, bundle, apart, workspace, output);
+        return;
+    }
+    for (int64_t panel = bundle * STREAMS; panel < min64((bundle + 1) * STREAMS, panels); panel++)
+        multiply_panel(linear, panel, x, 0, rows, workspace, output);
+}
+
 void team_multiply(Team *team, const Linear *linear, const float *x, int64_t rows, const Workspace *workspace,
                    Output output) {
     if (!rows) return;
-    int64_t panels = ceil_div(linear->outputs, linear->gated ? LANES : PANEL);
-    // Tasks of several panels are larger, so the threads finish together only if each gets a few.
-    int64_t apart = panels / STREAMS;
-    if (rows == 1 && is_integer(linear->format) && apart >= 4 * team->threads) {
-        SHARED(team, task, apart + panels % STREAMS, panels) {
-            if (task < apart) multiply_streams(linear, task, apart, workspace, output);
-            else multiply_panel(linear, task + (STREAMS - 1) * apart, x, 0, 1, workspace, output);
-        }
+    int64_t panels = panel_count(linear);
+    // Bundles are larger tasks than panels, so the threads finish together only if each gets a few.
+    if (rows == 1 && is_integer(linear->format) && panels / STREAMS >= 4 * team->threads) {
+        SHARED(team, bundle, bundle_count(linear), panels) multiply_bundle(linear, bundle, x, 1, workspace, output);
         return;
     }
-    int64_t blocks = ceil_div(rows, max64(BLOCK_BYTES / row_bytes(linear), 8 * tile_rows(linear)));
-    int64_t block_rows = round_up(ceil_div(rows, blocks), tile_rows(linear));
-    blocks = ceil_div(rows, block_rows);
+    int64_t blocks = ceil_div(rows, block_rows(linear)), height = round_up(ceil_div(rows, blocks), tile_rows(linear));
+    blocks = ceil_div(rows, height);
     SHARED(team, task, blocks * panels, panels) {
-        int64_t first = task / panels * block_rows;
-        multiply_panel(linear, task % panels, x, first, min64(first + block_rows, rows), workspace, output);
+        int64_t first = task / panels * height;
+        multiply_panel(linear, task % panels, x, first, min64(first + height, rows), workspace, output);
     }
 }
 

@@ -1,19 +1,24 @@
 """Takes a Llama-shaped model apart into the weights that the fused routes run.
 
-Llama-shaped means RMS norms, RoPE, and an MLP gated by SiLU, under the module names that Llama uses.
+Llama-shaped means RMS norms, RoPE, and an MLP gated by SiLU, under the module names that Llama uses. The MLP may also
+be a mixture of experts, with a router that takes a softmax.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from tailrace_executor.engine.model.compact import CompactModule
+from tailrace_executor.engine.model.experts import CompactExperts
 from tailrace_executor.engine.model.layers import Weights
 from tailrace_executor.engine.model.matrix import Matrix, can_stack
 from tailrace_executor.engine.model.stock_model import StockModel, weights_of
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text")
+_MIXTURE_TYPES = ("qwen3_moe", "mixtral")
 # A layer's linear layers, in the order of the enum in kernels/decoder.c.
 _LINEAR_NAMES = (
     "self_attn.q_proj",
@@ -26,14 +31,36 @@ _LINEAR_NAMES = (
 )
 
 
+class Mlp(NamedTuple):
+    gate_up: list[Weights]
+    down: Weights
+
+
+class Mixture(NamedTuple):
+    router: Weights
+    top_k: int
+    normalizes: bool  # Whether the softmax is over the chosen experts alone.
+    experts: CompactExperts
+
+
 class LlamaLayer(NamedTuple):
     qkv: list[Weights]
     out: Weights
-    gate_up: list[Weights]
-    down: Weights
+    sinks: Tensor | None
+    mlp: Mlp | Mixture
     # Four norms' weights: before attention, before the MLP, and (in Qwen3) on each query head and each key head.
     norms: list[Tensor | None]
     epsilon: float
+
+    @property
+    def gate_up(self) -> list[Weights]:
+        assert isinstance(self.mlp, Mlp)
+        return self.mlp.gate_up
+
+    @property
+    def down(self) -> Weights:
+        assert isinstance(self.mlp, Mlp)
+        return self.mlp.down
 
 
 class LlamaParts(NamedTuple):
@@ -52,18 +79,21 @@ def linear_names(layers_name: str, layer: int) -> list[str]:
 
 
 def find_parts(model: StockModel) -> LlamaParts | None:
-    """Returns None unless the model is Llama-shaped, and the linear layers that the routes merge have like formats."""
+    """Returns None unless the model is Llama-shaped, and the linear layers that the routes merge have like formats.
+
+    Experts count only if they were loaded for the C kernels.
+    """
     module, body = model.module, model.module.get_decoder()
     is_remote_code = not type(module).__module__.startswith("transformers.models.")
-    if is_remote_code or body.config.model_type not in _MODEL_TYPES or body.config.hidden_act != "silu":
+    if is_remote_code or body.config.model_type not in _MODEL_TYPES + _MIXTURE_TYPES:
         return None
-    merged = (group for layer in map(_read_layer, body.layers) for group in (layer.qkv, layer.gate_up))
-    if not all(can_stack([part.weight for part in group]) for group in merged):
+    if body.config.hidden_act != "silu" or not all(map(_can_fuse, body.layers)):
         return None
     embedding = body.embed_tokens.matrix if isinstance(body.embed_tokens, CompactModule) else body.embed_tokens.weight
     layers, head = map(_read_layer, body.layers), weights_of(module.lm_head)
     name = next(name for name, each in module.named_modules() if each is body.layers)
-    return LlamaParts(embedding, body.rotary_emb, layers, body.norm.weight, body.norm.variance_epsilon, head, name)
+    rotary = partial(_for_both_halves, body.rotary_emb) if body.config.model_type == "gpt_oss" else body.rotary_emb
+    return LlamaParts(embedding, rotary, layers, body.norm.weight, body.norm.variance_epsilon, head, name)
 
 
 def take_apart(model: StockModel) -> LlamaParts | None:
@@ -79,15 +109,41 @@ def take_apart(model: StockModel) -> LlamaParts | None:
     return parts._replace(layers=(_read_layer(body.layers.pop(0)) for _ in range(len(body.layers))))
 
 
+def _can_fuse(module: Any) -> bool:
+    if hasattr(module.mlp, "experts") and not isinstance(_experts_of(module.mlp), CompactExperts):
+        return False
+    layer = _read_layer(module)
+    merged = [layer.qkv, layer.mlp.gate_up] if isinstance(layer.mlp, Mlp) else [layer.qkv]
+    return all(can_stack([part.weight for part in group]) for group in merged)
+
+
+def _for_both_halves(rotary_embedding: Any, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
+    """gpt-oss's module gives the factors for half a head, where Llama's repeats them."""
+    cos, sin = rotary_embedding(hidden, positions)
+    return torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
+
+
+def _experts_of(mlp: Any) -> Any:
+    return getattr(mlp.experts, "shard", mlp.experts)  # A `RowParallelLinear` wraps this rank's shard.
+
+
+def _read_mlp(mlp: Any) -> Mlp | Mixture:
+    if not hasattr(mlp, "experts"):
+        return Mlp([weights_of(mlp.gate_proj), weights_of(mlp.up_proj)], weights_of(mlp.down_proj))
+    router = mlp.router if hasattr(mlp, "router") else mlp.gate
+    weights = Weights(router.weight, getattr(router, "bias", None))
+    return Mixture(weights, router.top_k, getattr(router, "norm_topk_prob", True), _experts_of(mlp))
+
+
 def _read_layer(layer: Any) -> LlamaLayer:
-    attention, mlp = layer.self_attn, layer.mlp
+    attention = layer.self_attn
     norms = [layer.input_layernorm, layer.post_attention_layernorm]
     norms += [getattr(attention, name, None) for name in ("q_norm", "k_norm")]
     return LlamaLayer(
         qkv=[weights_of(linear) for linear in (attention.q_proj, attention.k_proj, attention.v_proj)],
         out=weights_of(attention.o_proj),
-        gate_up=[weights_of(mlp.gate_proj), weights_of(mlp.up_proj)],
-        down=weights_of(mlp.down_proj),
+        sinks=getattr(attention, "sinks", None),
+        mlp=_read_mlp(layer.mlp),
         norms=[None if norm is None else norm.weight for norm in norms],
         epsilon=layer.input_layernorm.variance_epsilon,
     )

@@ -35,8 +35,8 @@ def pick_precision(config: WorkerConfig, checkpoint: Checkpoint, device: torch.d
         )
     on_cpu = device.type == "cpu"
     dtype = _dtype(config.dtype, torch.float32 if on_cpu else checkpoint.dtype)
-    # On CUDA, and in mxfp4, a quantized checkpoint is expanded to `dtype` as it loads.
-    quantization = asked if asked in _KINDS else stored if on_cpu and stored != "mxfp4" else ""
+    # On CUDA, a quantized checkpoint is expanded to `dtype` as it loads.
+    quantization = asked if asked in _KINDS else stored if on_cpu else ""
     usual_cache = dtype
     if config.dtype == "auto" and quantization:
         # bfloat16 is the faster, but its 8 bits of precision are too few for some models that were not trained in it.

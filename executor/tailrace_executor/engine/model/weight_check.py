@@ -11,7 +11,13 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
+    WeightConverter,
+    WeightRenaming,
+    rename_source_key,
+)
 
 from tailrace_executor.engine.model.stored_tensors import StoredTensor
 
@@ -72,11 +78,24 @@ class WeightCheck:
 
     def name_in_model(self, stored: str) -> tuple[str, bool]:
         """Also says whether transformers merges the tensor with others, as it does the experts of a layer."""
+        name, pattern = self._rename(stored)
+        return name, pattern is not None
+
+    def place_in_expert(self, stored: str) -> int | None:
+        """For a tensor that is only stacked with other experts', its place among those that make up one weight."""
+        pattern = self._rename(stored)[1]
+        for converter in self._converters:
+            if pattern in converter.source_patterns:
+                steps = [(type(each), getattr(each, "dim", None)) for each in converter.operations]
+                is_stacked = steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+                return converter.source_patterns.index(pattern) if is_stacked else None
+        return None
+
+    def _rename(self, stored: str) -> tuple[str, str | None]:
+        """The name in the model, and the pattern of the converter that matched, if any."""
         prefix = self._model.base_model_prefix
         name, pattern = rename_source_key(stored, self._renamings, self._converters, prefix, self._state)
-        if name not in self._state and stored in self._state:
-            return stored, False
-        return name, pattern is not None
+        return (stored, None) if name not in self._state and stored in self._state else (name, pattern)
 
     def _check_optional_parameters(self, sources: Mapping[str, StoredTensor]) -> None:
         """Checks the parameters that the model's class keeps out of the report. Tied ones need one tensor in all."""

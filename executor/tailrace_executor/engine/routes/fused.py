@@ -3,9 +3,10 @@
 The structs hold raw addresses. Whatever an address points into must stay referenced for as long as C may use it.
 """
 
+import contextlib
 from array import array
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from ctypes import addressof
 
 import torch
@@ -13,11 +14,12 @@ from torch import Tensor
 
 from tailrace_executor.engine.lora.adapter_files import Factors
 from tailrace_executor.engine.model.layers import LayerShape, Weights
-from tailrace_executor.engine.model.llama_layout import LlamaLayer, LlamaParts, linear_names
+from tailrace_executor.engine.model.llama_layout import LlamaLayer, LlamaParts, Mixture, linear_names
 from tailrace_executor.engine.model.matrix import stack
 from tailrace_executor.engine.parallel.group import Group
 from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.attention import KernelBatch
+from tailrace_executor.engine.routes.kernels.experts import PackedExperts
 from tailrace_executor.engine.routes.kernels.library import address
 from tailrace_executor.engine.routes.kernels.linear import PackedLinear, Packer
 from tailrace_executor.engine.routes.kernels.panels import FLOAT_FORMATS
@@ -49,7 +51,8 @@ class FusedRoute:
         self._final_norm, self._epsilon = parts.final_norm, parts.epsilon
         self._head = packer.pack(*parts.head)
         self._embedding = self._head if parts.embedding is parts.head.weight else packer.pack(parts.embedding)
-        self._half_bytes = sum(linear.nbytes for linear in self._layers[0].linears) // 2
+        self._mixtures = [layer.mixture for layer in self._layers if layer.mixture]
+        self._half_bytes = max(layer.bytes_for_row for layer in self._layers) // 2
         self._width = max(max(linear.inputs, linear.outputs) for layer in self._layers for linear in layer.linears)
         self._cache: KvCache | None = None
         # The ranks' outputs are summed, so only one adds the residual.
@@ -58,6 +61,20 @@ class FusedRoute:
 
     def pack_adapter(self, factors: dict[str, Factors]) -> "_PackedAdapter":
         return _PackedAdapter(Packer(self._packer.library), self._layers, self._layers_name, factors)
+
+    @contextlib.contextmanager
+    def favouring(self, experts: Sequence[Tensor]) -> Iterator[None]:
+        """Within this, these experts win their routers' close calls. Each layer with experts has its [row, top k].
+
+        It is for one step, all of whose rows need logits.
+        """
+        for mixture, favoured in zip(self._mixtures, experts, strict=True):
+            mixture.router_struct.favoured = address(favoured)
+        try:
+            yield
+        finally:
+            for mixture in self._mixtures:
+                mixture.router_struct.favoured = None
 
     def forward(self, cache: KvCache, step: StepInput, progress: Callable[[], None]) -> Tensor:
         state, rows, last = self._state, len(step.tokens), 2 * len(self._layers) - 1
@@ -136,9 +153,12 @@ class FusedRoute:
             )
 
     def _make_scratch(self, rows: int) -> None:
-        """The C `Step`'s four buffers. The last, for adapters' updates to gate and up, takes two slices."""
+        """The C `Step`'s buffers. `gains`, for adapters' updates to gate and up, takes two slices."""
         self._scratch, state = torch.empty(5, rows, self._width), self._state
         state.normed, state.wide, state.attended, state.gains = map(address, self._scratch[:4])
+        top_k = max((mixture.router_struct.top_k for mixture in self._mixtures), default=0)
+        self._choices = torch.empty(rows, top_k, dtype=torch.int64), torch.empty(rows, top_k)
+        state.chosen, state.chosen_weights = map(address, self._choices)
 
 
 class _FusedLayer:
@@ -147,14 +167,22 @@ class _FusedLayer:
     def __init__(self, packer: Packer, layer: LlamaLayer, shape: LayerShape) -> None:
         qkv = _merge_linears(packer, layer.qkv)
         out = _merge_linears(packer, [layer.out])
-        gate_up = _merge_linears(packer, layer.gate_up, gated=True)
-        down = _merge_linears(packer, [layer.down])
-        self.linears = [qkv, out, gate_up, down]
+        self.mixture: _FusedMixture | None = None
+        if isinstance(layer.mlp, Mixture):
+            self.mixture = mixture = _FusedMixture(packer, layer.mlp)
+            self.linears = [qkv, out, mixture.router]
+            mlp = {"router": mixture.router_struct, "experts": mixture.experts.struct}
+        else:
+            gate_up, down = _merge_linears(packer, layer.mlp.gate_up, gated=True), packer.pack(*layer.mlp.down)
+            self.linears = [qkv, out, gate_up, down]
+            mlp = {"gate_up": gate_up.struct, "down": down.struct}
+        self.bytes_for_row = sum(each.nbytes for each in self.linears) + (mixture.bytes_for_row if self.mixture else 0)
         # For each of `linear_names` (q, k, v, o, gate, up, down), its first column in the merged layer's output.
         query_width, key_width, _ = (len(part.weight) for part in layer.qkv)
-        self.first_columns = [0, query_width, query_width + key_width, 0, 0, gate_up.outputs, 0]
-        self._norms = layer.norms
+        self.first_columns = [0, query_width, query_width + key_width, 0, 0, self.linears[2].outputs, 0]
+        self._norms, self._sinks = layer.norms, layer.sinks
         self.attention = structs.Attention(
+            sinks=address(self._sinks),
             heads=shape.heads,
             kv_heads=shape.kv_heads,
             key_size=shape.key_size,
@@ -162,9 +190,22 @@ class _FusedLayer:
             window=shape.window or 0,
             scaling=shape.scaling,
         )
-        linears = (addressof(linear.struct) for linear in self.linears)
-        self.struct = structs.Layer(addressof(self.attention), *linears, *map(address, self._norms), layer.epsilon)
+        parts = {"attention": self.attention, "qkv": qkv.struct, "out": out.struct, **mlp}
+        self.struct = struct = structs.Layer(**{name: addressof(part) for name, part in parts.items()})
+        struct.attention_norm, struct.mlp_norm, struct.query_norm, struct.key_norm = map(address, self._norms)
+        struct.epsilon = layer.epsilon
         release_free_memory()  # That of the layer before, so that the model is never in memory twice.
+
+
+class _FusedMixture:
+    """One decoder layer's packed router and experts."""
+
+    def __init__(self, packer: Packer, mixture: Mixture) -> None:
+        self.router = Packer(packer.library).pack(*mixture.router)  # In float32, whatever the model's precision.
+        self.router_struct = structs.Router(addressof(self.router.struct), None, mixture.top_k, mixture.normalizes)
+        self.experts = PackedExperts.of(packer, mixture.experts)
+        self.experts.reserve(mixture.top_k)
+        self.bytes_for_row = mixture.top_k * self.experts.expert_bytes
 
 
 class _PackedAdapter:

@@ -10,7 +10,8 @@ from tailrace import LoadError
 from tailrace_executor.engine.routes.kernels.library import usable_builds
 from tailrace_executor.engine.routes.kernels.linear import Packer
 from tests.executor.engine.model.test_models import make_engine, run, some_prompts
-from tests.tiny_models import PRECISIONS, SUPPORTED, assert_near, load_rounded, save_tiny_model
+from tests.executor.engine.model.tiny_mixtures import load_rounded_mixture
+from tests.tiny_models import PRECISIONS, SUPPORTED, assert_near, save_tiny_model
 
 FAMILIES = [(family, "auto") for family in SUPPORTED if family != "llama"]
 
@@ -28,7 +29,7 @@ def test_a_family_stays_near_transformers_with_the_same_weights(family, kernels,
     assert not caplog.text
     results, _ = run(engine, prompts, context=range(len(prompts)))
 
-    reference = load_rounded(folder, precision)
+    reference = load_rounded_mixture(folder, precision)
     ours = [torch.cat([context, generation[1:]]) for _, context, generation in results]
     sequences = [prompt + tokens[:-1] for prompt, (tokens, *_) in zip(prompts, results, strict=True)]
     assert_near(torch.cat(ours), torch.cat([reference(torch.tensor([each])).logits[0] for each in sequences]))
@@ -103,10 +104,13 @@ print(status("VmHWM") - before)
 """
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma2"])
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mixtral"])
 def test_loading_never_holds_the_whole_model_in_floats(tmp_path, family):
     sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 32, "initializer_range": 0.02}
-    large = save_tiny_model(family, tmp_path / "large", **sizes, layer_types=["full_attention"] * 32, dtype="bfloat16")
-    command = [sys.executable, "-c", PEAK_SCRIPT, save_tiny_model(family, tmp_path / "tiny"), large]
+    sizes |= {"num_local_experts": 4, "num_hidden_layers": 8, "num_key_value_heads": 2} if family == "mixtral" else {}
+    sizes["layer_types"] = ["full_attention"] * sizes["num_hidden_layers"]
+    large = save_tiny_model(family, tmp_path / "large", **sizes, dtype="bfloat16")
+    tiny = save_tiny_model(family, tmp_path / "tiny", num_key_value_heads=2)
+    command = [sys.executable, "-c", PEAK_SCRIPT, tiny, large]
     packed = (tmp_path / "large/model.safetensors").stat().st_size * 4.5 / 16
     assert int(subprocess.check_output(command)) < 1.25 * packed + (32 << 20)

@@ -41,7 +41,8 @@ class RemoteLibrary:
 
     def __init__(self, process):
         self._process = process
-        self.linear, self.embed, self.attention = (functools.partial(self._call, number) for number in range(3))
+        calls = (functools.partial(self._call, number) for number in range(4))
+        self.linear, self.embed, self.attention, self.run_experts = calls
 
     def __getattr__(self, name):
         return getattr(load("portable"), name)

@@ -12,11 +12,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tailrace_executor.engine.model.layers import LayerShape
+from tailrace_executor.engine.model.experts import Clamp, Expert
+from tailrace_executor.engine.model.layers import LayerShape, Weights
 from tailrace_executor.engine.model.matrix import from_codes
 from tailrace_executor.engine.model.rounding import quantize
 from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
+from tailrace_executor.engine.routes.kernels.experts import PackedExperts
 from tailrace_executor.engine.routes.kernels.library import Feature, Library, load, usable_builds
 from tailrace_executor.engine.routes.kernels.linear import Packer
 from tailrace_executor.engine.routes.kernels.panels import FLOAT_FORMATS
@@ -177,6 +179,62 @@ def test_a_packed_matrix_gives_back_its_rows_as_an_embedding(library, kind):
         torch.testing.assert_close(rows, matrix.to(torch.float32)[tokens], atol=1e-7, rtol=1e-6)
 
 
+FORMATS = ["int8", "int4", "float8", "float32", "bfloat16", "float16"]
+
+
+def random_expert(pick, kind, size, width):
+    def weights(outputs, inputs):
+        bias = pick.choice([None, torch.randn(outputs)])
+        if kind[-2:] in ("32", "16"):
+            return Weights((torch.randn(outputs, inputs) / inputs**0.5).to(getattr(torch, kind)), bias)
+        return Weights(random_quantized(pick, kind, outputs, inputs), bias)
+
+    return Expert(weights(2 * width, size), weights(size, width))
+
+
+def mix_in_float64(experts, clamp, x, chosen, weights):
+    def linear(layer, x):
+        return x @ layer.weight.to(torch.float64).T + (0 if layer.bias is None else layer.bias)
+
+    y = 0
+    for number, expert in enumerate(experts):
+        gate, up = linear(expert.gate_up, x.double()).chunk(2, 1)
+        if clamp:
+            gate, up = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit) + 1
+        output = linear(expert.down, gate * (gate * (clamp.alpha if clamp else 1)).sigmoid() * up)
+        y += output * (weights * (chosen == number)).sum(1, keepdim=True)
+    return y.float()
+
+
+@pytest.mark.parametrize("kind", [*FORMATS, "mixed"])
+def test_experts_agree_with_float64(library, kind):
+    for seed, (rows, count, top_k) in enumerate([(1, 5, 3), (0, 2, 1), (2, 1, 1), (9, 7, 2), (14, 4, 4)]):
+        pick = random.Random(seed)
+        torch.manual_seed(seed)
+        size, width, clamp = pick.randint(1, 100), pick.randint(1, 70), Clamp(1.0, 1.7) if seed % 3 == 0 else None
+        kinds = pick.choices(FORMATS if kind == "mixed" else [kind], k=count)
+        experts = [random_expert(pick, each, size, width) for each in kinds]
+        beyond = int(rows > 2)  # Some rows choose an expert twice, and some choose one that does not exist.
+        call = torch.randn(rows, size), torch.randint(-beyond, count + beyond, (rows, top_k)), torch.rand(rows, top_k)
+        packer = Packer(library, torch.bfloat16)
+        with packer.without_rounding():
+            actual = PackedExperts(packer, experts, clamp)(*call)
+        tolerance = 2e-5 if kind in ("float32", "float16", "float8") else 4e-3
+        torch.testing.assert_close(actual, mix_in_float64(experts, clamp, *call), atol=tolerance, rtol=2e-5)
+
+
+@pytest.mark.parametrize("kind", ["int4", "bfloat16"])
+def test_a_row_gets_the_same_bits_from_its_experts_alone_and_among_more_than_fit_a_block(library, kind):
+    torch.manual_seed(0)
+    experts = [random_expert(random.Random(seed), kind, 1500, 5) for seed in range(3)]
+    call = torch.randn(110, 1500), torch.tensor([[2, 0]] * 109 + [[1, 2]]), torch.rand(110, 2)
+    packed = PackedExperts(Packer(library, torch.bfloat16), experts)
+    together, expected = packed(*call), mix_in_float64(experts, None, *call)
+    assert ((together - expected).norm(dim=1) < 0.1 * expected.norm(dim=1).mean()).all()
+    for row in (0, 60, 109):
+        assert torch.equal(packed(*(each[row : row + 1] for each in call))[0], together[row])
+
+
 @pytest.mark.parametrize(
     ("features", "fastest"),
     [
@@ -235,6 +293,9 @@ def test_every_mirror_is_checked_and_has_the_fields_of_its_c_struct():
 def test_input_of_the_wrong_width_never_reaches_the_kernel(library):
     with pytest.raises(TypeError, match="3 inputs was given 2"):
         Packer(library).pack(torch.ones(4, 3))(torch.ones(1, 2))
+    experts = PackedExperts(Packer(library), [random_expert(random.Random(0), "float32", 3, 4)])
+    with pytest.raises(TypeError, match=r"3 inputs were given .* of \[1, 2\]"):
+        experts(torch.ones(1, 2), torch.zeros(1, 1), torch.ones(1, 1))
 
 
 def compare_attention(make, seed, device="cpu"):

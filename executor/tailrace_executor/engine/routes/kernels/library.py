@@ -10,7 +10,17 @@ from importlib.resources.abc import Traversable
 
 from torch import Tensor
 
-from tailrace_executor.engine.routes.kernels.structs import MIRRORS, Attention, Batch, Layer, Linear, Step, Workspace
+from tailrace_executor.engine.routes.kernels.structs import (
+    MIRRORS,
+    Attention,
+    Batch,
+    Choices,
+    Experts,
+    Layer,
+    Linear,
+    Step,
+    Workspace,
+)
 
 logger = logging.getLogger("tailrace.engine")
 
@@ -40,6 +50,7 @@ _SIGNATURES = {
     "linear": (POINTER(Linear), c_void_p, c_int64, POINTER(Workspace), c_void_p),
     "embed": (POINTER(Linear), c_void_p, c_int64, c_void_p),
     "attention": (POINTER(Attention), POINTER(Batch), c_void_p, c_void_p),
+    "run_experts": (POINTER(Experts), POINTER(Choices), c_void_p, POINTER(Workspace), c_void_p),
     "run_halves": (POINTER(Layer), c_int64, c_int64, POINTER(Step)),
     "run_head": (POINTER(Linear), c_void_p, c_double, POINTER(Step), c_void_p),
 }
@@ -57,6 +68,7 @@ class Library(ctypes.CDLL):
             function = getattr(self, name)
             function.argtypes, function.restype = arguments, None
         self.prepared_bytes.argtypes = (POINTER(Linear),)
+        self.experts_row_bytes.argtypes = (POINTER(Experts), c_int64)
 
     def _check_size(self, mirror: type[ctypes.Structure]) -> None:
         """A library built from other source would read the wrong fields, and so the wrong memory."""

@@ -44,8 +44,12 @@ class Packer:
         for panels, their_rows in zip(weights.split(step), rows.split(step), strict=True):
             panels.copy_(arrange(matrix, their_rows, format))
         linear = PackedLinear(self, matrix, format, gated, weights, None if bias is None else bias.float()[rows])
-        self._row_bytes = max(self._row_bytes, self.library.prepared_bytes(linear.struct))
+        self.reserve(self.library.prepared_bytes(linear.struct))
         return linear
+
+    def reserve(self, row_bytes: int) -> None:
+        """Later workspaces have at least this much room for each row."""
+        self._row_bytes = max(self._row_bytes, row_bytes)
 
     def workspace(self, rows: int) -> structs.Workspace:
         """With room for `rows` rows of any layer's input."""

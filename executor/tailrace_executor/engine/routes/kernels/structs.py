@@ -19,6 +19,8 @@ class Linear(Structure):
         ("group", c_int64),
         ("has_offsets", c_int64),
         ("gated", c_int64),
+        ("limit", c_double),
+        ("alpha", c_double),
     )
 
 
@@ -69,6 +71,18 @@ class Attention(Structure):
     )
 
 
+class Experts(Structure):
+    _fields_ = (("gate_up", c_void_p), ("down", c_void_p), ("count", c_int64), ("prepared_bytes", c_int64))
+
+
+class Choices(Structure):
+    _fields_ = (("experts", c_void_p), ("weights", c_void_p), ("rows", c_int64), ("top_k", c_int64))
+
+
+class Router(Structure):
+    _fields_ = (("linear", c_void_p), ("favoured", c_void_p), ("top_k", c_int64), ("normalizes", c_int64))
+
+
 class Layer(Structure):
     _fields_ = (
         ("attention", c_void_p),
@@ -76,6 +90,8 @@ class Layer(Structure):
         ("out", c_void_p),
         ("gate_up", c_void_p),
         ("down", c_void_p),
+        ("router", c_void_p),
+        ("experts", c_void_p),
         ("attention_norm", c_void_p),
         ("mlp_norm", c_void_p),
         ("query_norm", c_void_p),
@@ -98,6 +114,8 @@ class Step(Structure):
         ("wide", c_void_p),
         ("attended", c_void_p),
         ("gains", c_void_p),
+        ("chosen", c_void_p),
+        ("chosen_weights", c_void_p),
         ("adapted", c_void_p),
         ("rows", c_int64),
         ("residual", c_int64),
@@ -106,7 +124,7 @@ class Step(Structure):
     )
 
 
-MIRRORS = (Linear, Workspace, Update, Run, Batch, Attention, Layer, Adapted, Step)
+MIRRORS = (Linear, Workspace, Update, Run, Batch, Attention, Experts, Choices, Router, Layer, Adapted, Step)
 
 
 def as_c_array(fields: "array[int]", struct: type[Structure]) -> tuple[int, int]:
