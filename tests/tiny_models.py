@@ -39,8 +39,40 @@ SUPPORTED = {
     "gpt_neox": {},
     "gpt_oss": _GROUPED | _MIXED | {"num_local_experts": 4, "num_experts_per_tok": 2},
 }
+_DELTA_NET = _GROUPED | {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 4,
+    "linear_value_head_dim": 6,
+}
+_AXES = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.75, "mrope_section": [1, 1, 1]}
+_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+HYBRIDS = {
+    "qwen3_5_text": _DELTA_NET | {"rope_parameters": _AXES},
+    "qwen3_5_moe_text": _DELTA_NET | _EXPERTS | {"rope_parameters": _AXES},
+    "qwen3_next": _DELTA_NET | _EXPERTS,
+    "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "granitemoehybrid": {
+        "num_key_value_heads": 2,
+        "num_hidden_layers": 3,
+        "layer_types": ["mamba", "attention", "mamba"],
+        "num_local_experts": 4,
+        "shared_intermediate_size": 16,
+        "mamba_n_heads": 8,
+        "mamba_n_groups": 2,
+        "mamba_d_state": 4,
+        "mamba_chunk_size": 16,
+    },
+}
 REFUSED = {
-    "lfm2": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
+    "lfm2_moe": {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
     "llama4_text": _GROUPED | {"attention_chunk_size": 64, "intermediate_size_mlp": 48, "num_local_experts": 2},
     "bloom": {},
 }
@@ -51,15 +83,17 @@ PRECISIONS |= {name: {"quantization": name} for name in ("int8", "int4")}
 
 def save_tiny_model(family, folder, **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **TEXT_SETTINGS | (SUPPORTED | REFUSED).get(family, {}) | changes)
+    config = AutoConfig.for_model(family, **TEXT_SETTINGS | (SUPPORTED | HYBRIDS | REFUSED).get(family, {}) | changes)
     return save_randomized(AutoModelForCausalLM.from_config(config), folder)
 
 
 def save_randomized(model, folder):
     with torch.no_grad():  # Biases start at 0 and norms at 1, where leaving them out would go unnoticed.
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             if parameter.dim() == 1:
                 parameter.add_(0.1 * torch.randn_like(parameter))
+            if name.endswith("A_log"):  # A recurrent state would otherwise decay to nothing within a few tokens.
+                parameter.uniform_(-5, -1)
     model.save_pretrained(folder)
     return str(folder)
 

@@ -7,7 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tailrace_executor.engine import PromptImage
-from tests.tiny_models import TEXT_SETTINGS, VOCAB, WINDOW, save_randomized
+from tests.tiny_models import HYBRIDS, TEXT_SETTINGS, VOCAB, WINDOW, save_randomized
 
 IMAGE, VISION_START, VISION_END, VIDEO = range(VOCAB - 4, VOCAB)  # Token ids.
 PATCH, MERGE, TILE = 4, 2, 16  # In pixels, patches and pixels.
@@ -48,6 +48,7 @@ FAMILIES = {
         "text_config": _TEXT | _AXES | {"num_hidden_layers": 3},
         "vision_config": _QWEN3_TOWER | {"deepstack_visual_indexes": [0, 1]},
     },
+    "qwen3_5": _QWEN | {"text_config": _TEXT | HYBRIDS["qwen3_5_text"], "vision_config": _QWEN3_TOWER},
 }
 
 

@@ -14,11 +14,12 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from tailrace_executor.engine.model import compact, llama_layout, sizing
+from tailrace_executor.engine.model.cache_layout import CacheLayout, Groups, group_layers
 from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.model.fingerprint import fingerprint
 from tailrace_executor.engine.model.layers import LayerShape, Weights
 from tailrace_executor.engine.model.loading import load_model
-from tailrace_executor.engine.model.model_check import check_config, check_layers, check_step_size
+from tailrace_executor.engine.model.model_check import check_config, check_hybrid_options, check_layers, check_step_size
 from tailrace_executor.engine.model.precision import Precision, dtype_name, pick_precision
 from tailrace_executor.engine.model.stock_model import StockModel
 from tailrace_executor.engine.model.vision import VisionTower
@@ -69,14 +70,22 @@ class Runner:
 def check_checkpoint(config: WorkerConfig, checkpoint: Checkpoint) -> None:
     """The checks that come before any weight is read, or any rank started."""
     check_config(checkpoint, sizing.pick_max_seq_len(config, checkpoint))
+    check_hybrid_options(checkpoint, config)
     if config.tensor_parallel_size > 1:
         sharding.check_size(checkpoint, config.tensor_parallel_size)
 
 
 def load_runner(
-    config: WorkerConfig, checkpoint: Checkpoint, group: Group | None, report: Callable[[str], None]
+    config: WorkerConfig,
+    checkpoint: Checkpoint,
+    group: Group | None,
+    report: Callable[[str], None],
+    frees_windows: bool = True,
 ) -> Runner:
-    """With tensor parallelism, all ranks call this together, and agree on every choice through `all_gather`."""
+    """With tensor parallelism, all ranks call this together, and agree on every choice through `all_gather`.
+
+    Without `frees_windows` the cache has no pages, so a plain `BlockPool` can manage it.
+    """
     loader = _Loader(config, checkpoint, group, report)
     kernels = loader.pick_kernels()
     loaded = loader.load(kernels)
@@ -89,7 +98,7 @@ def load_runner(
         loaded = loader.load(kernels := "torch")
     if loaded.problem:
         raise checkpoint.unsupported(loaded.problem)
-    return loader.finish(loaded, kernels)
+    return loader.finish(loaded, kernels, frees_windows)
 
 
 class _Loaded(NamedTuple):
@@ -169,7 +178,7 @@ class _Loader:
             problem = find_problem(route)
         return _Loaded(model, shapes, route, problem, digest, unused, vision)
 
-    def finish(self, loaded: _Loaded, kernels: str) -> Runner:
+    def finish(self, loaded: _Loaded, kernels: str, frees_windows: bool) -> Runner:
         """Makes the KV cache, and what depends on it."""
         model, route = loaded.model, loaded.route
         if loaded.unused and not self._place.rank:
@@ -180,7 +189,10 @@ class _Loader:
             logger.warning("%r is expanded to %s, since CUDA has no kernels for %s", self._config.model, dtype, method)
         release_free_memory()
         max_prompt_rows = sizing.pick_max_prompt_rows(model.vocab_size, self._device)
-        cache = self._make_cache(loaded, max_prompt_rows)
+        groups = Groups.single(len(loaded.shapes))
+        if frees_windows and not model.mixers.shapes:  # The fused routes have one block table for all layers.
+            groups = group_layers(loaded.shapes, self._max_seq_len, may_split=not route.fused)
+        cache = self._make_cache(route, CacheLayout(loaded.shapes, model.mixers.shapes, groups), max_prompt_rows)
         copier: Copier = PlainCopier()
         with_graphs = None
         if kernels == "triton":
@@ -212,17 +224,23 @@ class _Loader:
         has_bfloat16 = "avx512bf16" in library.usable_builds()
         return VisionTower(model.module, has_bfloat16 and self._precision.dtype == torch.bfloat16 != model.dtype)
 
-    def _make_cache(self, loaded: _Loaded, max_prompt_rows: int) -> KvCache:
-        config, device, dtype, shapes = self._config, self._device, self._precision.cache_dtype, loaded.shapes
-        block, step_bytes = config.kv_cache_config.tokens_per_block, 0
+    def _make_cache(self, route: Route, layout: CacheLayout, max_prompt_rows: int) -> KvCache:
+        config, device, dtype, length = self._config, self._device, self._precision.cache_dtype, self._max_seq_len
+        block = layout.pick_block_size(config.kv_cache_config.tokens_per_block, dtype.itemsize, length)
+        groups, step_bytes = len(layout.groups.layers), 0
+
+        def make(blocks: int) -> KvCache:
+            return KvCache(layout.shapes, blocks * groups, block, dtype, device, layout.states, layout.groups)
+
         if device.type == "cuda":
             self._report("measuring the memory of a step")
             sequences = config.max_batch_size
-            step = largest_step(self._max_num_tokens, sequences, max_prompt_rows, self._max_seq_len, block)
-            step_bytes = measure_step_memory(loaded.route, KvCache(shapes, 1, block, dtype, device), step, sequences)
-        local_ranks = self._place.local_size
-        num_blocks = sizing.pick_num_blocks(config, shapes, dtype, device, self._max_seq_len, local_ranks, step_bytes)
-        return KvCache(shapes, min(self._all_gather(num_blocks)), block, dtype, device)
+            step = largest_step(self._max_num_tokens, sequences, max_prompt_rows, length, block)
+            step_bytes = measure_step_memory(route, make(1), step.in_every_group(groups), sequences)
+        blocks = sizing.pick_num_blocks(
+            config, layout, block, dtype, device, length, self._place.local_size, step_bytes
+        )
+        return make(min(self._all_gather(blocks)))
 
     def _cuda_startup(self) -> "CudaStartup":
         from tailrace_executor.engine.routes.cuda.startup import CudaStartup  # It needs Triton, which may be missing.

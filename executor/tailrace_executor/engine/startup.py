@@ -7,7 +7,10 @@ from tailrace_executor.engine.model.checkpoint import TRANSFORMERS_VERSION, Chec
 from tailrace_executor.engine.model.precision import dtype_name
 from tailrace_executor.engine.parallel import ranks
 from tailrace_executor.engine.parallel.group import Group
+from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.runner import Runner, load_runner
+from tailrace_executor.engine.scheduling.block_pool import BlockPool
+from tailrace_executor.engine.scheduling.window_pool import WindowPool
 from tailrace_rpc.capabilities import Capability
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
@@ -22,13 +25,21 @@ def load_ranks(config: WorkerConfig, checkpoint: Checkpoint, context: EngineCont
     return runner, group
 
 
+def make_pool(cache: KvCache, reuses_blocks: bool) -> BlockPool:
+    if cache.groups.window:
+        return WindowPool(
+            cache.capacity, cache.tokens_per_block, reuses_blocks, cache.groups.window, cache.groups.slides
+        )
+    return BlockPool(cache.capacity, cache.tokens_per_block, reuses_blocks)
+
+
 def describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) -> EngineInfo:
     return EngineInfo(
         vocab_size=runner.vocab_size,
         max_seq_len=runner.max_seq_len,
         max_num_tokens=runner.max_num_tokens,
         tokens_per_block=runner.cache.tokens_per_block,
-        num_blocks=runner.cache.num_blocks,
+        num_blocks=runner.cache.capacity,
         end_token_ids=runner.end_token_ids,
         dtype=dtype_name(runner.precision.dtype),
         quantization=runner.precision.quantization,

@@ -27,13 +27,13 @@ from tailrace_executor.engine.runner import Runner, check_checkpoint
 from tailrace_executor.engine.sampling.sampled_step import SampledStep
 from tailrace_executor.engine.sampling.sampler import NO_TOKEN, Sampled, SamplerState, sample
 from tailrace_executor.engine.sampling.step_logits import StepLogits
-from tailrace_executor.engine.scheduling.block_pool import BlockCopy, BlockPool
+from tailrace_executor.engine.scheduling.block_pool import BlockCopy
 from tailrace_executor.engine.scheduling.scheduler import Batch, Scheduler
 from tailrace_executor.engine.scheduling.sequence import Chunk
 from tailrace_executor.engine.speculation.costs import measure_costs
 from tailrace_executor.engine.speculation.speculator import Speculator
 from tailrace_executor.engine.speculation.startup import load_draft_model, make_drafter
-from tailrace_executor.engine.startup import describe_engine, load_ranks
+from tailrace_executor.engine.startup import describe_engine, load_ranks, make_pool
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 logger = logging.getLogger("tailrace.engine")
@@ -60,7 +60,7 @@ class TorchEngine:
         cache = runner.cache
         base = BaseModel(config.model, checkpoint.adaptable_linears(), config.lora_config.max_lora_rank)
         self._adapters = Adapters(config.lora_config, base, runner.route.pack_adapter, context.wake)
-        self._pool = BlockPool(cache.num_blocks, cache.tokens_per_block, config.kv_cache_config.enable_block_reuse)
+        self._pool = make_pool(cache, config.kv_cache_config.enable_block_reuse)
         self._images = ImagePrompts(runner.vision, runner.device) if runner.vision else None
         self._scheduler = Scheduler(
             self._pool,
@@ -210,7 +210,7 @@ class TorchEngine:
     def _run_model(self, copies: list[BlockCopy], stats: StepStats, chunks: list[Chunk]) -> StepLogits:
         if self._speculator:
             self._draft(self._speculator, stats, chunks)
-        step = pack(chunks, self._adapters, self._in_flight.tokens if self._in_flight else None)
+        step = pack(chunks, self._pool, self._adapters, self._in_flight.tokens if self._in_flight else None)
         if self._images:
             step = self._images.add_to_step(step, chunks)
         logits = StepLogits(chunks)

@@ -21,6 +21,7 @@ from tailrace_executor.engine.model.download import download_weights, progress_b
 from tailrace_executor.engine.model.formats import take_format
 from tailrace_executor.engine.model.formats.format import Format
 from tailrace_executor.engine.model.formats.gguf import Gguf
+from tailrace_executor.engine.model.mixers import Mixers
 from tailrace_executor.engine.model.stock_model import is_linear, text_modules, weights_of
 from tailrace_executor.engine.model.stored_tensors import StoredTensor, find_file, list_tensors
 from tailrace_executor.engine.model.vision import FAMILIES
@@ -63,7 +64,9 @@ class Checkpoint:
             raise self.unsupported(f"transformers cannot build it as a causal language model ({cause})") from error
         self.parameters = sum(parameter.numel() for parameter in self.meta_model.parameters())
         language_model = self.meta_model.get_decoder() if self.takes_images else self.meta_model
-        self.has_attention_hook = bool(language_model.is_backend_compatible())
+        self.recurrent_layers = len(Mixers(language_model).shapes)  # Only those that Tailrace can run.
+        # transformers does not call a hybrid compatible, though the attention layers of these are.
+        self.has_attention_hook = bool(language_model.is_backend_compatible() or self.recurrent_layers)
 
         text_config = model_config.get_text_config()
         self.dtype: torch.dtype = getattr(model_config, "dtype", None) or torch.float32

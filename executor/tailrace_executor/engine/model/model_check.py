@@ -8,15 +8,24 @@ from torch import Tensor
 from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.model.layers import LayerShape
 from tailrace_executor.engine.model.stock_model import StockModel
-from tailrace_rpc.errors import describe
+from tailrace_rpc.errors import LoadError, describe
+from tailrace_rpc.v1.control_pb2 import WorkerConfig
+
+_ATTENTION_TYPES = ("full_attention", "sliding_attention")
 
 
 def check_config(checkpoint: Checkpoint, max_seq_len: int) -> None:
     """The checks that need no weights."""
     if not checkpoint.has_attention_hook:
         raise checkpoint.unsupported("its attention does not go through transformers' AttentionInterface")
-    if others := sorted(set(checkpoint.layer_types) - {"full_attention", "sliding_attention"}):
-        raise checkpoint.unsupported(f"it has {' and '.join(others)} layers; only full and sliding attention can run")
+    others = [kind for kind in checkpoint.layer_types if kind not in _ATTENTION_TYPES]
+    if len(others) != checkpoint.recurrent_layers:
+        raise checkpoint.unsupported(
+            f"it has {' and '.join(sorted(set(others)))} layers; only full and sliding attention can run, and the "
+            "recurrent layers of Qwen3.5, Qwen3-Next, LFM2 and Granite"
+        )
+    if others and len(others) == checkpoint.num_layers:
+        raise checkpoint.unsupported("all of its layers are recurrent; at least one must be attention")
     for rope in checkpoint.rope:
         kind = rope.get("rope_type", "default")
         if kind == "longrope" or "dynamic" in kind:
@@ -27,6 +36,15 @@ def check_config(checkpoint: Checkpoint, max_seq_len: int) -> None:
                     f"past {safe_length} tokens its {kind} RoPE depends on the longest sequence in the batch; "
                     f"pass max_seq_len={safe_length}"
                 )
+
+
+def check_hybrid_options(checkpoint: Checkpoint, config: WorkerConfig) -> None:
+    """Refuses the options that a model with recurrent layers cannot run with."""
+    hybrid = f"{checkpoint.name!r}, a hybrid with recurrent layers"
+    if checkpoint.recurrent_layers and config.HasField("speculative_config"):
+        raise LoadError(f"speculative_config cannot be used with {hybrid}: their state cannot forget a wrong draft")
+    if checkpoint.recurrent_layers and config.tensor_parallel_size > 1:
+        raise LoadError(f"tensor_parallel_size must be 1 for {hybrid}: they cannot be split")
 
 
 def check_step_size(checkpoint: Checkpoint, max_seq_len: int, max_num_tokens: int) -> None:
@@ -47,10 +65,8 @@ def check_layers(checkpoint: Checkpoint, model: StockModel, max_seq_len: int) ->
         shapes = _observe_layers(model)
     except (RuntimeError, ValueError, TypeError, KeyError, IndexError) as error:
         raise checkpoint.unsupported(f"it cannot run a packed batch ({describe(error)})") from error
-    if len(shapes) != checkpoint.num_layers:
-        raise checkpoint.unsupported(
-            f"{len(shapes)} of its {checkpoint.num_layers} layers called the attention function"
-        )
+    if len(shapes) != (expected := checkpoint.num_layers - checkpoint.recurrent_layers):
+        raise checkpoint.unsupported(f"{len(shapes)} of its {expected} layers called the attention function")
     observed_windows = [min(shape.window or max_seq_len, max_seq_len) for shape in shapes]
     if observed_windows != _configured_windows(checkpoint, max_seq_len):
         raise checkpoint.unsupported(
@@ -61,7 +77,8 @@ def check_layers(checkpoint: Checkpoint, model: StockModel, max_seq_len: int) ->
 
 def _configured_windows(checkpoint: Checkpoint, max_seq_len: int) -> list[int]:
     window = min(checkpoint.sliding_window or max_seq_len, max_seq_len)
-    return [window if kind == "sliding_attention" else max_seq_len for kind in checkpoint.layer_types]
+    kinds = [kind for kind in checkpoint.layer_types if kind in _ATTENTION_TYPES]
+    return [window if kind == "sliding_attention" else max_seq_len for kind in kinds]
 
 
 def _observe_layers(model: StockModel) -> list[LayerShape]:

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from tailrace_executor.engine.model.cache_layout import CacheLayout
 from tailrace_executor.engine.model.checkpoint import Checkpoint
-from tailrace_executor.engine.model.layers import LayerShape
 from tailrace_executor.engine.model.precision import Precision, dtype_name
 from tailrace_executor.memory import available_memory, format_bytes
 from tailrace_rpc.errors import LoadError
@@ -102,7 +102,8 @@ def _check_fits(what: str, size: int, device: torch.device, step_bytes: int = 0)
 
 def pick_num_blocks(
     config: WorkerConfig,
-    shapes: list[LayerShape],
+    layout: CacheLayout,
+    block_size: int,
     dtype: torch.dtype,
     device: torch.device,
     max_seq_len: int,
@@ -111,16 +112,16 @@ def pick_num_blocks(
 ) -> int:
     """`step_bytes` is the memory that must stay free for a step."""
     cache = config.kv_cache_config
-    token_bytes = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in shapes) * dtype.itemsize
-    block_bytes = token_bytes * cache.tokens_per_block * (1 if device.type == "cuda" else local_ranks)
+    block_bytes = layout.token_bytes(dtype.itemsize) * block_size + layout.state_bytes()
+    block_bytes *= 1 if device.type == "cuda" else local_ranks
     if cache.max_tokens:
-        blocks = math.ceil(cache.max_tokens / cache.tokens_per_block)
+        blocks = math.ceil(cache.max_tokens / block_size)
     else:
         share = cache.free_gpu_memory_fraction if device.type == "cuda" else _CPU_CACHE_SHARE
         # Room for a full batch of full contexts. A small max_batch_size does not shrink the prefix cache.
-        wanted = max(config.max_batch_size, 256) * math.ceil(max_seq_len / cache.tokens_per_block)
+        wanted = max(config.max_batch_size, 256) * math.ceil(max_seq_len / block_size)
         blocks = max(min(wanted, int(share * (_free_memory(device) - step_bytes)) // block_bytes), 1)
-    _check_fits(f"a KV cache of {blocks * cache.tokens_per_block} tokens", blocks * block_bytes, device, step_bytes)
+    _check_fits(f"a KV cache of {blocks * block_size} tokens", blocks * block_bytes, device, step_bytes)
     return blocks
 
 

@@ -12,7 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 from tailrace_executor.engine.devices import upload
 from tailrace_executor.engine.model.compact import CompactLinear
-from tailrace_executor.engine.model.layers import Attend, Weights
+from tailrace_executor.engine.model.layers import Attend, Recurrence, Weights
+from tailrace_executor.engine.model.mixers import Mixers
 
 
 def _attention_hook(
@@ -64,6 +65,7 @@ class StockModel:
         self.vocab_size: int = module.config.get_text_config().vocab_size
         # A small model often inherits an end token that is outside its vocabulary.
         self.end_token_ids = tuple(token for token in dict.fromkeys(end_token_ids) if 0 <= token < self.vocab_size)
+        self.mixers = Mixers(module)
         # A vision tower keeps torch's attention.
         self._language_model = module.get_decoder() if hasattr(module.config, "vision_config") else module
         if self._language_model is not module:
@@ -75,18 +77,26 @@ class StockModel:
         device: torch.device = self.module.device
         return device
 
-    def forward(self, tokens: list[int], positions: ArrayLike, rows: list[int], attend: Attend) -> Tensor:
+    def forward(
+        self,
+        tokens: list[int],
+        positions: ArrayLike,
+        rows: list[int],
+        attend: Attend,
+        recurrences: Sequence[Recurrence] = (),
+    ) -> Tensor:
         """Runs sequences that are packed end to end, and returns float32 logits for the given rows.
 
         `positions` has one for each token, or is [axis, token] for a RoPE with several axes.
         """
-        output = self.module(
-            input_ids=upload([tokens], self.device),
-            position_ids=upload(np.expand_dims(positions, -2), self.device),
-            logits_to_keep=upload(rows, self.device),
-            use_cache=False,
-            tailrace_attend=attend,
-        )
+        with self.mixers.using(recurrences):
+            output = self.module(
+                input_ids=upload([tokens], self.device),
+                position_ids=upload(np.expand_dims(positions, -2), self.device),
+                logits_to_keep=upload(rows, self.device),
+                use_cache=False,
+                tailrace_attend=attend,
+            )
         logits: Tensor = output.logits[0].float()
         return logits
 

@@ -59,9 +59,15 @@ class Probe:
         without_rounding: Callable[[], AbstractContextManager[None]],
     ) -> str:
         """Says what is wrong with the route, or returns an empty string. See `Packer.without_rounding`."""
-        device = model.device
+
+        def run(route: Route, dtype: torch.dtype) -> Tensor:
+            blocks = sum(map(len, _BLOCK_TABLES))
+            cache = KvCache(shapes, blocks, _TOKENS_PER_BLOCK, dtype, model.device, model.mixers.shapes)
+            pairs = zip(self._sequences[0::2], self._sequences[1::2], strict=True)
+            return torch.cat([self._run_pair(pair, route, cache) for pair in pairs])
+
         try:
-            logprobs = self._run_packed(route, shapes, precision.cache_dtype, device)
+            logprobs = run(route, precision.cache_dtype)
         except (EngineDeadError, torch.OutOfMemoryError):
             raise
         except Exception as failure:
@@ -71,9 +77,9 @@ class Probe:
                 # On the stock route this run is about the model's own modules and their sharding, so it leaves out
                 # the attention kernel.
                 plain = route if route.fused else StockRoute(model, TorchAttention)
-                close = _with_float32_math(lambda: self._run_packed(plain, shapes, torch.float32, device))
+                close = _with_float32_math(lambda: run(plain, torch.float32))
             else:
-                close = logprobs if precision.is_float32 else self._run_packed(route, shapes, torch.float32, device)
+                close = logprobs if precision.is_float32 else run(route, torch.float32)
 
         if logprobs.isnan().any():
             advice = "; try dtype='bfloat16' or 'float32'" if precision.dtype == torch.float16 else ""
@@ -89,16 +95,9 @@ class Probe:
     def _run_separately(self, model: StockModel) -> Tensor:
         return model.reference_logits(self._sequences).flatten(0, 1).log_softmax(-1).cpu()
 
-    def _run_packed(self, route: Route, shapes: list[LayerShape], dtype: torch.dtype, device: torch.device) -> Tensor:
-        pairs = zip(self._sequences[0::2], self._sequences[1::2], strict=True)
-        return torch.cat([self._run_pair(pair, route, shapes, dtype, device) for pair in pairs])
-
     @staticmethod
-    def _run_pair(
-        pair: tuple[list[int], ...], route: Route, shapes: list[LayerShape], dtype: torch.dtype, device: torch.device
-    ) -> Tensor:
+    def _run_pair(pair: tuple[list[int], ...], route: Route, cache: KvCache) -> Tensor:
         """All logprobs of the first sequence, then all of the second."""
-        cache = KvCache(shapes, sum(map(len, _BLOCK_TABLES)), _TOKENS_PER_BLOCK, dtype, device)
         first: list[Tensor] = []
         second: list[Tensor] = []
         for ranges in _STEPS:

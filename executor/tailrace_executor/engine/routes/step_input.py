@@ -51,17 +51,24 @@ class StepInput(NamedTuple):
     images: ImageRows | None = None
     # What RoPE takes in place of `positions()`, as [axis, row], where images have positions in several axes.
     rope_positions: Tensor | None = None
+    # Where the cache has several groups of layers, `spans` has the pages of the first, and these those of the others.
+    other_spans: Sequence[list[Span]] = ()
 
     def positions(self) -> list[int]:
         """The position of each row."""
         return [position for span in self.spans for position in range(span.start, span.stop)]
+
+    def in_every_group(self, groups: int) -> "StepInput":
+        """For a trial step whose results do not matter: all groups of layers use the same pages."""
+        return self._replace(other_spans=[self.spans] * (groups - 1))
 
 
 def encode_step(step: StepInput, copies: Collection[BlockCopy]) -> list[int]:
     """The step as integers, for the other ranks. Lists are prefixed with their length. Ranks run no adapters."""
     numbers = [len(copies), *chain.from_iterable(copies)]
     numbers += [len(step.tokens), *step.tokens, len(step.logit_rows), *step.logit_rows]
-    for span in step.spans:
+    numbers.append(len(step.spans))
+    for span in chain(step.spans, *step.other_spans):
         numbers += [span.start, span.stop, len(span.blocks), *span.blocks]
     return numbers
 
@@ -73,8 +80,9 @@ def decode_step(encoded: list[int]) -> tuple[StepInput, list[BlockCopy]]:
         return list(islice(numbers, next(numbers)))
 
     copies = [BlockCopy(*islice(numbers, 3)) for _ in range(next(numbers))]
-    tokens, logit_rows, spans = read_list(), read_list(), []
+    tokens, logit_rows, count, spans = read_list(), read_list(), next(numbers), []
     while (start := next(numbers, None)) is not None:
         stop = next(numbers)
         spans.append(Span(start, stop, read_list()))
-    return StepInput(tokens, spans, logit_rows), copies
+    first, *others = (spans[start : start + count] for start in range(0, len(spans), count))
+    return StepInput(tokens, first, logit_rows, other_spans=others), copies

@@ -11,10 +11,12 @@ from tailrace_executor.engine.lora.adapter_files import Factors
 from tailrace_executor.engine.model.layers import Attend
 from tailrace_executor.engine.model.stock_model import StockModel
 from tailrace_executor.engine.routes.kv_cache import KvCache
+from tailrace_executor.engine.routes.recurrence import LayerRecurrence, TorchStates
 from tailrace_executor.engine.routes.step_input import ImageRows, Span, StepInput
 
 # Makes the attention function for one step, from the cache, the step's spans and a progress callback.
 MakeAttention = Callable[[KvCache, Sequence[Span], Callable[[], None]], Attend]
+MakeStates = Callable[[KvCache, Sequence[Span]], TorchStates]
 
 
 class StockRoute:
@@ -24,9 +26,10 @@ class StockRoute:
     fills_logit_outputs = False
     takes_stand_ins = False
 
-    def __init__(self, model: StockModel, make_attention: MakeAttention) -> None:
+    def __init__(self, model: StockModel, make_attention: MakeAttention, make_states: MakeStates = TorchStates) -> None:
         self._model = model
         self._make_attention = make_attention
+        self._make_states = make_states
 
     def forward(self, cache: KvCache, step: StepInput, progress: Callable[[], None]) -> Tensor:
         # Adapters are forward hooks that last for this step alone, so steps without adapters pay nothing.
@@ -38,8 +41,10 @@ class StockRoute:
             if step.images:
                 self._add_images(step.images, hooks)
             positions = step.positions() if step.rope_positions is None else step.rope_positions.numpy()
-            attend = self._make_attention(cache, step.spans, progress)
-            return self._model.forward(step.tokens, positions, step.logit_rows, attend)
+            states = self._make_states(cache, step.spans)
+            recurrences = [LayerRecurrence(states, layer) for layer in range(len(cache.histories))]
+            attend = self._attention(cache, step, progress)
+            return self._model.forward(step.tokens, positions, step.logit_rows, attend, recurrences)
 
     def pack_adapter(self, factors: dict[str, Factors]) -> list[tuple[torch.nn.Module, Factors]]:
         module, device, dtype = self._model.module, self._model.device, self._model.dtype
@@ -47,6 +52,14 @@ class StockRoute:
             (module.get_submodule(name), Factors(down.to(device, dtype), up.to(device, dtype)))
             for name, (down, up) in factors.items()
         ]
+
+    def _attention(self, cache: KvCache, step: StepInput, progress: Callable[[], None]) -> Attend:
+        """Each group of layers has an attention function of its own, since it has its own pages."""
+        attends = [self._make_attention(cache, spans, progress) for spans in (step.spans, *step.other_spans)]
+        if len(attends) == 1:
+            return attends[0]
+        by_layer = (attends[group] for group, _ in cache.groups.places())
+        return lambda *arguments: next(by_layer)(*arguments)
 
     def _add_images(self, images: ImageRows, hooks: contextlib.ExitStack) -> None:
         module = self._model.module

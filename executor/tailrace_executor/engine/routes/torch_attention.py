@@ -23,6 +23,13 @@ class _Group:
         self._is_causal = is_causal
         self._masks: dict[int | None, Tensor] = {}
 
+    def slots_within(self, window: int | None) -> Tensor:
+        """`slots`, with those behind the window replaced. Their blocks may be another sequence's by now."""
+        if not window:
+            return self.slots
+        oldest = (self.positions[:, :1] - window + 1).clamp(min=0)
+        return self.slots.gather(1, torch.arange(self.slots.shape[1], device=self.slots.device).maximum(oldest))
+
     def mask(self, window: int | None) -> Tensor:
         """[B, 1, Q, L], true where a query may attend to a key."""
         if window not in self._masks:
@@ -58,7 +65,7 @@ class TorchAttention:
         query = query.to(value.dtype)  # Some models' RoPE leaves queries in float32.
         output = query.new_empty(*query.shape[:2], values.shape[-1])
         for group in self._groups:
-            slots = group.slots.flatten()
+            slots = group.slots_within(window).flatten()
             q = query.index_select(0, group.rows).unflatten(0, group.positions.shape)
             k, v = (
                 part.index_select(1, slots).to(q.dtype).unflatten(1, group.slots.shape).transpose(0, 1)

@@ -17,6 +17,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tailrace_executor.engine.api import PromptImage
+from tailrace_executor.engine.scheduling.free_list import FreeList
 from tailrace_rpc.v1.telemetry_pb2 import CacheCreated, KvCacheEvent
 
 
@@ -45,6 +46,7 @@ class BlockTable:
         self.cached = 0  # How many of `blocks`, from the first, are in the prefix cache.
         self.epoch = 0  # The pool's epoch when this table was admitted.
         self.forked_at = 0  # If not 0, its last block may be shared, and is filled up to this position.
+        self.passed = 0  # How many of `blocks`, from the first, are behind its sliding window.
 
     def root(self) -> bytes:
         """Stands in for the parent digest of the first block, and keeps salts and adapters apart."""
@@ -56,13 +58,14 @@ class BlockTable:
 
 
 class BlockPool:
+    has_pages = False  # See `WindowPool`.
+
     def __init__(self, num_blocks: int, tokens_per_block: int, reuse: bool = True) -> None:
         self.num_blocks = num_blocks
         self.tokens_per_block = tokens_per_block
         self.new_blocks = self.reused_blocks = self.missed_blocks = 0
         self._reuse = reuse
-        self._first_unused = 0  # Blocks from here on were never used: their memory is not yet mapped.
-        self._free: list[int] = []
+        self._free = FreeList(num_blocks)
         self._ref_counts: dict[int, int] = {}  # Of the held blocks.
         self._evictable: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
         self._block_of: dict[bytes, int] = {}
@@ -97,7 +100,7 @@ class BlockPool:
         At least `spare` more blocks must be available afterwards.
         """
         missing = self.blocks_for(tokens) - len(hits)
-        if missing + spare + sum(block in self._evictable for block in hits) > self.num_blocks - self.used_blocks:
+        if missing + spare + sum(map(self._is_reclaimable, hits)) > self.num_blocks - self.used_blocks:
             return False
         for block in hits:
             self._add_reference(block)
@@ -115,7 +118,8 @@ class BlockPool:
             return False
         if must_copy:
             own = BlockCopy(table.blocks[-1], self._allocate(), table.forked_at % self.tokens_per_block)
-            self._copies[own.target], table.blocks[-1] = own, own.target
+            self._record(own)
+            table.blocks[-1] = own.target
             self._drop_reference(own.source)
         if outgrows_fork:
             table.forked_at = 0
@@ -170,14 +174,22 @@ class BlockPool:
             event.stored.blocks.add(block_hash=wire_hash(digest), token_ids=tokens[start:stop], image_digests=images)
         table.cached = count
 
+    def slide(self, table: BlockTable, computed: int) -> None:
+        """Call it after `publish`. Here it does nothing, since every layer keeps every block."""
+
+    def pages(self, blocks: list[int]) -> list[list[int]]:
+        """Where each group of layers has these blocks in the cache's tensors."""
+        return [blocks]
+
     def release(self, table: BlockTable) -> None:
         for block in reversed(table.blocks):
             self._drop_reference(block)
-        table.blocks, table.cached, table.forked_at = [], 0, 0
+        table.blocks, table.cached, table.forked_at, table.passed = [], 0, 0, 0
 
     def reset(self) -> None:
         """Forgets every cached block. Running sequences keep theirs, and cache no more of them."""
-        self._free += self._evictable
+        for block in self._evictable:
+            self._give_back(block)
         self._evictable.clear()
         self._block_of.clear()
         self._digest_of.clear()
@@ -196,7 +208,7 @@ class BlockPool:
     def check_idle(self) -> None:
         """With no sequence running, every block is accounted for."""
         assert not self._ref_counts
-        assert len(self._free) + len(self._evictable) == self._first_unused
+        assert len(self._evictable) == self._free.taken
         assert len(self._evictable) == len(self._block_of) == len(self._digest_of)
 
     def _hash(self, table: BlockTable, tokens: Sequence[int], count: int) -> None:
@@ -209,22 +221,38 @@ class BlockPool:
             table.digests.append(hashlib.sha256(b"".join([parent, block, *table.image_digests(start, stop)])).digest())
 
     def _allocate(self) -> int:
-        """A free block if there is one, else one never used, else the least recently used of the evictable."""
-        if self._free:
-            block = self._free.pop()
-        elif self._first_unused < self.num_blocks:
-            block = self._first_unused
-            self._first_unused += 1
-        else:
-            block, _ = self._evictable.popitem(last=False)
-            digest = self._digest_of.pop(block)
-            del self._block_of[digest]
-            if not self._events or not self._events[-1].HasField("removed"):
-                self._events.append(KvCacheEvent())
-            self._events[-1].removed.block_hashes.append(wire_hash(digest))
+        block = self._take()
         self._ref_counts[block] = 1
         self.new_blocks += 1
         return block
+
+    def _take(self) -> int:
+        if not self._free.left:
+            self._evict()
+        return self._free.take()
+
+    def _give_back(self, block: int) -> None:
+        self._free.give_back(block)
+
+    def _evict(self) -> None:
+        """Frees the least recently used of the evictable blocks."""
+        block, _ = self._evictable.popitem(last=False)
+        self._uncache(block)
+        self._give_back(block)
+
+    def _uncache(self, block: int) -> None:
+        digest = self._digest_of.pop(block)
+        del self._block_of[digest]
+        if not self._events or not self._events[-1].HasField("removed"):
+            self._events.append(KvCacheEvent())
+        self._events[-1].removed.block_hashes.append(wire_hash(digest))
+
+    def _is_reclaimable(self, block: int) -> bool:
+        """Whether a cached block counts as available, until another table holds it."""
+        return block in self._evictable
+
+    def _record(self, due: BlockCopy) -> None:
+        self._copies[due.target] = due
 
     def _add_reference(self, block: int) -> None:
         self._evictable.pop(block, None)
@@ -238,4 +266,4 @@ class BlockPool:
         if block in self._digest_of:
             self._evictable[block] = None
         else:
-            self._free.append(block)
+            self._give_back(block)

@@ -115,6 +115,8 @@ class Scheduler:
         sequence.computed = chunk.stop
         sequence.next_logit_position = max(sequence.next_logit_position, chunk.stop)
         self.pool.publish(sequence.table, sequence.tokens, chunk.stop)
+        if not sequence.request.keep_blocks:  # A generation worker will pull all of its blocks.
+            self.pool.slide(sequence.table, chunk.stop)
 
     def states(self, chunks: list[Chunk]) -> list[SequenceState]:
         """The state of every sequence after `chunks` have run, including those that finished with them."""

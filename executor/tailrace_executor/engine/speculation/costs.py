@@ -33,11 +33,12 @@ def measure_costs(forward: Callable[[StepInput], Tensor], cache: KvCache, max_se
 
     def time_step(rows: int, context: int) -> float:
         span = Span(context - 1, context, [0] * math.ceil(context / cache.tokens_per_block))
+        step = StepInput([0] * rows, [span] * rows, list(range(rows))).in_every_group(len(cache.groups.layers))
         began = time.perf_counter()
-        forward(StepInput([0] * rows, [span] * rows, list(range(rows))))[0, 0].item()  # That waits for a GPU.
+        forward(step)[0, 0].item()  # That waits for a GPU.
         return time.perf_counter() - began
 
-    context = min(_LONG_CONTEXT, max_seq_len, cache.num_blocks * cache.tokens_per_block)
+    context = min(_LONG_CONTEXT, max_seq_len, cache.capacity * cache.tokens_per_block)
     steps = [*((rows, 1) for rows in _ROWS), (_LONG_ROWS, context)]
     # Other work on the machine only ever adds time, so each step counts with its quickest trial.
     trials = [[time_step(*step) for step in steps] for _ in range(_TRIALS)]

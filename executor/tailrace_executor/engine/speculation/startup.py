@@ -38,7 +38,7 @@ def load_draft_model(config: WorkerConfig, target: Checkpoint, context: EngineCo
         heads = [each.num_layers * each.kv_heads for each in (draft, target)]
         own.kv_cache_config.free_gpu_memory_fraction *= heads[0] / sum(heads)  # Both caches then hold about as much.
         check_checkpoint(own, draft)
-        return load_runner(own, draft, None, report)
+        return load_runner(own, draft, None, report, frees_windows=False)
     except LoadError as error:
         raise LoadError(f"speculative_model cannot be {name!r}: {error}") from error
 

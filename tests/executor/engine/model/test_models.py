@@ -79,7 +79,8 @@ def solved(family, tmp_path_factory):
 @pytest.mark.parametrize(("device", "kernels"), ROUTES)
 def test_a_family_gives_transformers_answers_chunked_cached_and_preempted(family, solved, device, kernels):
     folder, prompts, answers = solved
-    cache = {"max_tokens": 72, "tokens_per_block": 4}
+    # Where every layer frees what is behind its window, it takes a smaller cache to cause a preemption.
+    cache = {"max_tokens": 52 if family in ("mistral", "phi3") else 72, "tokens_per_block": 4}
     engine = make_engine(folder, device, kernels=kernels, max_num_tokens=11, kv_cache_config=cache)
     fusable = family in ("llama", "mistral", "qwen2", "qwen3") and kernels != "torch"
     assert (engine.info.kernels, engine.info.fused) == (kernels, fusable)
@@ -119,7 +120,7 @@ def test_sixteen_bits_stay_near_float32(tiny_llama, dtype):
 
 @pytest.mark.parametrize(
     ("family", "cause"),
-    [("lfm2", "conv layers"), ("llama4_text", "chunked_attention"), ("bloom", "AttentionInterface")],
+    [("lfm2_moe", "conv layers"), ("llama4_text", "chunked_attention"), ("bloom", "AttentionInterface")],
 )
 def test_a_model_that_would_be_silently_wrong_is_refused_by_name(family, cause, tmp_path):
     assert family in REFUSED
