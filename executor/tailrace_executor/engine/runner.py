@@ -28,6 +28,7 @@ from tailrace_executor.engine.parallel.group import Group, Place
 from tailrace_executor.engine.routes.fused import FusedRoute
 from tailrace_executor.engine.routes.kernels import library
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
+from tailrace_executor.engine.routes.kernels.experts import pack_experts
 from tailrace_executor.engine.routes.kernels.linear import Packer
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.probe import Probe
@@ -280,5 +281,6 @@ def _kernel_route(
         release_free_memory()  # That of the layer before, so that the model is never in memory twice.
         return packer.pack(*weights)
 
+    pack_experts(packer, model.module)
     model.replace_linears(pack)
     return StockRoute(model, functools.partial(KernelAttention, packer.library))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.model.compact import CompactModule
+from tailrace_executor.engine.model.experts import state_by_expert
 from tailrace_executor.engine.model.matrix import Matrix, Quantized
 from tailrace_executor.engine.model.stock_model import is_linear, weights_of
 
@@ -46,7 +47,7 @@ def _without_incidentals(settings: dict[str, Any]) -> dict[str, Any]:
 def _weights(model: Any) -> Iterator[tuple[str, Matrix]]:
     """In the order of their names, and one at a time, since some may have to be read from a file."""
     # Unlike `parameters()`, the state also has the buffers that a checkpoint sets, such as a router's bias.
-    state = model.state_dict(keep_vars=True)
+    state = state_by_expert(model)
     weights: dict[str, Any] = {name: each for name, each in state.items() if torch.is_tensor(each) and each.numel()}
     for name, module in model.named_modules(remove_duplicate=False):
         if isinstance(module, CompactModule):

@@ -18,7 +18,7 @@ from tailrace_executor.engine.model.matrix import Matrix, can_stack
 from tailrace_executor.engine.model.stock_model import StockModel, weights_of
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text")
-_MIXTURE_TYPES = ("qwen3_moe", "mixtral")
+_MIXTURE_TYPES = ("qwen3_moe", "mixtral", "gpt_oss")
 # A layer's linear layers, in the order of the enum in kernels/decoder.c.
 _LINEAR_NAMES = (
     "self_attn.q_proj",
@@ -51,16 +51,6 @@ class LlamaLayer(NamedTuple):
     # Four norms' weights: before attention, before the MLP, and (in Qwen3) on each query head and each key head.
     norms: list[Tensor | None]
     epsilon: float
-
-    @property
-    def gate_up(self) -> list[Weights]:
-        assert isinstance(self.mlp, Mlp)
-        return self.mlp.gate_up
-
-    @property
-    def down(self) -> Weights:
-        assert isinstance(self.mlp, Mlp)
-        return self.mlp.down
 
 
 class LlamaParts(NamedTuple):

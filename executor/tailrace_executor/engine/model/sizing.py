@@ -7,6 +7,7 @@ import torch
 
 from tailrace_executor.engine.model.cache_layout import CacheLayout
 from tailrace_executor.engine.model.checkpoint import Checkpoint
+from tailrace_executor.engine.model.experts import count_expert_weights
 from tailrace_executor.engine.model.precision import Precision, dtype_name
 from tailrace_executor.memory import available_memory, format_bytes
 from tailrace_rpc.errors import LoadError
@@ -79,7 +80,8 @@ def check_model_fits(
 def _model_bytes(checkpoint: Checkpoint, precision: Precision, for_kernels: bool) -> int:
     """The least that the loaded model can take. Too high a guess would refuse a model that fits."""
     body, _ = checkpoint.linear_weight_counts()
-    experts = sum(each.numel() for each in checkpoint.meta_model.get_decoder().parameters() if each.dim() > 2)
+    plain, experts = count_expert_weights(checkpoint.meta_model)
+    body += plain  # Plain experts are kept as linear layers are.
     is_compact = for_kernels or bool(precision.quantization)
     float_bits = min(precision.dtype.itemsize, checkpoint.dtype.itemsize if is_compact else 4) * 8.0
     body_bits = other_bits = float_bits

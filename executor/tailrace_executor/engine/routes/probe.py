@@ -20,6 +20,7 @@ from torch import Tensor
 from tailrace_executor.engine.model.layers import LayerShape
 from tailrace_executor.engine.model.precision import Precision
 from tailrace_executor.engine.model.stock_model import StockModel
+from tailrace_executor.engine.routes.expert_choices import ExpertChoices
 from tailrace_executor.engine.routes.float32_math import Float32Math
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.route import Route
@@ -45,10 +46,13 @@ class Probe:
     def __init__(self, model: StockModel) -> None:
         pick = random.Random(0)
         self._sequences = [[pick.randrange(model.vocab_size) for _ in range(_LENGTH)] for _ in _BLOCK_TABLES * _TRIALS]
-        self._reference = self._run_separately(model)
+        self._choices = ExpertChoices(model)
+        with self._choices.recording():
+            self._reference = self._run_separately(model)
         self._close_reference: Tensor | None = self._reference
         if model.dtype != torch.float32:
-            self._close_reference = _with_float32_math(lambda: self._run_separately(model))
+            with self._choices.settling():
+                self._close_reference = _with_float32_math(lambda: self._run_separately(model))
 
     def find_problem(
         self,
@@ -95,8 +99,7 @@ class Probe:
     def _run_separately(self, model: StockModel) -> Tensor:
         return model.reference_logits(self._sequences).flatten(0, 1).log_softmax(-1).cpu()
 
-    @staticmethod
-    def _run_pair(pair: tuple[list[int], ...], route: Route, cache: KvCache) -> Tensor:
+    def _run_pair(self, pair: tuple[list[int], ...], route: Route, cache: KvCache) -> Tensor:
         """All logprobs of the first sequence, then all of the second."""
         first: list[Tensor] = []
         second: list[Tensor] = []
@@ -105,11 +108,16 @@ class Probe:
             tokens: list[int] = []
             for span, sequence in zip(spans, pair, strict=True):
                 tokens += sequence[span.start : span.stop]
-            logits = route.forward(cache, StepInput(tokens, spans, list(range(len(tokens)))), lambda: None)
+            with self._choices.settling(route, self._reference_rows(pair, spans)):
+                logits = route.forward(cache, StepInput(tokens, spans, list(range(len(tokens)))), lambda: None)
             boundary = spans[0].stop - spans[0].start
             first.append(logits[:boundary])
             second.append(logits[boundary:])
         return torch.cat(first + second).log_softmax(-1).cpu()
+
+    def _reference_rows(self, pair: tuple[list[int], ...], spans: list[Span]) -> list[int]:
+        firsts = [self._sequences.index(sequence) * _LENGTH for sequence in pair]
+        return [first + at for first, span in zip(firsts, spans, strict=True) for at in range(span.start, span.stop)]
 
 
 def _with_float32_math(run: Callable[[], Tensor]) -> Tensor | None:

@@ -83,6 +83,7 @@ def test_a_family_gives_transformers_answers_chunked_cached_and_preempted(family
     cache = {"max_tokens": 52 if family in ("mistral", "phi3") else 72, "tokens_per_block": 4}
     engine = make_engine(folder, device, kernels=kernels, max_num_tokens=11, kv_cache_config=cache)
     fusable = family in ("llama", "mistral", "qwen2", "qwen3") and kernels != "torch"
+    fusable |= family == "gpt_oss" and kernels in usable_builds()
     assert (engine.info.kernels, engine.info.fused) == (kernels, fusable)
     for layer in engine._runner.cache.keys + engine._runner.cache.values:
         layer.fill_(torch.nan)  # Unwritten memory may hold anything.

@@ -24,7 +24,7 @@ def test_a_family_stays_near_transformers_with_the_same_weights(family, kernels,
     cache = {"max_tokens": 72, "tokens_per_block": 4}  # So that sequences are chunked, cached and preempted.
     options = {"dtype": "auto"} | PRECISIONS[precision]
     engine = make_engine(folder, kernels=kernels, max_num_tokens=11, kv_cache_config=cache, **options)
-    fusable = family in ("llama", "mistral", "qwen2", "qwen3") and kernels != "torch"
+    fusable = family in ("llama", "mistral", "qwen2", "qwen3", "gpt_oss") and kernels != "torch"
     assert (engine.info.quantization or engine.info.dtype, engine.info.fused) == (precision, fusable)
     assert not caplog.text
     results, _ = run(engine, prompts, context=range(len(prompts)))

@@ -9,7 +9,7 @@ from torch.nn.functional import embedding, linear
 
 from tailrace_executor.engine.lora.adapter_files import Factors
 from tailrace_executor.engine.model.layers import Weights
-from tailrace_executor.engine.model.llama_layout import LlamaLayer, LlamaParts, linear_names
+from tailrace_executor.engine.model.llama_layout import LlamaLayer, LlamaParts, Mlp, linear_names
 from tailrace_executor.engine.parallel.group import Group
 from tailrace_executor.engine.routes.cuda import lora
 from tailrace_executor.engine.routes.cuda.attention import attend
@@ -109,9 +109,10 @@ class Decoder:
 
 def _merge_layer(layers_name: str, index: int, layer: LlamaLayer) -> _Layer:
     names = iter(linear_names(layers_name, index))
+    assert isinstance(layer.mlp, Mlp)
     qkv, out, gate_up, down = (
         _merge({next(names): part for part in parts}, 4 * index + number)
-        for number, parts in enumerate((layer.qkv, [layer.out], layer.gate_up, [layer.down]))
+        for number, parts in enumerate((layer.qkv, [layer.out], layer.mlp.gate_up, [layer.mlp.down]))
     )
     attention_norm, mlp_norm, *head_norms = layer.norms
     assert attention_norm is not None and mlp_norm is not None
