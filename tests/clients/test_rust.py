@@ -285,6 +285,13 @@ def test_the_sdk_and_the_http_api_attach_to_a_router(pair, router):
         assert api.post(prompt=prompt).status_code == 503 and not api.is_healthy()
 
 
+def test_a_large_image_passes_the_router(router):
+    with_image = request("a")
+    with_image.images.add(file=bytes(12 << 20))
+    with pytest.raises(grpc.RpcError, match="its engine lacks the capability images"):  # Only a worker says that.
+        list(router.caller.stub.Generate(with_image, metadata=router.caller.metadata, timeout=60))
+
+
 def test_an_attachment_to_a_router_ends_with_its_last_worker():
     with serving(*scripted_flags()) as worker, routing([worker]) as router, LLM.connect(router.address) as llm:
         worker.process.kill()

@@ -10,7 +10,7 @@ from tailrace_executor.imports import import_object
 from tailrace_executor.memory import available_memory
 from tailrace_executor.worker.capabilities import capabilities_of
 from tailrace_rpc import limits
-from tailrace_rpc.errors import LoadError
+from tailrace_rpc.errors import LoadError, describe
 from tailrace_rpc.v1.control_pb2 import Limits, WorkerConfig, WorkerInfo
 
 if TYPE_CHECKING:
@@ -55,8 +55,9 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
     if Capability.IMAGES in capabilities:
         try:
             image_processor = _load_image_processor(config, engine, max_pixel_bytes // 4, context)
-        except LoadError as error:  # Text still works.
-            logger.info("images will be refused: %s", image_processor_error := str(error))
+        except Exception as error:  # Processors raise whatever they like, and text still works.
+            image_processor_error = describe(error)
+            logger.info("images will be refused: %s", image_processor_error)
 
     model = engine.info
     info = WorkerInfo(

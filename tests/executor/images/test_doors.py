@@ -207,6 +207,13 @@ def test_a_large_photo_travels_in_shared_memory_and_counts_as_queued_work(llm, a
     wait_until(lambda: arena_bytes() < 1 << 20)
 
 
+def test_tokenize_keeps_to_the_limit_on_queued_work(local):
+    photo = FILE + bytes(11 << 20)
+    assert local.tokenize(asking(photo)) == local.tokenize(asking(photo))
+    with pytest.raises(RequestError, match="max_queued_tokens"):
+        local.tokenize(asking(photo, photo))
+
+
 @pytest.mark.parametrize(
     "change, words",
     [

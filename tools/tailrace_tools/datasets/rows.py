@@ -125,7 +125,7 @@ def nonempty_fields(record: dict[str, Any]) -> dict[str, Any]:
 
 def _media_paths(fields: dict[str, Any]) -> tuple[str, ...]:
     if "prompt" not in fields or fields.keys() & {"input_ids", "logits"}:
-        raise ValueError("media_paths goes with a prompt that is text, and not with messages or token ids")
+        raise ValueError("media_paths goes with a prompt that is text, and this row has none, or also has token ids")
     paths = fields["media_paths"]
     if isinstance(paths, str):  # A spreadsheet keeps a list as text.
         try:

@@ -5,14 +5,17 @@ called the gateway, and all Generate calls share it.
 """
 
 import asyncio
+import contextlib
+import functools
 import os
 import secrets
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 
 from grpc import StatusCode
 
 from tailrace_executor.memory import format_bytes
 from tailrace_executor.worker.lifecycle import Lifecycle
+from tailrace_executor.worker.requests.quota import Quota
 from tailrace_executor.worker.services.responses import Responder
 from tailrace_executor.worker.state.attachment import Attachment
 from tailrace_rpc.auth.keys import Key
@@ -24,7 +27,7 @@ from tailrace_rpc.errors import EngineDeadError, RequestError
 from tailrace_rpc.host.descriptors import check_descriptors
 from tailrace_rpc.images.payloads import payload_of
 from tailrace_rpc.limits import heartbeat_period
-from tailrace_rpc.queue_limits import load_of
+from tailrace_rpc.queue_limits import Load, load_of
 from tailrace_rpc.trace import Tracer
 from tailrace_rpc.v1 import inference_pb2 as pb
 from tailrace_rpc.wire import check_request_size
@@ -95,6 +98,7 @@ class InferenceService:
         self._lifecycle = lifecycle
         self._key = key
         self._gateway: _Gateway | None = None
+        self._tokenizing: dict[str, Load] = {}  # The Tokenize calls with images, by connection.
 
     async def tokenize(self, request: pb.TokenizeRequest) -> pb.TokenizeResponse:
         check_request_size(request)
@@ -112,14 +116,29 @@ class InferenceService:
             payloads = [payload_of(image) for image in as_generate.images]
             return loop.prompts.tokenize(as_generate, special, payloads).token_ids
 
+        threads, client, load = loop.planning_threads, connection.get(), load_of(as_generate)
         if request.images:
-            done = loop.planning_threads.submit_images(connection.get(), job)
+            with self._counting(client, load):
+                ids = await asyncio.wrap_future(threads.submit_images(client, job))
         else:
-            done = loop.planning_threads.submit(connection.get(), load_of(as_generate).tokens, job)
-        ids = await asyncio.wrap_future(done)
+            ids = await asyncio.wrap_future(threads.submit(client, load.tokens, job))
         if len(ids) > _MAX_TOKENIZED:
             raise RequestError(f"the text has {len(ids)} tokens; Tokenize returns at most {_MAX_TOKENIZED}")
         return pb.TokenizeResponse(token_ids=ids)
+
+    @contextlib.contextmanager
+    def _counting(self, client: str, load: Load) -> Iterator[None]:
+        """Images are large and slow, so the limits on queued work apply to these calls, apart from Generate's."""
+        held = self._tokenizing
+        own, total = held.get(client, Load()), functools.reduce(Load.plus, held.values(), Load())
+        Quota(self._lifecycle.loop.loaded.info.limits).check(load, own, total)
+        held[client] = own.plus(load)
+        try:
+            yield
+        finally:
+            held[client] = held[client].minus(load)
+            if not held[client].requests:
+                del held[client]
 
     async def generate(self, request: pb.GenerateRequest) -> AsyncGenerator[pb.GenerateResponse, None]:
         check_request_size(request)  # gRPC lets in more than fits in a frame.

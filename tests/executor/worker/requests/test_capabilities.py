@@ -140,9 +140,10 @@ def test_an_engine_may_have_an_object_of_its_own_as_info():
 
 def test_an_engine_that_wraps_the_torch_engine_still_chooses_by_those_two_fields(tiny_llama):
     info = make_engine(tiny_llama).info
-    assert capabilities_of(SimpleNamespace(info=info)) == set(Capability)
+    for_text = set(Capability) - {Capability.IMAGES}
+    assert capabilities_of(SimpleNamespace(info=info)) == for_text
     narrowed = SimpleNamespace(info=replace(info, takes_adapters=False, fingerprint=""))
-    assert capabilities_of(narrowed) == set(Capability) - {Capability.ADAPTERS, Capability.KV_TRANSFER}
+    assert capabilities_of(narrowed) == for_text - {Capability.ADAPTERS, Capability.KV_TRANSFER}
 
 
 @pytest.mark.parametrize(
