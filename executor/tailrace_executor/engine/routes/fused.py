@@ -170,16 +170,17 @@ class _FusedLayer:
         self.mixture: _FusedMixture | None = None
         if isinstance(layer.mlp, Mixture):
             self.mixture = mixture = _FusedMixture(packer, layer.mlp)
-            self.linears = [qkv, out, mixture.router]
+            self.linears, gate_width = [qkv, out, mixture.router], 0
             mlp = {"router": mixture.router_struct, "experts": mixture.experts.struct}
         else:
             gate_up, down = _merge_linears(packer, layer.mlp.gate_up, gated=True), packer.pack(*layer.mlp.down)
-            self.linears = [qkv, out, gate_up, down]
+            self.linears, gate_width = [qkv, out, gate_up, down], gate_up.outputs
             mlp = {"gate_up": gate_up.struct, "down": down.struct}
-        self.bytes_for_row = sum(each.nbytes for each in self.linears) + (mixture.bytes_for_row if self.mixture else 0)
+        self.bytes_for_row = sum(linear.nbytes for linear in self.linears)
+        self.bytes_for_row += self.mixture.bytes_for_row if self.mixture else 0
         # For each of `linear_names` (q, k, v, o, gate, up, down), its first column in the merged layer's output.
         query_width, key_width, _ = (len(part.weight) for part in layer.qkv)
-        self.first_columns = [0, query_width, query_width + key_width, 0, 0, self.linears[2].outputs, 0]
+        self.first_columns = [0, query_width, query_width + key_width, 0, 0, gate_width, 0]
         self._norms, self._sinks = layer.norms, layer.sinks
         self.attention = structs.Attention(
             sinks=address(self._sinks),

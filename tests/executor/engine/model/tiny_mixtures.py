@@ -19,7 +19,7 @@ STOCK = {
 
 
 def save_mixture(family, folder, **changes):
-    folder = save_tiny_model(family, folder, **_COMMON | (FUSED | STOCK)[family] | changes)
+    folder = save_tiny_model(family, folder, **_COMMON | (FUSED | STOCK).get(family, {}) | changes)
     with editing_weights(folder) as weights:  # The biases of experts start at 0.
         weights |= {name: 0.2 * torch.randn_like(each) for name, each in weights.items() if name.endswith("proj_bias")}
     return folder

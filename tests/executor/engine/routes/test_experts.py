@@ -1,5 +1,6 @@
 """Mixtures of experts in the engine. `test_kernels.py` compares their kernel with float64."""
 
+import contextlib
 import os
 
 import pytest
@@ -22,20 +23,13 @@ from tailrace_executor.worker.config import resolve_config
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 from tests.adapters import save_adapter
 from tests.executor.engine.lora import test_adapters
-from tests.executor.engine.model.formats.checks import logits_and_info
+from tests.executor.engine.model.formats.checks import distance, expected_logits, logits_and_info
 from tests.executor.engine.model.formats.test_fp8 import by_block, to_fp8, transformers_logits
+from tests.executor.engine.model.formats.test_gptq_and_awq import pack as pack_layers
 from tests.executor.engine.model.test_models import COUNT, make_engine, run, some_prompts
 from tests.executor.engine.model.tiny_mixtures import FUSED, STOCK, load_rounded_mixture, save_mixture
 from tests.executor.engine.parallel.test_ranks import check_answers
-from tests.tiny_models import (
-    PRECISIONS,
-    assert_close,
-    edit_settings,
-    editing_weights,
-    load_reference,
-    reference_answer,
-    save_tiny_model,
-)
+from tests.tiny_models import PRECISIONS, assert_close, edit_settings, editing_weights, load_reference, reference_answer
 
 PROMPTS = some_prompts([32, 1, 14, 17])
 CHUNKED = {"max_num_tokens": 11, "kv_cache_config": {"max_tokens": 72, "tokens_per_block": 4}}  # And preempted.
@@ -144,8 +138,7 @@ def test_logits_are_the_same_bits_in_any_batch_and_with_any_threads(saved, famil
 
 
 def test_a_router_that_is_a_linear_layer_is_not_quantized(tmp_path):
-    sizes = {"num_key_value_heads": 2, "head_dim": 8, "num_experts": 6, "moe_topk": 2}
-    folder = save_tiny_model("hunyuan_v1_moe", tmp_path, **sizes)
+    folder = save_mixture("hunyuan_v1_moe", tmp_path, num_experts=6, moe_topk=2)
     model, _ = loading.load_model(*load(folder, quantization="int8"), True, lambda stage: None)
     mlp = model.module.model.layers[0].mlp
     assert isinstance(mlp.gate.wg.matrix, torch.Tensor) and isinstance(mlp.shared_mlp.up_proj.matrix, Quantized)
@@ -184,6 +177,17 @@ def test_fp8_experts_stay_in_fp8(tmp_path):
     assert_close(logits_and_info(folder)[0], transformers_logits(folder))
 
 
+@pytest.mark.parametrize("scheme", ["gptq-4-asymmetric-act-order", "awq"])
+def test_integer_experts_keep_their_codes(scheme, tmp_path):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 64, "head_dim": 16}
+    plain = save_mixture("qwen3_moe", tmp_path / "plain", num_key_value_heads=4, **sizes)
+    packed, expanded = pack_layers(plain, tmp_path / "packed", scheme)
+    with editing_weights(plain) as weights:
+        weights |= {name: each.clone() for name, each in expanded.items()}
+    assert formats_of(make_engine(packed)) == {Format.INT4}
+    assert distance(logits_and_info(packed)[0], expected_logits(plain)) < 0.05
+
+
 def test_mxfp4_experts_stay_small_and_exact(tmp_path):
     plain, packed = (save_mixture("gpt_oss", tmp_path / name, intermediate_size=64) for name in ("plain", "packed"))
     with editing_weights(plain) as floats, editing_weights(packed) as weights:
@@ -215,17 +219,18 @@ def with_close_calls(family, folder):
 def test_the_probe_accepts_a_route_that_breaks_close_calls_the_other_way(family, tmp_path, monkeypatch):
     folder, record = with_close_calls(family, tmp_path), expert_choices.ExpertChoices.recording
 
+    @contextlib.contextmanager
     def recording(choices):
-        """The reference's routers differ from the route's by as much as rounding might."""
-        modules = choices._model.module.named_modules()
-        for router in (each for name, each in modules if name.endswith("mlp.gate")):
-            swapped = router.weight.view(3, 2, -1).flip(1).flatten(0, 1)
-            router.register_forward_hook(lambda router, *_, w=swapped: router.weight.copy_(w) is None or None)
-        return record(choices)
+        """Afterwards the near twins change places, which moves the routers' logits as little as rounding does."""
+        with record(choices):
+            yield
+        for name, router in choices._model.module.named_modules():
+            if name.endswith("mlp.gate"):
+                router.weight.copy_(router.weight.view(3, 2, -1).flip(1).flatten(0, 1))
 
     monkeypatch.setattr(expert_choices.ExpertChoices, "recording", recording)
     make_engine(folder, kernels=FASTEST, quantization="int8")
-    monkeypatch.setattr(expert_choices.ExpertChoices, "settling", lambda *_: torch.no_grad())
+    monkeypatch.setattr(expert_choices.ExpertChoices, "settling", lambda *_: contextlib.nullcontext())
     with pytest.raises(LoadError, match="differ from separate runs"):
         make_engine(folder, kernels=FASTEST, quantization="int8")
 

@@ -30,7 +30,7 @@ class Packer:
         self._allocate = allocate
         self._workspace = structs.Workspace(passes=1)
         self._prepared = _empty_bytes(0)
-        self._row_bytes = 0  # The most that any of the layers needs in the workspace for one row.
+        self._row_bytes = 0  # The most that any layer, or its experts, needs in the workspace for one row.
 
     def pack(self, matrix: Matrix, bias: Tensor | None = None, *, gated: bool = False) -> "PackedLinear":
         """If `gated`, the matrix is gate_proj above up_proj, and the layer's output is silu(gate) * up."""
