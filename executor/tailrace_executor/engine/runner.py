@@ -1,6 +1,5 @@
 """Loads a model, and picks the fastest route that gives the same logits as transformers."""
 
-import functools
 import gc
 import importlib.util
 import logging
@@ -9,6 +8,7 @@ import re
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -30,6 +30,7 @@ from tailrace_executor.engine.routes.kernels import library
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
 from tailrace_executor.engine.routes.kernels.experts import pack_experts
 from tailrace_executor.engine.routes.kernels.linear import Packer
+from tailrace_executor.engine.routes.kernels.recurrence import KernelStates
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.probe import Probe
 from tailrace_executor.engine.routes.route import Route
@@ -283,4 +284,4 @@ def _kernel_route(
 
     pack_experts(packer, model.module)
     model.replace_linears(pack)
-    return StockRoute(model, functools.partial(KernelAttention, packer.library))
+    return StockRoute(model, partial(KernelAttention, packer.library), partial(KernelStates, packer.library))

@@ -41,8 +41,8 @@ class StockRoute:
             if step.images:
                 self._add_images(step.images, hooks)
             positions = step.positions() if step.rope_positions is None else step.rope_positions.numpy()
-            states = self._make_states(cache, step.spans)
-            recurrences = [LayerRecurrence(states, layer) for layer in range(len(cache.histories))]
+            states = self._make_states(cache, step.spans) if cache.histories else None
+            recurrences = [LayerRecurrence(states, layer) for layer in range(len(cache.histories))] if states else []
             attend = self._attention(cache, step, progress)
             return self._model.forward(step.tokens, positions, step.logit_rows, attend, recurrences)
 

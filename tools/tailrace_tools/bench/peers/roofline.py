@@ -22,6 +22,7 @@ class ModelShape:
     query_width: int  # Heads times the size of a head.
     kv_width: int
     windows: tuple[int | None, ...]  # Each layer's sliding window, if it has one.
+    is_dense: bool = True  # False with experts or recurrent layers, whose work is not counted.
 
     @classmethod
     def of(cls, checkpoint: "Checkpoint") -> "ModelShape":
@@ -30,7 +31,8 @@ class ModelShape:
         windows = (checkpoint.sliding_window if "sliding" in kind else None for kind in checkpoint.layer_types)
         widths = checkpoint.heads * head_size, checkpoint.kv_heads * head_size
         dtype = str(checkpoint.dtype).removeprefix("torch.")
-        return cls(*checkpoint.linear_weight_counts(), dtype, *widths, tuple(windows))
+        is_dense = not any(each.dim() > 2 for each in checkpoint.meta_model.get_decoder().parameters())
+        return cls(*checkpoint.linear_weight_counts(), dtype, *widths, tuple(windows), is_dense)
 
     def cache_bytes(self, tokens: int) -> int:
         """Of a KV cache in float32."""
@@ -43,12 +45,12 @@ class ModelShape:
 
 
 def hardware_limit(hardware: "Hardware", shape: ModelShape, workload: Workload, precision: Precision) -> float | None:
-    """Output tokens per second, or None at a precision whose sizes are not known.
+    """Output tokens per second, or None for a model that is not dense, or a precision whose sizes are not known.
 
     It counts the linear layers, attention, and reading the weights and the KV cache from memory. It assumes that
     arithmetic and reading overlap perfectly, and that nothing stays in the CPU's caches from one step to the next.
     """
-    if not precision.bits:
+    if not (precision.bits and shape.is_dense):
         return None
     # An engine may always compute in a wider type, if that is faster on this CPU.
     float_rate = hardware.float32 if precision.bits == 32 else max(hardware.float32, hardware.bfloat16)

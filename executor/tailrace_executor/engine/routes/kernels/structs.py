@@ -124,7 +124,14 @@ class Step(Structure):
     )
 
 
-MIRRORS = (Linear, Workspace, Update, Run, Batch, Attention, Experts, Choices, Router, Layer, Adapted, Step)
+class Scan(Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("query", "key", "value", "log_decay", "gain", "output", "states")),
+        *((name, c_int64) for name in ("heads", "key_heads", "key_size", "value_size", "subtracts")),
+    )
+
+
+MIRRORS = (Linear, Workspace, Update, Run, Batch, Attention, Experts, Choices, Router, Layer, Adapted, Step, Scan)
 
 
 def as_c_array(fields: "array[int]", struct: type[Structure]) -> tuple[int, int]:
