@@ -117,20 +117,30 @@ enum Reduction { SUM, MAX_MAGNITUDE };
 
 INLINE vec combine(enum Reduction how, vec a, vec b) { return how == SUM ? a + b : max_magnitude(a, b); }
 
-// Combines neighbouring lanes: a's in the first half of the result, and b's in the second.
-INLINE vec combine_neighbours(enum Reduction how, vec a, vec b) {
+// The even lanes and the odd lanes: a's in the first half of each result, and b's in the second.
+INLINE void split_lanes(vec a, vec b, vec *even, vec *odd) {
 #if X86_LANES == 16
-    __m512i even = (__m512i)(lane_numbers() * 2), odd = (__m512i)(lane_numbers() * 2 + 1);
-    return combine(how, _mm512_permutex2var_ps(a, even, b), _mm512_permutex2var_ps(a, odd, b));
+    *even = _mm512_permutex2var_ps(a, (__m512i)(lane_numbers() * 2), b);
+    *odd = _mm512_permutex2var_ps(a, (__m512i)(lane_numbers() * 2 + 1), b);
 #elif X86_LANES == 8
+    *even = (vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, 0x88), 0xd8);
+    *odd = (vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, 0xdd), 0xd8);
+#else
+    UNROLLED for (int lane = 0; lane < LANES / 2; lane++) {
+        (*even)[lane] = a[2 * lane], (*even)[LANES / 2 + lane] = b[2 * lane];
+        (*odd)[lane] = a[2 * lane + 1], (*odd)[LANES / 2 + lane] = b[2 * lane + 1];
+    }
+#endif
+}
+
+// Combines neighbouring lanes, in the order of `split_lanes`.
+INLINE vec combine_neighbours(enum Reduction how, vec a, vec b) {
+#if X86_LANES == 8  // One permutation serves both.
     vec by_halves = combine(how, _mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd));
     return (vec)_mm256_permute4x64_pd((__m256d)by_halves, 0xd8);
 #else
     vec even, odd;
-    UNROLLED for (int lane = 0; lane < LANES / 2; lane++) {
-        even[lane] = a[2 * lane], even[LANES / 2 + lane] = b[2 * lane];
-        odd[lane] = a[2 * lane + 1], odd[LANES / 2 + lane] = b[2 * lane + 1];
-    }
+    split_lanes(a, b, &even, &odd);
     return combine(how, even, odd);
 #endif
 }

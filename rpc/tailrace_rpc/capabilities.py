@@ -27,6 +27,10 @@ class Capability(StrEnum):
     LOGITS_EDITS = "logits_edits"
     # Images in prompts, by `SequenceRequest.images`. The engine sets `EngineInfo.image_token_id`.
     IMAGES = "images"
+    # `SequenceRequest.context_hidden_states` and `generation_hidden_states`. The engine sets `EngineInfo.hidden_size`.
+    HIDDEN_STATES = "hidden_states"
+    # Weight updates and sleep. The engine is `Trainable`.
+    WEIGHT_UPDATES = "weight_updates"
     # LoRA, by `SequenceRequest.adapter`.
     ADAPTERS = "adapters"
     # Split prefill and decode. The engine is a `BlockMover`, and sets `EngineInfo.fingerprint`.

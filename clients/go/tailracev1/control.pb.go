@@ -197,6 +197,9 @@ type WorkerConfig struct {
 	// The most bytes of processed images that the unfinished requests of all clients may hold. Further requests with
 	// images wait, and one that alone needs more is refused. Default: an eighth of the available memory.
 	MaxPixelBytes *int64 `protobuf:"varint,48,opt,name=max_pixel_bytes,json=maxPixelBytes,proto3,oneof" json:"max_pixel_bytes,omitempty"`
+	// Make a token's logits depend on nothing but its prefix, bit for bit, at the price of slower prefill. It needs
+	// the fused route on a CPU.
+	Deterministic bool `protobuf:"varint,49,opt,name=deterministic,proto3" json:"deterministic,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -565,6 +568,13 @@ func (x *WorkerConfig) GetMaxPixelBytes() int64 {
 		return *x.MaxPixelBytes
 	}
 	return 0
+}
+
+func (x *WorkerConfig) GetDeterministic() bool {
+	if x != nil {
+		return x.Deterministic
+	}
+	return false
 }
 
 // Speculative decoding: a step also runs a draft of each sequence's next tokens, and keeps those that were right.
@@ -2490,7 +2500,7 @@ var File_tailrace_v1_control_proto protoreflect.FileDescriptor
 
 const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\n" +
-	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\xf1\x18\n" +
+	"\x19tailrace/v1/control.proto\x12\vtailrace.v1\"\x97\x19\n" +
 	"\fWorkerConfig\x12\x14\n" +
 	"\x05model\x18\x01 \x01(\tR\x05model\x12!\n" +
 	"\ttokenizer\x18\x02 \x01(\tH\x00R\ttokenizer\x88\x01\x01\x12.\n" +
@@ -2543,7 +2553,8 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x19disable_overlap_scheduler\x18- \x01(\bR\x17disableOverlapScheduler\x12-\n" +
 	"\x10tool_call_parser\x18. \x01(\tH$R\x0etoolCallParser\x88\x01\x01\x12M\n" +
 	"\x12speculative_config\x18/ \x01(\v2\x1e.tailrace.v1.SpeculativeConfigR\x11speculativeConfig\x12+\n" +
-	"\x0fmax_pixel_bytes\x180 \x01(\x03H%R\rmaxPixelBytes\x88\x01\x01\x1aA\n" +
+	"\x0fmax_pixel_bytes\x180 \x01(\x03H%R\rmaxPixelBytes\x88\x01\x01\x12$\n" +
+	"\rdeterministic\x181 \x01(\bR\rdeterministic\x1aA\n" +
 	"\x13PostProcessorsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\f\n" +

@@ -13,9 +13,12 @@ from tailrace_executor.engine.api import (
     Sampling,
     SequenceRequest,
     SequenceState,
+    SleepPart,
     Steering,
     StepOutput,
     StepStats,
+    Trainable,
+    WeightTensor,
 )
 from tailrace_executor.engine.parallel.launcher import Launch
 from tailrace_rpc.capabilities import Capability
@@ -37,8 +40,11 @@ __all__ = [
     "Sampling",
     "SequenceRequest",
     "SequenceState",
+    "SleepPart",
     "Steering",
     "StepOutput",
     "StepStats",
+    "Trainable",
+    "WeightTensor",
     "logprob_rows",
 ]

@@ -4,8 +4,9 @@ The worker validates each request, splits it into one sequence for each output, 
 thread. The engine ends each sequence once, in a step's `finished` or `failed`, unless the worker aborts it.
 """
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field
+from enum import StrEnum
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -74,6 +75,8 @@ class EngineInfo:
     speculation: str = ""  # A `decoding_type`. The worker refuses to start if one was asked for and this differs.
     # With `Capability.IMAGES`: the token that the model's processor repeats once for each of an image's embeddings.
     image_token_id: int | None = None
+    hidden_size: int = 0  # With `Capability.HIDDEN_STATES`: the width of the output head's input.
+    deterministic: bool = False  # The worker refuses to start if that was asked for and this is false.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -225,6 +228,9 @@ class SequenceRequest:
     beam_search: BeamOptions | None = None
     editable_logits: EditableLogits | None = None
     images: tuple[PromptImage, ...] = ()  # In the order of their positions.
+    # The output head's input, row for row with `context_logits` and `generation_logits`, whether or not those are set.
+    context_hidden_states: LogitsRows | None = None
+    generation_hidden_states: LogitsRows | None = None
 
 
 class SequenceState(NamedTuple):
@@ -286,6 +292,7 @@ class StepOutput:
     # No sequence can advance. The worker sleeps until it has called another method or has an edit, or until
     # `context.wake` is called.
     blocked: bool = False
+    weight_version: int = 0  # Of the weights that made this step's results: the last given to `update_weights`.
 
 
 class Engine(Protocol):
@@ -308,6 +315,52 @@ class Engine(Protocol):
 
     def step(self) -> StepOutput:
         """Runs one batch. It is also called with nothing to run, for stats. Raising ends the worker."""
+
+
+class WeightTensor(NamedTuple):
+    """One tensor of a weight update."""
+
+    name: str
+    dtype: str  # torch's name for it, such as "bfloat16".
+    shape: Sequence[int]
+    data: memoryview  # Its bytes, in row-major order. They stay valid until `update_weights` has returned.
+
+
+class SleepPart(StrEnum):
+    """Memory that an engine can give back."""
+
+    KV_CACHE = "kv_cache"
+    WEIGHTS = "weights"
+
+
+class Trainable(Protocol):
+    """The methods that `Capability.WEIGHT_UPDATES` needs.
+
+    The worker calls `update_weights` and `sleep` only on a paused engine that `is_settled`, and none of whose sequences
+    has `keep_blocks` or still waits to import blocks. A `RequestError` from any method fails that call alone.
+    """
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether a paused engine has given every token that it has computed logits for."""
+
+    def set_paused(self, paused: bool) -> None:
+        """While it is paused, `step` starts no forward pass."""
+
+    def check_weights(self, source: Sequence[WeightTensor] | str) -> Any:
+        """Takes tensors or a folder of safetensors, changes nothing, and returns the argument of `update_weights`."""
+
+    def update_weights(self, checked: Any, version: int) -> None:
+        """Wakes the weights if they sleep, resets the prefix cache, and changes `info.fingerprint`.
+
+        Unfinished sequences are computed again with the new weights.
+        """
+
+    def sleep(self, parts: Set[SleepPart]) -> None:
+        """The engine stays paused until all parts are awake. Unfinished sequences are computed again then."""
+
+    def wake_up(self, parts: Set[SleepPart]) -> None:
+        """A part that is awake already is left alone."""
 
 
 class BlockMover(Protocol):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.step_input import Span
+from tailrace_executor.engine.sampling.step_logits import HeldRow
 from tailrace_executor.engine.scheduling.scheduler import Scheduler
 from tailrace_executor.engine.scheduling.sequence import Chunk, Sequence
 
@@ -45,10 +46,10 @@ class BlockTransfers:
         self._cache.restore(self._spans(sequence, sequence.computed), blocks)
         self._imported_logits[sequence_id] = logits.to(self._cache.device, copy=True)
 
-    def take_imports(self) -> dict[Chunk, Tensor]:
+    def take_imports(self) -> dict[Chunk, HeldRow]:
         """Each prompt imported since the last step, as a chunk and the logits that running it would have given."""
         imported, self._imported_logits = self._imported_logits, {}
-        return {self._scheduler.finish_receiving(sequence_id): logits for sequence_id, logits in imported.items()}
+        return {self._scheduler.finish_receiving(each): HeldRow(logits) for each, logits in imported.items()}
 
     def forget(self, sequence_id: int) -> None:
         self._logits_to_export.pop(sequence_id, None)

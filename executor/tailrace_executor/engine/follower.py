@@ -8,11 +8,12 @@ from typing import NoReturn
 import torch
 
 from tailrace_executor.engine.model.checkpoint import Checkpoint
-from tailrace_executor.engine.parallel.group import Group
+from tailrace_executor.engine.parallel.group import Command, Group
 from tailrace_executor.engine.parallel.launcher import Launch
 from tailrace_executor.engine.parallel.ranks import join_launch
 from tailrace_executor.engine.routes.step_input import decode_step
 from tailrace_executor.engine.runner import check_checkpoint, load_runner
+from tailrace_executor.engine.trainable import ModelState
 from tailrace_rpc.errors import describe
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
@@ -36,10 +37,16 @@ def follow(config: WorkerConfig, group: Group) -> NoReturn:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, signal.SIG_IGN)
     try:
-        runner = load_runner(config, Checkpoint(config), group, lambda stage: None)
+        checkpoint = Checkpoint(config)
+        runner = load_runner(config, checkpoint, group, lambda stage: None)
+        state = ModelState(checkpoint, [runner], group, lambda: None)
         with torch.inference_mode():
             while True:
-                step, copies = decode_step(group.receive_broadcast())
+                command, *numbers = group.receive_broadcast()
+                if command != Command.STEP:
+                    state.obey(Command(command), numbers)
+                    continue
+                step, copies = decode_step(numbers)
                 runner.cache.copy(copies)
                 runner.route.forward(runner.cache, step, lambda: None)
     except Exception as error:

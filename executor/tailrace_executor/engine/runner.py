@@ -38,6 +38,7 @@ from tailrace_executor.engine.routes.step_memory import largest_step, measure_st
 from tailrace_executor.engine.routes.stock import StockRoute
 from tailrace_executor.engine.routes.torch_attention import TorchAttention
 from tailrace_executor.engine.sampling.copier import Copier, PlainCopier
+from tailrace_executor.engine.weights.slots import WeightSlots
 from tailrace_executor.memory import release_free_memory
 from tailrace_executor.pages import HugePageAllocator
 from tailrace_rpc.errors import LoadError
@@ -67,6 +68,10 @@ class Runner:
     end_token_ids: tuple[int, ...]
     fingerprint: str
     vision: VisionTower | None
+    hidden_size: int
+    slots: WeightSlots
+    unused_tensors: list[str]  # Of the checkpoint.
+    recapture: Callable[[], None]  # Makes any CUDA graphs anew, once tensors have moved.
 
 
 def check_checkpoint(config: WorkerConfig, checkpoint: Checkpoint) -> None:
@@ -100,6 +105,12 @@ def load_runner(
         loaded = loader.load(kernels := "torch")
     if loaded.problem:
         raise checkpoint.unsupported(loaded.problem)
+    if config.deterministic and not isinstance(loaded.route, FusedRoute):
+        route = "fused" if loaded.route.fused else "stock"
+        raise LoadError(
+            f"deterministic=True needs the fused route with the CPU kernels, and {config.model!r} runs on the {route} "
+            f"route with kernels={kernels!r}"
+        )
     return loader.finish(loaded, kernels, frees_windows)
 
 
@@ -111,6 +122,7 @@ class _Loaded(NamedTuple):
     fingerprint: str
     unused: list[str]  # The checkpoint's tensors that the model has no use for.
     vision: VisionTower | None
+    slots: WeightSlots
 
 
 class _Loader:
@@ -142,13 +154,11 @@ class _Loader:
 
     def load(self, kernels: str) -> _Loaded:
         """Loads the model, makes the route for these kernels, and probes it."""
-        checkpoint, precision, group, packer = self._checkpoint, self._precision, self._group, None
-        if kernels in library.BUILDS:
-            packer = Packer(library.load(kernels), precision.dtype, HugePageAllocator())
+        checkpoint, precision, group, packs = self._checkpoint, self._precision, self._group, kernels in library.BUILDS
         # A rank leaves the weights in their files until it has sharded them. It cannot where they are quantized, which
         # is too slow to repeat, nor for plain torch, which must take models whose tensors transformers converts.
         defer = group is not None and not precision.quantization and kernels != "torch"
-        model, unused = load_model(checkpoint, precision, packer is not None, self._report, defer)
+        model, unused = load_model(checkpoint, precision, packs, self._report, defer)
         self._report("checking the model")
         digest = fingerprint(model.module, precision.dtype)
         if defer or not group:  # A rank's GPU may have no room for the whole model.
@@ -157,12 +167,16 @@ class _Loader:
         probe, vision = Probe(model), self._find_vision_tower(model)
         if len(set(self._all_gather(int(digest[:15], 16)))) > 1:  # 15 hex digits fit an int64.
             raise LoadError(f"the ranks have different weights or settings for {self._config.model!r}")
+        cuts: dict[str, sharding.Cut] = {}
         if group:
-            shapes = sharding.shard(checkpoint, model, shapes, group)
+            shapes, cuts = sharding.shard(checkpoint, model, shapes, group)
             compact.read_deferred(model.module)
-            if defer and not packer:
+            if defer and not packs:
                 compact.make_plain(model.module)
             model.module.to(self._device)
+        slots, packer = WeightSlots(model.module, checkpoint.meta_model, precision.dtype, cuts), None
+        if packs:
+            packer = Packer(library.load(kernels), precision.dtype, HugePageAllocator(), slots.note_packed)
 
         def find_problem(route: Route) -> str:
             problem = probe.find_problem(
@@ -176,9 +190,9 @@ class _Loader:
         else:
             route = StockRoute(model, TorchAttention)
             if packer:
-                route = _kernel_route(packer, model, shapes, self._max_seq_len, group)
+                route = _kernel_route(packer, model, shapes, self._max_seq_len, group, self._config.deterministic)
             problem = find_problem(route)
-        return _Loaded(model, shapes, route, problem, digest, unused, vision)
+        return _Loaded(model, shapes, route, problem, digest, unused, vision, slots)
 
     def finish(self, loaded: _Loaded, kernels: str, frees_windows: bool) -> Runner:
         """Makes the KV cache, and what depends on it."""
@@ -217,6 +231,10 @@ class _Loader:
             end_token_ids=model.end_token_ids,
             fingerprint=loaded.fingerprint,
             vision=loaded.vision,
+            hidden_size=self._checkpoint.meta_model.get_output_embeddings().weight.shape[1],
+            slots=loaded.slots,
+            unused_tensors=loaded.unused,
+            recapture=partial(with_graphs.recapture, cache) if with_graphs else lambda: None,
         )
 
     def _find_vision_tower(self, model: StockModel) -> VisionTower | None:
@@ -273,10 +291,15 @@ def _pick_kernels(asked: str, device: torch.device) -> str:
 
 
 def _kernel_route(
-    packer: Packer, model: StockModel, shapes: list[LayerShape], max_seq_len: int, group: Group | None
+    packer: Packer,
+    model: StockModel,
+    shapes: list[LayerShape],
+    max_seq_len: int,
+    group: Group | None,
+    deterministic: bool,
 ) -> Route:
     if parts := llama_layout.take_apart(model):
-        return FusedRoute(packer, parts, shapes, max_seq_len, group)
+        return FusedRoute(packer, parts, shapes, max_seq_len, group, deterministic)
 
     def pack(weights: Weights) -> torch.nn.Module:
         release_free_memory()  # That of the layer before, so that the model is never in memory twice.

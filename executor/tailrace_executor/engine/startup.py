@@ -52,6 +52,8 @@ def describe_engine(config: WorkerConfig, runner: Runner, group: Group | None) -
         speculation=config.speculative_config.decoding_type,
         other_pids=tuple(group.pids[1:]) if group else (),
         capabilities=_capabilities(runner),
+        hidden_size=runner.hidden_size,
+        deterministic=config.deterministic,
         image_token_id=runner.vision.image_token_id if runner.vision else None,
         # With tensor parallelism, other ranks are sent no adapters, and hold a part of every KV block.
         takes_adapters=not group,

@@ -4,15 +4,16 @@ This module's path appears in `WorkerInfo.engine` and in tickets, so it must not
 """
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.api import EngineContext, SequenceRequest, StepOutput, StepStats
+from tailrace_executor.engine.api import EngineContext, SequenceRequest, SleepPart, StepOutput, StepStats, WeightTensor
 from tailrace_executor.engine.block_transfers import BlockTransfers
 from tailrace_executor.engine.held.beams import BeamSearches
 from tailrace_executor.engine.held.edits import LogitsEdits
@@ -22,6 +23,7 @@ from tailrace_executor.engine.lora.adapter_files import BaseModel
 from tailrace_executor.engine.lora.adapters import Adapters
 from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.packing import pack
+from tailrace_executor.engine.parallel.group import Command
 from tailrace_executor.engine.routes.step_input import StepInput, encode_step
 from tailrace_executor.engine.runner import Runner, check_checkpoint
 from tailrace_executor.engine.sampling.sampled_step import SampledStep
@@ -34,6 +36,8 @@ from tailrace_executor.engine.speculation.costs import measure_costs
 from tailrace_executor.engine.speculation.speculator import Speculator
 from tailrace_executor.engine.speculation.startup import load_draft_model, make_drafter
 from tailrace_executor.engine.startup import describe_engine, load_ranks, make_pool
+from tailrace_executor.engine.trainable import ModelState
+from tailrace_executor.engine.weights.incoming import NewWeight
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 logger = logging.getLogger("tailrace.engine")
@@ -43,7 +47,7 @@ T = TypeVar("T")
 
 
 class TorchEngine:
-    """An `Engine` and a `BlockMover`, for Hugging Face models. With tensor parallelism it is rank 0."""
+    """An `Engine`, a `BlockMover` and `Trainable`, for Hugging Face models. With tensor parallelism it is rank 0."""
 
     @torch.no_grad()
     def __init__(self, config: WorkerConfig, context: EngineContext) -> None:
@@ -79,6 +83,8 @@ class TorchEngine:
         # A draft goes on from a sequence's latest token, so it cannot be made while that is still on the device.
         self._overlaps = runner.route.takes_stand_ins and not (config.disable_overlap_scheduler or self._speculator)
         self._in_flight: SampledStep | None = None  # The step that the device may still be running.
+        self._state = ModelState(checkpoint, [runner, *filter(None, [draft_model])], self._group, context.progress)
+        self._is_paused, self._weight_version = False, 0
         self._next_batch = self._traced("schedule", self._scheduler.schedule)
         self._draft = self._traced("draft", self._add_drafts)
         self._run = self._traced("forward", self._run_model)
@@ -96,7 +102,8 @@ class TorchEngine:
         if self._beams.leave(sequence_id):
             return
         request = self._scheduler.remove(sequence_id).request
-        for region in filter(None, (request.context_logits, request.generation_logits)):
+        regions = request.context_logits, request.generation_logits
+        for region in filter(None, (*regions, request.context_hidden_states, request.generation_hidden_states)):
             self._runner.copier.release(region)
         if self._in_flight:
             self._in_flight.aborted.add(sequence_id)
@@ -116,7 +123,7 @@ class TorchEngine:
         The forward pass is queued before those results are read, so the device is busy while the host deals with them.
         Sampling is queued afterwards, since penalties depend on them.
         """
-        output = StepOutput()
+        output = StepOutput(weight_version=self._weight_version)
         ran = self._go_on_from_held_logits(output)
         previous, logits = self._in_flight, None
         with previous.standing_in() if previous else nullcontext():
@@ -134,7 +141,7 @@ class TorchEngine:
             for accepted in self._speculator.verify(logits, output.stats) if self._speculator and logits else ():
                 self._sample_now(accepted, output)
         ran = ran + self._start_computed(batch, output)
-        if self._images and self._images.features.has_work:
+        if self._images and self._images.features.has_work and not self._is_paused:
             self._encode(self._images, output)
         self._report(ran, output)
         return output
@@ -149,6 +156,35 @@ class TorchEngine:
     def close(self) -> None:
         if self._group:
             self._group.close()
+
+    @property
+    def is_settled(self) -> bool:
+        return not (self._in_flight or self._edits.has_lent or self._beams.can_go_on)
+
+    def set_paused(self, paused: bool) -> None:
+        self._is_paused = paused
+
+    @torch.no_grad()
+    def check_weights(self, source: Sequence[WeightTensor] | str) -> Mapping[str, NewWeight]:
+        return self._state.check(source)
+
+    @torch.no_grad()
+    def update_weights(self, checked: Mapping[str, NewWeight], version: int) -> None:
+        self._state.wake_up({SleepPart.WEIGHTS})
+        self._forget_computed()
+        self._state.update(checked)
+        self._weight_version = version
+        self.info = replace(self.info, fingerprint=self.info.fingerprint and self._state.fingerprint)
+
+    @torch.no_grad()
+    def sleep(self, parts: Set[SleepPart]) -> None:
+        if SleepPart.KV_CACHE in parts:
+            self._forget_computed()
+        self._state.sleep(parts)
+
+    @torch.no_grad()
+    def wake_up(self, parts: Set[SleepPart]) -> None:
+        self._state.wake_up(parts)
 
     def export_size(self, tokens: int) -> int:
         return self._transfers.size(tokens)
@@ -169,6 +205,16 @@ class TorchEngine:
         costs = measure_costs(self._forward, self._runner.cache, info.max_seq_len)
         return Speculator(config, drafter, costs, self._pool, self._samplers, info.vocab_size)
 
+    def _forget_computed(self) -> None:
+        assert self._is_paused and self.is_settled
+        self._scheduler.preempt_all()
+        if self._speculator:
+            for sequence_id in self._samplers:
+                self._speculator.drafter.forget(sequence_id)
+        if self._images:
+            self._images.features.reset()
+        self.reset_prefix_cache()
+
     def _go_on_from_held_logits(self, output: StepOutput) -> list[Chunk]:
         """Gives beams and edited sequences their tokens, so that they can be scheduled. Returns the chunks that ran."""
         if not (self._beams.can_go_on or self._edits.can_go_on):
@@ -187,7 +233,7 @@ class TorchEngine:
 
     def _schedule(self, output: StepOutput) -> Batch:
         """Picks the step's chunks, and adds to the output what scheduling alone decides."""
-        batch = self._next_batch()
+        batch = Batch() if self._is_paused else self._next_batch()
         output.started, output.wanted, output.stats.preempted = batch.started, batch.wanted, batch.preempted
         has_other_work = self._in_flight or self._transfers.has_imports or self._adapters.failed
         output.blocked = not (batch.chunks or batch.forks or batch.preempted or has_other_work)
@@ -214,6 +260,9 @@ class TorchEngine:
         if self._images:
             step = self._images.add_to_step(step, chunks)
         logits = StepLogits(chunks)
+        hidden = logits.reserve_hidden(len(step.logit_rows), self.info.hidden_size, self._runner.device)
+        if hidden is not None:
+            step = step._replace(hidden_states=hidden)
         if self._runner.route.fills_logit_outputs:
             step = step._replace(logit_outputs=logits.reserve_outputs())
         else:
@@ -223,7 +272,7 @@ class TorchEngine:
 
     def _forward(self, step: StepInput, copies: Collection[BlockCopy] = ()) -> Tensor:
         if self._group:
-            self._group.broadcast(encode_step(step, copies))
+            self._group.broadcast([Command.STEP, *encode_step(step, copies)])
         self._runner.cache.copy(copies)
         return self._runner.route.forward(self._runner.cache, step, self._context.progress)
 
@@ -272,7 +321,7 @@ class TorchEngine:
     def _start_computed(self, batch: Batch, output: StepOutput) -> list[Chunk]:
         """A prompt that another worker or output computed comes with its logits, so it skips straight to sampling."""
         if rows := self._transfers.take_imports() | start_forks(batch.forks, output):
-            self._sample_now(StepLogits(list(rows), torch.stack(list(rows.values()))), output)
+            self._sample_now(StepLogits.of_held(rows), output)
         return list(rows)
 
     def _sample_now(self, logits: StepLogits, output: StepOutput) -> None:

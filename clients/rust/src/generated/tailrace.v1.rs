@@ -169,6 +169,10 @@ pub struct WorkerConfig {
     /// images wait, and one that alone needs more is refused. Default: an eighth of the available memory.
     #[prost(int64, optional, tag = "48")]
     pub max_pixel_bytes: ::core::option::Option<i64>,
+    /// Make a token's logits depend on nothing but its prefix, bit for bit, at the price of slower prefill. It needs
+    /// the fused route on a CPU.
+    #[prost(bool, tag = "49")]
+    pub deterministic: bool,
 }
 /// Speculative decoding: a step also runs a draft of each sequence's next tokens, and keeps those that were right.
 #[derive(Clone, PartialEq, ::prost::Message)]

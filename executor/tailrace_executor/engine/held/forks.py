@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 
 import torch
-from torch import Tensor
 
 from tailrace_executor.engine.api import StepOutput
 from tailrace_executor.engine.sampling.logprobs import Logprobs
 from tailrace_executor.engine.sampling.sampled_step import SampledStep
-from tailrace_executor.engine.sampling.step_logits import StepLogits
+from tailrace_executor.engine.sampling.step_logits import HeldRow, StepLogits
 from tailrace_executor.engine.scheduling.sequence import Chunk, Sequence
 from tailrace_executor.engine.scheduling.shared_prompts import SharedPrompt, SharedPrompts
 
@@ -20,11 +19,11 @@ def hold_for_forks(prompts: SharedPrompts, sampled: SampledStep, logits: StepLog
             if chunk in sampled.prompt_logprobs:
                 shared.logprobs.append(sampled.prompt_logprobs[chunk])
             if chunk.is_last:
-                shared.last_logits = logits.of_chunk(chunk)[-1].clone()
+                shared.last_logits = HeldRow(logits.of_chunk(chunk)[-1].clone(), logits.last_hidden(chunk))
                 prompts.keep(chunk.sequence)
 
 
-def start_forks(forks: Mapping[Sequence, SharedPrompt], output: StepOutput) -> dict[Chunk, Tensor]:
+def start_forks(forks: Mapping[Sequence, SharedPrompt], output: StepOutput) -> dict[Chunk, HeldRow]:
     """Gives each fork its prompt's logprobs. Returns the chunks to sample, each with its logits."""
     on_host = {
         shared: Logprobs(*(torch.cat(parts).cpu() for parts in zip(*shared.logprobs, strict=True)))

@@ -51,6 +51,13 @@ class Features:
         """Forgets the features that no sequence holds."""
         self._evict(0)
 
+    def reset(self) -> None:
+        """Forgets all features, for when the tower has changed. No sequence may be running."""
+        self._stop()
+        self._held.clear()
+        self._wanted.clear()
+        self.clear()
+
     def encode_slice(self) -> dict[int, RequestError]:
         """Returns an error for each sequence whose image has turned out not to fit the model."""
         wanted, self._wanted = self._wanted, {}

@@ -27,8 +27,9 @@ class Clamp(NamedTuple):
 
 
 class Expert(NamedTuple):
-    gate_up: Weights  # gate_proj above up_proj.
+    gate_up: Weights  # gate_proj above up_proj, once its rows are taken in any `order`.
     down: Weights
+    order: Tensor | None = None
 
 
 class CompactExperts(torch.nn.Module):
@@ -64,11 +65,8 @@ class CompactExperts(torch.nn.Module):
         return rows.view(-1, 2).T if self._is_interleaved else rows.view(2, -1)
 
     def expert(self, number: int) -> Expert:
-        gate_up = weights_of(self.gate_up_proj[number])
-        if self._is_interleaved:
-            rows = self.gate_and_up_rows().flatten()
-            gate_up = Weights(gate_up.weight[rows], None if gate_up.bias is None else gate_up.bias[rows])
-        return Expert(gate_up, weights_of(self.down_proj[number]))
+        order = self.gate_and_up_rows().flatten() if self._is_interleaved else None
+        return Expert(weights_of(self.gate_up_proj[number]), weights_of(self.down_proj[number]), order)
 
 
 def _linears(sources: Sequence[Source], biases: Tensor | None, dtype: torch.dtype) -> ModuleList:

@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from datetime import timedelta
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,15 @@ _FOREVER = timedelta(days=3650)
 _HEARTBEAT_SECONDS = 0.5
 _MIN_HEARTBEAT_TIMEOUT = 15.0
 _BROADCAST_TAG, _HEARTBEAT_TAG = 0, 1
+
+
+class Command(IntEnum):
+    """The first number of each of rank 0's broadcasts."""
+
+    STEP = 0
+    WRITE = 1
+    SLEEP = 2
+    WAKE_UP = 3
 
 
 class Place(NamedTuple):
@@ -83,16 +93,20 @@ class Group:
 
     def broadcast(self, numbers: list[int]) -> None:
         """On rank 0: sends the list's length, then the list, to each of the other ranks."""
-        for tensor in (torch.tensor([len(numbers)]), torch.tensor(numbers)):
-            for rank in range(1, self.place.size):
-                self._complete(self._gloo.send, [tensor], rank, _BROADCAST_TAG)
+        self.broadcast_tensor(torch.tensor([len(numbers)]))
+        self.broadcast_tensor(torch.tensor(numbers))
 
     def receive_broadcast(self) -> list[int]:
-        length = torch.tensor([0])
-        self._complete(self._gloo.recv, [length], 0, _BROADCAST_TAG)
-        numbers = torch.empty(int(length), dtype=torch.int64)
-        self._complete(self._gloo.recv, [numbers], 0, _BROADCAST_TAG)
-        return numbers.tolist()
+        length = self.receive_tensor(torch.tensor([0]))
+        return self.receive_tensor(torch.empty(int(length), dtype=torch.int64)).tolist()
+
+    def broadcast_tensor(self, tensor: Tensor) -> None:
+        for rank in range(1, self.place.size):
+            self._complete(self._gloo.send, [tensor], rank, _BROADCAST_TAG)
+
+    def receive_tensor(self, empty: Tensor) -> Tensor:
+        self._complete(self._gloo.recv, [empty], 0, _BROADCAST_TAG)
+        return empty
 
     def close(self) -> None:
         """On rank 0: tells the others to exit. Any thread may call it."""

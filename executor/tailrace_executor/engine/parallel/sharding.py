@@ -6,6 +6,8 @@ routers, transformers' own experts and the output head stay whole.
 
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatchcase
+from functools import partial
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -24,6 +26,8 @@ from tailrace_rpc.errors import LoadError
 _REPLICATED_STYLES = ("embedding_rowwise", "replicated_with_grad_allreduce")
 _OUTPUTS, _INPUTS = 0, 1  # The dimensions of a weight.
 _SPLIT_DIMENSIONS = {"colwise": _OUTPUTS, "rowwise": _INPUTS}
+
+Cut = Callable[[matrix.Matrix], matrix.Matrix]  # Gives a copy of this rank's part of a whole parameter.
 
 
 class RowParallelLinear(torch.nn.Module):
@@ -58,43 +62,47 @@ def check_size(checkpoint: Checkpoint, size: int) -> None:
         )
 
 
-def shard(checkpoint: Checkpoint, model: StockModel, shapes: list[LayerShape], group: Group) -> list[LayerShape]:
-    """Cuts the model down to this rank's shard, in place, and returns the shapes of its attention afterwards."""
+def shard(
+    checkpoint: Checkpoint, model: StockModel, shapes: list[LayerShape], group: Group
+) -> tuple[list[LayerShape], dict[str, Cut]]:
+    """Cuts the model down to this rank's shard, in place.
+
+    Returns the shapes of its attention afterwards, and how each parameter was cut, by name.
+    """
     rank, size = group.place.rank, group.place.size
+    names, cuts = {module: name for name, module in model.module.named_modules()}, {}
 
-    def own_part(whole: Tensor, dimension: int) -> torch.nn.Parameter:
-        part = whole.chunk(size, dimension)[rank].clone(memory_format=torch.contiguous_format)
-        return torch.nn.Parameter(part, requires_grad=False)
-
-    for name, linear, dimension in list(_linears_to_split(checkpoint, model.module)):
+    def split(linear: Any, dimension: int, cut: Cut | None = None) -> None:
+        cut = cuts[f"{names[linear]}.weight"] = cut or partial(
+            matrix.shard, dimension=dimension, index=rank, count=size
+        )
         if isinstance(linear, CompactLinear):
-            linear.source = matrix.shard(linear.matrix, dimension, rank, size)
+            linear.source = cut(linear.matrix)
         else:
-            linear.weight = own_part(linear.weight, dimension)
+            linear.weight = _as_parameter(cut(linear.weight))
+        if dimension == _OUTPUTS and linear.bias is not None:
+            linear.bias, cuts[f"{names[linear]}.bias"] = _as_parameter(cut(linear.bias)), cut
+        elif rank:  # The ranks' outputs are summed, so only one adds the bias.
+            linear.bias = None
+
+    for _, linear, dimension in list(_linears_to_split(checkpoint, model.module)):
+        split(linear, dimension)
         if dimension == _INPUTS:
-            if rank:  # The ranks' outputs are summed, so only one adds the bias.
-                linear.bias = None
-            model.module.base_model.set_submodule(name, RowParallelLinear(linear, group.all_reduce))
-        elif linear.bias is not None:
-            linear.bias = own_part(linear.bias, _OUTPUTS)
-    for name, module in list(model.module.named_modules()):
-        if isinstance(module, CompactExperts):
-            _shard_experts(module, rank, size)
-            model.module.set_submodule(name, RowParallelLinear(module, group.all_reduce))
-    return [shape._replace(heads=shape.heads // size, kv_heads=shape.kv_heads // size) for shape in shapes]
+            model.module.set_submodule(names[linear], RowParallelLinear(linear, group.all_reduce))
+    # Every rank has a part of every expert, so all have equal work, whichever experts are chosen.
+    for experts in [each for each in names if isinstance(each, CompactExperts)]:
+        rows = experts.gate_and_up_rows().chunk(size, 1)[rank].flatten().sort().values
+        for gate_up, down in zip(experts.gate_up_proj, experts.down_proj, strict=True):
+            split(gate_up, _OUTPUTS, itemgetter(rows))
+            split(down, _INPUTS)
+        experts.width //= size
+        model.module.set_submodule(names[experts], RowParallelLinear(experts, group.all_reduce))
+    return [shape._replace(heads=shape.heads // size, kv_heads=shape.kv_heads // size) for shape in shapes], cuts
 
 
-def _shard_experts(experts: CompactExperts, rank: int, size: int) -> None:
-    """Every rank has a part of every expert, so all have equal work, whichever experts are chosen."""
-    rows = experts.gate_and_up_rows().chunk(size, 1)[rank].flatten().sort().values
-    for gate_up, down in zip(experts.gate_up_proj, experts.down_proj, strict=True):
-        assert isinstance(gate_up, CompactLinear) and isinstance(down, CompactLinear)
-        gate_up.source, down.source = gate_up.matrix[rows], matrix.shard(down.matrix, _INPUTS, rank, size)
-        if gate_up.bias is not None:
-            gate_up.bias = torch.nn.Parameter(gate_up.bias[rows], requires_grad=False)
-        if rank:
-            down.bias = None
-    experts.width //= size
+def _as_parameter(values: matrix.Matrix) -> torch.nn.Parameter:
+    assert isinstance(values, Tensor)
+    return torch.nn.Parameter(values, requires_grad=False)
 
 
 def _linears_to_split(checkpoint: Checkpoint, model: Any) -> Iterator[tuple[str, Any, int]]:

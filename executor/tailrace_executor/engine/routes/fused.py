@@ -13,9 +13,8 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.lora.adapter_files import Factors
-from tailrace_executor.engine.model.layers import LayerShape, Weights
+from tailrace_executor.engine.model.layers import LayerShape
 from tailrace_executor.engine.model.llama_layout import LlamaLayer, LlamaParts, Mixture, linear_names
-from tailrace_executor.engine.model.matrix import stack
 from tailrace_executor.engine.parallel.group import Group
 from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.attention import KernelBatch
@@ -40,8 +39,15 @@ class FusedRoute:
     takes_stand_ins = False
 
     def __init__(
-        self, packer: Packer, parts: LlamaParts, shapes: Sequence[LayerShape], max_seq_len: int, group: Group | None
+        self,
+        packer: Packer,
+        parts: LlamaParts,
+        shapes: Sequence[LayerShape],
+        max_seq_len: int,
+        group: Group | None,
+        deterministic: bool,
     ) -> None:
+        self._deterministic = deterministic
         self._group = group
         self._packer = packer
         self._rotations = Rotations(parts.rotary_embedding, max_seq_len)
@@ -82,7 +88,7 @@ class FusedRoute:
             self._use_cache(cache)
         if rows > self._scratch.shape[1]:
             self._make_scratch(rows)
-        batch = KernelBatch(cache, step.spans)
+        batch = KernelBatch(cache, step.spans, self._deterministic)
         state.batch, state.workspace = addressof(batch.struct), addressof(self._packer.workspace(rows))
         state.rotates_by_row = step.rope_positions is not None
         if step.rope_positions is None:
@@ -140,6 +146,8 @@ class FusedRoute:
             addresses[first : first + len(output)] = _row_addresses(output)
         norm = self._final_norm.data_ptr()
         self._packer.library.run_head(self._head.struct, norm, self._epsilon, self._state, addresses.buffer_info()[0])
+        if step.hidden_states is not None:
+            step.hidden_states.view(-1).copy_(self._scratch[0].view(-1)[: step.hidden_states.numel()])
         return logits
 
     def _use_cache(self, cache: KvCache) -> None:
@@ -165,15 +173,15 @@ class _FusedLayer:
     """One decoder layer's packed weights, and the structs that describe it to C."""
 
     def __init__(self, packer: Packer, layer: LlamaLayer, shape: LayerShape) -> None:
-        qkv = _merge_linears(packer, layer.qkv)
-        out = _merge_linears(packer, [layer.out])
+        qkv = packer.merge(layer.qkv)
+        out = packer.pack(*layer.out)
         self.mixture: _FusedMixture | None = None
         if isinstance(layer.mlp, Mixture):
             self.mixture = mixture = _FusedMixture(packer, layer.mlp)
             self.linears, gate_width = [qkv, out, mixture.router], 0
             mlp = {"router": mixture.router_struct, "experts": mixture.experts.struct}
         else:
-            gate_up, down = _merge_linears(packer, layer.mlp.gate_up, gated=True), packer.pack(*layer.mlp.down)
+            gate_up, down = packer.merge(layer.mlp.gate_up, gated=True), packer.pack(*layer.mlp.down)
             self.linears, gate_width = [qkv, out, gate_up, down], gate_up.outputs
             mlp = {"gate_up": gate_up.struct, "down": down.struct}
         self.bytes_for_row = sum(linear.nbytes for linear in self.linears)
@@ -202,7 +210,8 @@ class _FusedMixture:
     """One decoder layer's packed router and experts."""
 
     def __init__(self, packer: Packer, mixture: Mixture) -> None:
-        self.router = Packer(packer.library).pack(*mixture.router)  # In float32, whatever the model's precision.
+        # In float32, whatever the model's precision.
+        self.router = Packer(packer.library, observe=packer.observe).pack(*mixture.router)
         self.router_struct = structs.Router(addressof(self.router.struct), None, mixture.top_k, mixture.normalizes)
         self.experts = PackedExperts.of(packer, mixture.experts)
         self.experts.reserve(mixture.top_k)
@@ -224,14 +233,6 @@ class _PackedAdapter:
                 else:
                     updates.append(structs.Update())
         self.updates = (structs.Update * len(updates))(*updates)
-
-
-def _merge_linears(packer: Packer, parts: Sequence[Weights], *, gated: bool = False) -> PackedLinear:
-    """Packs linear layers that share their input as one layer."""
-    bias = None
-    if any(part.bias is not None for part in parts):
-        bias = torch.cat([torch.zeros(len(part.weight)) if part.bias is None else part.bias for part in parts])
-    return packer.pack(stack([part.weight for part in parts]), bias, gated=gated)
 
 
 def _row_addresses(matrix: Tensor) -> "array[int]":

@@ -55,6 +55,9 @@ class KvCache:
         """How many blocks it holds with all their pages."""
         return self.num_blocks // len(self.groups.layers)
 
+    def tensors(self) -> list[Tensor]:
+        return self.keys + self.values + self.histories + self.matrices
+
     def export_size(self, tokens: int) -> int:
         """In bytes, for a span that starts where a block does."""
         numbers = sum(shape.kv_heads * (shape.key_size + shape.value_size) for shape in self.shapes)

@@ -53,6 +53,7 @@ class StepInput(NamedTuple):
     rope_positions: Tensor | None = None
     # Where the cache has several groups of layers, `spans` has the pages of the first, and these those of the others.
     other_spans: Sequence[list[Span]] = ()
+    hidden_states: Tensor | None = None  # To be filled with the output head's input, for each of `logit_rows`.
 
     def positions(self) -> list[int]:
         """The position of each row."""

@@ -40,6 +40,9 @@ class StockRoute:
                     hooks.enter_context(linear.register_forward_hook(hook))
             if step.images:
                 self._add_images(step.images, hooks)
+            if (hidden_states := step.hidden_states) is not None:
+                head = self._model.module.get_output_embeddings()
+                hooks.enter_context(head.register_forward_pre_hook(partial(_copy_input, hidden_states)))
             positions = step.positions() if step.rope_positions is None else step.rope_positions.numpy()
             states = self._make_states(cache, step.spans) if cache.histories else None
             recurrences = [LayerRecurrence(states, layer) for layer in range(len(cache.histories))] if states else []
@@ -66,6 +69,10 @@ class StockRoute:
         targets = [module.get_input_embeddings(), *module.get_decoder().layers]
         for depth, (target, features) in enumerate(zip(targets, images.features, strict=False)):
             hooks.enter_context(target.register_forward_hook(partial(_put_rows, images.rows, features, depth > 0)))
+
+
+def _copy_input(target: Tensor, module: object, inputs: tuple[Tensor]) -> None:
+    target.copy_(inputs[0][0])
 
 
 def _put_rows(rows: Tensor, values: Tensor, adds: bool, module: object, inputs: object, output: Tensor) -> None:

@@ -109,6 +109,14 @@ class Scheduler:
         batch.copies = self.pool.take_copies()
         return batch
 
+    def preempt_all(self) -> None:
+        """Takes every block back, so that nothing which was computed so far is used again."""
+        assert not (self.kept or self.receiving)
+        self.shared_prompts.release_blocks()
+        shares = self._shares()
+        for sequence in reversed(list(self.running.values())):
+            self._preempt(sequence, shares, Batch())
+
     def commit(self, chunk: Chunk) -> None:
         """Notes that a chunk was computed. Its sampled token, if any, is appended afterwards."""
         sequence = chunk.sequence

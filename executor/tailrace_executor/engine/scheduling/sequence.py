@@ -23,7 +23,8 @@ class Sequence:
         self.cached_tokens: int | None = None  # Prompt tokens that hit the prefix cache. None until it starts.
         self.needs_adapter_slot = request.adapter is not None  # False once it holds one of the `max_loras`.
         # The first position whose logits are still wanted. From there on, tokens must be computed even if cached.
-        scores_prompt = request.context_logits is not None or request.prompt_logprobs is not None
+        self.has_prompt_regions = bool(request.context_logits or request.context_hidden_states)
+        scores_prompt = self.has_prompt_regions or request.prompt_logprobs is not None
         self.next_logit_position = request.prompt_logits_start if scores_prompt else self.prompt_length - 1
         self.draft: list[int] = []  # Within a step: guesses at its next tokens, which run after its chunk.
         # In a beam search this sequence holds only the prompt, and these go on from it. They share its request.

@@ -37,7 +37,7 @@ class SharedPrompts:
     def offered_to(self, sequence: Sequence) -> SharedPrompt | None:
         """The prompt that a waiting sequence can start from, or should wait for if it has no table yet."""
         shared = self._by_group.get(sequence.request.group)
-        if not (shared and sequence in shared.unstarted) or sequence.request.context_logits:
+        if not (shared and sequence in shared.unstarted) or sequence.has_prompt_regions:
             return None
         table = shared.leader.table if shared.leader else shared.table
         # The adapter's files may have been rewritten since the leader started.

@@ -9,8 +9,6 @@ import time
 from collections.abc import Iterator, Mapping
 from itertools import takewhile
 
-import torch
-
 from tailrace_executor.engine.api import StepStats
 from tailrace_executor.engine.sampling.sampler import SamplerState
 from tailrace_executor.engine.sampling.step_logits import StepLogits
@@ -81,7 +79,7 @@ class Speculator:
             stats.accepted_tokens += len(going_on)
             chunks = [Chunk(chunk.sequence, chunk.stop + offset, chunk.stop + offset + 1, 1) for chunk in going_on]
             rows = [logits.after_draft(chunk, offset) for chunk in going_on]
-            yield StepLogits(chunks, rows[0] if len(rows) == 1 else torch.cat(rows))
+            yield StepLogits.of_held(dict(zip(chunks, rows, strict=True)))
             offset += 1
         for chunk in drafted:
             chunk.sequence.draft = []

@@ -27,6 +27,7 @@ def load_draft_model(config: WorkerConfig, target: Checkpoint, context: EngineCo
     own.CopyFrom(config)
     own.model, own.quantization, own.tensor_parallel_size = name, config.speculative_config.quantization, 1
     own.ClearField("revision")
+    own.ClearField("deterministic")  # Drafts change no result.
     try:
         draft = Checkpoint(own, report)
         sizes = [each.meta_model.get_output_embeddings().weight.shape[0] for each in (draft, target)]

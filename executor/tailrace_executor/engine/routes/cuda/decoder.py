@@ -124,7 +124,7 @@ def _merge(parts: dict[str, Weights], number: int) -> MergedLinear:
     biases = [part.bias for part in parts.values() if part.bias is not None]
     assert len(weights) == len(parts) and len(biases) in (0, len(parts))
     outputs = {name: len(part.weight) for name, part in parts.items()}
-    return MergedLinear(_stack_in_place(weights), torch.cat(biases) if biases else None, outputs, number)
+    return MergedLinear(_stack_in_place(weights), _stack_in_place(biases) if biases else None, outputs, number)
 
 
 def _stack_in_place(weights: Sequence[Tensor]) -> Tensor:

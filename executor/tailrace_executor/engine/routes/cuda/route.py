@@ -1,6 +1,7 @@
 """The fused route on CUDA. `forward` only queues work, so the host prepares the next step while this one runs."""
 
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -33,6 +34,12 @@ class CudaRoute:
         """Every step of the result must use the cache that the graphs were captured with."""
         return CudaRoute(self.decoder, self._group, graphs)
 
+    def recapture(self, cache: KvCache) -> None:
+        """The graphs have the addresses of the weights and of the cache built in."""
+        if self._graphs:
+            self._graphs.captured.clear()
+            self._graphs.capture_all(partial(self.decoder.run, cache))
+
     def pack_adapter(self, factors: dict[str, Factors]) -> lora.PackedAdapter:
         return self.decoder.pack_adapter(factors)
 
@@ -54,6 +61,8 @@ class CudaRoute:
             normed = graph.replay()[: len(step.tokens)]
         else:
             normed = self.decoder.run(cache, tables, progress, step.images, axes)
+        if step.hidden_states is not None:
+            step.hidden_states.copy_(normed)
         # The head is outside the graph, so its logits are new memory, which can be copied out during the next step.
         return self.decoder.run_head(normed)
 

@@ -55,7 +55,7 @@ class CudaStartup:
             logger.warning("%r runs on the stock route, since on the fused one %s", self._config.model, problem)
         return stock, probe(stock)
 
-    def add_graphs(self, route: Route, cache: KvCache, max_num_tokens: int, vocab_size: int) -> Route | None:
+    def add_graphs(self, route: Route, cache: KvCache, max_num_tokens: int, vocab_size: int) -> CudaRoute | None:
         """The route with CUDA graphs for this cache, or None if it is to run without."""
         if not isinstance(route, CudaRoute) or self._config.enforce_eager:
             return None

@@ -21,19 +21,22 @@ _PIECE_KEYS, _MOST_PIECES = 128, 32
 class KernelBatch:
     """A step's `structs.Batch`, and the memory that it points to."""
 
-    def __init__(self, cache: KvCache, spans: Sequence[Span]) -> None:
+    def __init__(self, cache: KvCache, spans: Sequence[Span], deterministic: bool = False) -> None:
+        """With `deterministic`, every token is attended to as if it were being decoded, and so rounds the same."""
         self._runs, self._blocks = runs, blocks = array("q"), array("q")
-        self.rows, is_split = 0, False
+        self.rows, is_split, length = 0, False, 1 if deterministic else _RUN_TOKENS
         for span in spans:
             start, stop, table = span.start, span.stop, len(blocks)
-            if stop - start == 1 and (pieces := min(stop // _PIECE_KEYS, _MOST_PIECES)) > 1:
-                is_split = True
-                for piece in range(pieces):
-                    runs.extend((self.rows, start, stop, table, piece, pieces, 0))
-            else:
-                for first in range(start, stop, _RUN_TOKENS):
-                    end = min(first + _RUN_TOKENS, stop)
-                    runs.extend((self.rows + first - start, first, end, table, 0, 1, span.sees_until))
+            for first in range(start, stop, length):
+                row, end = self.rows + first - start, min(first + length, stop)
+                sees_until = span.sees_until if span.sees_until > first + 1 else 0
+                is_decode = (deterministic or stop - start == 1) and not sees_until
+                if is_decode and (pieces := min(end // _PIECE_KEYS, _MOST_PIECES)) > 1:
+                    is_split = True
+                    for piece in range(pieces):
+                        runs.extend((row, first, end, table, piece, pieces, 0))
+                else:
+                    runs.extend((row, first, end, table, 0, 1, sees_until))
             blocks.extend(span.blocks)
             self.rows += stop - start
         first_run, run_count = structs.as_c_array(runs, structs.Run)

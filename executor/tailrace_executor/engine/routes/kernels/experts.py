@@ -20,11 +20,15 @@ class PackedExperts(torch.nn.Module):
     def __init__(self, packer: Packer, experts: Iterable[Expert], clamp: Clamp | None = None) -> None:
         super().__init__()
         self._packer = packer
-        self._linears = [(packer.pack(*each.gate_up, gated=True), packer.pack(*each.down)) for each in experts]
+        self._linears = [
+            (packer.merge([each.gate_up], gated=True, order=each.order), packer.pack(*each.down)) for each in experts
+        ]
         self._arrays = gate_ups, downs = [
             (structs.Linear * len(linears))(*(each.struct for each in linears))
             for linears in zip(*self._linears, strict=True)
         ]
+        for (gate_up, down), *views in zip(self._linears, gate_ups, downs, strict=True):
+            gate_up.struct, down.struct = views  # A weight update may change these structs.
         if clamp:
             for gate_up in gate_ups:
                 gate_up.limit, gate_up.alpha = clamp

@@ -18,6 +18,7 @@ from tailrace_executor.engine.routes.kernels.structs import (
     Experts,
     Layer,
     Linear,
+    NewRows,
     Scan,
     Step,
     Workspace,
@@ -53,6 +54,7 @@ _SIGNATURES = {
     "attention": (POINTER(Attention), POINTER(Batch), c_void_p, c_void_p),
     "run_experts": (POINTER(Experts), POINTER(Choices), c_void_p, POINTER(Workspace), c_void_p),
     "scan": (POINTER(Scan), POINTER(Batch)),
+    "store_rows": (POINTER(Linear), POINTER(NewRows)),
     "run_halves": (POINTER(Layer), c_int64, c_int64, POINTER(Step)),
     "run_head": (POINTER(Linear), c_void_p, c_double, POINTER(Step), c_void_p),
 }

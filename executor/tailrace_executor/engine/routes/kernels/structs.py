@@ -131,7 +131,26 @@ class Scan(Structure):
     )
 
 
-MIRRORS = (Linear, Workspace, Update, Run, Batch, Attention, Experts, Choices, Router, Layer, Adapted, Step, Scan)
+class NewRows(Structure):
+    _fields_ = (("values", c_void_p), ("sources", c_void_p), ("panels", c_int64), ("format", c_int64))
+
+
+MIRRORS = (
+    Linear,
+    Workspace,
+    Update,
+    Run,
+    Batch,
+    Attention,
+    Experts,
+    Choices,
+    Router,
+    Layer,
+    Adapted,
+    Step,
+    Scan,
+    NewRows,
+)
 
 
 def as_c_array(fields: "array[int]", struct: type[Structure]) -> tuple[int, int]:

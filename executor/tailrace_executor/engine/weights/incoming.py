@@ -1,0 +1,161 @@
+"""Checks the tensors of a weight update, and gives them the names of the model's slots. Nothing is changed here."""
+
+import difflib
+import glob
+import os
+from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from tailrace_executor.engine.api import WeightTensor
+from tailrace_executor.engine.model.experts import STACKS, plain_experts
+from tailrace_executor.engine.model.precision import dtype_name
+from tailrace_executor.engine.model.stored_experts import find_stacks
+from tailrace_executor.engine.model.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.weight_check import WeightCheck
+from tailrace_executor.engine.weights.slots import WeightSlots
+from tailrace_executor.memory import available_memory, format_bytes
+from tailrace_rpc.errors import RequestError
+
+DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_PIECE_BYTES = 1 << 19  # Small enough to stay in a core's cache while it is read three times.
+
+
+class NewWeight(NamedTuple):
+    values: Tensor
+    digest: bytes
+
+
+def as_tensors(given: Sequence[WeightTensor]) -> list[tuple[str, Tensor]]:
+    """Views of the same memory."""
+    named = []
+    for name, dtype, shape, data in given:
+        kind = getattr(torch, dtype, None)
+        if not isinstance(kind, torch.dtype) or not data or len(data) != kind.itemsize * np.prod(shape, dtype=object):
+            raise RequestError(f"{name} has {len(data)} bytes, which do not make a tensor of {list(shape)} in {dtype}")
+        named.append((name, torch.frombuffer(data, dtype=kind).view(tuple(shape))))
+    return named
+
+
+def read_folder(folder: str, progress: Callable[[], None]) -> list[tuple[str, Tensor]]:
+    """Copies of the tensors, so that a trainer which overwrites the files cannot change them once they are checked."""
+    paths = sorted(glob.glob(os.path.join(glob.escape(folder), "*.safetensors")))
+    if not paths:
+        raise RequestError(f"{folder!r} is not a folder with .safetensors files on the worker's host")
+    named = []
+    for path in paths:
+        try:
+            if (size := os.path.getsize(path)) > available_memory():
+                raise RequestError(f"the worker has too little memory to read {path} ({format_bytes(size)})")
+            with safe_open(path, "pt") as file:
+                for name in file.keys():  # noqa: SIM118 (it is no dict)
+                    named.append((name, file.get_tensor(name).clone()))
+                    progress()
+        except (OSError, SafetensorError) as error:
+            raise RequestError(f"cannot read {path}: {error}") from None
+    return named
+
+
+class UpdateCheck:
+    def __init__(self, meta_model: Any, slots: WeightSlots, unused: Collection[str]) -> None:
+        """`unused` names the checkpoint's tensors that the model has no place for. An update may have them too."""
+        self._model = meta_model
+        self._slots = slots
+        self._unused = unused
+
+    def check(self, named: list[tuple[str, Tensor]], progress: Callable[[], None]) -> dict[str, NewWeight]:
+        """By the name of a slot. Raises a RequestError that names the first tensor with a fault."""
+        pairs = list(self._by_slot([(name, _as_floats(name, tensor)) for name, tensor in named]))
+        if not pairs:
+            raise RequestError("the update has no weights")
+        distinct = {_identity(tensor): tensor for _, tensor in pairs}  # A state dict lists a tied weight twice.
+        summaries = dict(zip(distinct, _summarize(list(distinct.values()), progress), strict=True))
+        weights: dict[str, NewWeight] = {}
+        for own_name, tensor in pairs:
+            name = self._slots.ties.get(own_name, own_name)
+            digest, largest = summaries[_identity(tensor)]
+            if not np.isfinite(largest):
+                raise RequestError(f"{own_name} has a value that is not finite")
+            if largest > self._slots.largest_value(name):
+                raise RequestError(f"{own_name} has a value of {largest:g}, too large for this worker's precision")
+            if weights.setdefault(name, NewWeight(tensor, digest)).digest != digest:
+                raise RequestError(f"the update has two different values for {name}, or for a weight tied to it")
+        if (growth := sum(self._slots.growth(name, new.values) for name, new in weights.items())) > available_memory():
+            raise RequestError(f"in float32 these weights need {format_bytes(growth)} more than the worker has free")
+        return weights
+
+    @cached_property
+    def _names(self) -> WeightCheck:
+        return WeightCheck(self._model)
+
+    @cached_property
+    def _shapes(self) -> dict[str, torch.Size]:
+        return {name: each.shape for name, each in self._model.state_dict().items() if torch.is_tensor(each)}
+
+    def _by_slot(self, named: list[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Names may be the model's or its checkpoint's. A checkpoint often has a tensor for each expert."""
+        experts = {f"{name}.{stack}" for name in plain_experts(self._model) for stack in STACKS}
+        stored = [StoredTensor(name, each.dtype, tuple(each.shape), each.detach) for name, each in named]
+        stacks = find_stacks(self._model, self._names, stored) if experts else {}
+        for name, stack in stacks.items():
+            for number, read in enumerate(stack.open()):
+                assert isinstance(weight := read(), Tensor)
+                yield f"{name}.{number}.weight", weight
+        for given, tensor in named:
+            name, is_one_of_many = (given, False) if given in self._shapes else self._names.name_in_model(given)
+            if name in stacks or name in self._unused:
+                continue
+            self._check_shape(given, name, tensor, is_one_of_many)
+            if name in experts:
+                raise RequestError(f"the update has two values for {name}")
+            if (stack_name := name.removesuffix("_bias")) in experts:
+                yield from ((f"{stack_name}.{number}.bias", row) for number, row in enumerate(tensor))
+            else:
+                yield name, tensor
+
+    def _check_shape(self, given: str, name: str, tensor: Tensor, is_one_of_many: bool) -> None:
+        if name not in self._shapes:
+            similar = difflib.get_close_matches(given[:200], self._shapes, 1)
+            advice = f"; did you mean {similar[0]!r}?" if similar else ""
+            raise RequestError(f"the model has no parameter {given[:200]!r}{advice}")
+        if is_one_of_many:
+            raise RequestError(f"{given} is a part of {name}; give all of its parts in their own shapes, or it whole")
+        if tensor.shape != self._shapes[name]:
+            raise RequestError(f"{given} has the shape {list(tensor.shape)}, and must have {list(self._shapes[name])}")
+
+
+def _as_floats(name: str, tensor: Tensor) -> Tensor:
+    if tensor.dtype not in (*DTYPES, torch.float64):
+        raise RequestError(f"{name} is {dtype_name(tensor.dtype)}; a weight must be float32, bfloat16 or float16")
+    return tensor if tensor.dtype in DTYPES else tensor.float()
+
+
+def _identity(tensor: Tensor) -> object:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _summarize(tensors: list[Tensor], progress: Callable[[], None]) -> Iterator[tuple[bytes, float]]:
+    """Each tensor's digest, and its largest magnitude. Both libraries release the GIL."""
+    bits = [each.contiguous().view(-1).view(getattr(torch, f"int{8 * each.itemsize}")).numpy() for each in tensors]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for tensor, (digest, largest) in zip(tensors, pool.map(_read_bits, bits), strict=True):
+            progress()
+            yield digest, torch.from_numpy(largest).view(tensor.dtype).item()
+
+
+def _read_bits(signed: np.ndarray[Any, Any]) -> tuple[bytes, np.ndarray[Any, Any]]:
+    """Floats of one sign compare as their bits do, with infinity and NaN above all others."""
+    digest, largest, magnitude = xxhash.xxh3_128(), 0, np.iinfo(signed.dtype).max
+    step = _PIECE_BYTES // signed.itemsize
+    for start in range(0, len(signed), step):
+        piece = signed[start : start + step]
+        digest.update(piece.data)
+        largest = max(largest, int(piece.max()), int(piece.view(f"u{piece.itemsize}").max()) & magnitude)
+    return digest.digest(), np.array([largest], signed.dtype)
