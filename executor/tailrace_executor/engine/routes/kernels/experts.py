@@ -27,8 +27,8 @@ class PackedExperts(torch.nn.Module):
             (structs.Linear * len(linears))(*(each.struct for each in linears))
             for linears in zip(*self._linears, strict=True)
         ]
-        for (gate_up, down), *views in zip(self._linears, gate_ups, downs, strict=True):
-            gate_up.struct, down.struct = views  # A weight update may change these structs.
+        for (first, second), *views in zip(self._linears, gate_ups, downs, strict=True):
+            first.struct, second.struct = views  # A weight update may change these structs.
         if clamp:
             for gate_up in gate_ups:
                 gate_up.limit, gate_up.alpha = clamp
