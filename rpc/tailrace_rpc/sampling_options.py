@@ -12,8 +12,9 @@ from typing import Any, Self
 
 from tailrace_rpc.capabilities import Capability
 from tailrace_rpc.limits import MAX_LOGPROBS, MAX_N, MAX_NGRAM_SIZE
-from tailrace_rpc.v1.inference_pb2 import GuidedDecodingParams, SamplingParams
+from tailrace_rpc.v1.inference_pb2 import AdditionalModelOutput, GuidedDecodingParams, SamplingParams
 
+HIDDEN_STATES = "hidden_states"  # The one name that `additional_model_outputs` takes.
 # An upper bound is a number, or a function of the vocabulary's size.
 Bound = float | Callable[[int], float]
 
@@ -85,6 +86,7 @@ class SamplingOptions:
     use_beam_search: bool = _option(False, needs=Capability.BEAM_SEARCH)
     length_penalty: float = _option(0.0, (-10, 10))
     early_stopping: int = _option(1, (0, 2))
+    additional_model_outputs: Sequence[AdditionalModelOutput] = _option((), needs=Capability.HIDDEN_STATES)
 
     @classmethod
     def from_message(cls, message: SamplingParams) -> Self:
@@ -109,6 +111,10 @@ class SamplingOptions:
     def ranks_samples(self) -> bool:
         """Whether the client chooses among `best_of` whole outputs."""
         return (self.best_of or 1) > 1 and not self.use_beam_search
+
+    @property
+    def return_context_hidden_states(self) -> bool:
+        return any(each.gather_context for each in self.additional_model_outputs)
 
     @property
     def is_greedy(self) -> bool:

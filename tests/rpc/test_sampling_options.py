@@ -6,7 +6,7 @@ from dataclasses import fields
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 
-from tailrace import GuidedDecodingParams, SamplingParams
+from tailrace import AdditionalModelOutput, GuidedDecodingParams, SamplingParams
 from tailrace._params import write_sampling_params
 from tailrace.v1 import inference_pb2
 from tailrace_executor.engine import Sampling
@@ -14,6 +14,7 @@ from tailrace_rpc.sampling_options import RULES, SamplingOptions
 
 PROTO = inference_pb2.SamplingParams.DESCRIPTOR.fields_by_name
 IN_THE_CALLER = {"logits_processor", "apply_batched_logits_processor"}  # The SDK acts on these itself.
+MESSAGES = {"guided_decoding", "additional_model_outputs"}
 
 
 def other_than_default(name):
@@ -31,7 +32,7 @@ def test_the_table_the_proto_and_the_sdk_have_the_same_options():
 
 
 @pytest.mark.filterwarnings("ignore:n=7 with greedy sampling")
-@pytest.mark.parametrize("name", [name for name in RULES if name != "guided_decoding"])
+@pytest.mark.parametrize("name", [name for name in RULES if name not in MESSAGES])
 def test_an_option_gets_from_the_sdk_to_the_worker_and_changes_no_other(name):
     value, message = other_than_default(name), inference_pb2.SamplingParams()
     write_sampling_params(SamplingParams(**{name: value}), message)
@@ -43,6 +44,17 @@ def test_so_does_a_guide_which_becomes_a_message():
     write_sampling_params(SamplingParams(guided_decoding=GuidedDecodingParams(regex="a")), message)
     expected = inference_pb2.GuidedDecodingParams(regex="a")
     assert SamplingOptions.from_message(message) == SamplingOptions(guided_decoding=expected)
+
+
+@pytest.mark.parametrize(
+    ("given", "gather_context"),
+    [("a", True), (AdditionalModelOutput("a"), False), (AdditionalModelOutput("a", True), True)],
+)
+def test_so_does_an_additional_output_whose_bare_name_asks_for_the_prompt_too(given, gather_context):
+    message = inference_pb2.SamplingParams()
+    write_sampling_params(SamplingParams(additional_model_outputs=[given]), message)
+    expected = inference_pb2.AdditionalModelOutput(name="a", gather_context=gather_context)
+    assert SamplingOptions.from_message(message) == SamplingOptions(additional_model_outputs=[expected])
 
 
 @pytest.mark.parametrize("name", RULES)

@@ -887,6 +887,8 @@ type WorkerInfo struct {
 	Device string `protobuf:"bytes,12,opt,name=device,proto3" json:"device,omitempty"`
 	// The size of the vocabulary, which is the width of a row of logits. Every token id is below it.
 	VocabSize uint32 `protobuf:"varint,13,opt,name=vocab_size,json=vocabSize,proto3" json:"vocab_size,omitempty"`
+	// The width of a row of hidden states. 0 without the capability "hidden_states".
+	HiddenSize uint32 `protobuf:"varint,40,opt,name=hidden_size,json=hiddenSize,proto3" json:"hidden_size,omitempty"`
 	// The KV cache's block size, in tokens; 0 for an engine with no paged cache.
 	TokensPerBlock uint32 `protobuf:"varint,14,opt,name=tokens_per_block,json=tokensPerBlock,proto3" json:"tokens_per_block,omitempty"`
 	// The KV cache's capacity, in blocks; 0 for an engine with no paged cache.
@@ -1050,6 +1052,13 @@ func (x *WorkerInfo) GetDevice() string {
 func (x *WorkerInfo) GetVocabSize() uint32 {
 	if x != nil {
 		return x.VocabSize
+	}
+	return 0
+}
+
+func (x *WorkerInfo) GetHiddenSize() uint32 {
+	if x != nil {
+		return x.HiddenSize
 	}
 	return 0
 }
@@ -2642,7 +2651,8 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x19_free_gpu_memory_fractionB\x13\n" +
 	"\x11_tokens_per_blockB\x18\n" +
 	"\x16_event_buffer_max_sizeB\b\n" +
-	"\x06_dtype\"\xe8\t\n" +
+	"\x06_dtype\"\x89\n" +
+	"\n" +
 	"\n" +
 	"WorkerInfo\x12\x1f\n" +
 	"\vinstance_id\x18\x01 \x01(\tR\n" +
@@ -2660,7 +2670,9 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x05dtype\x18\v \x01(\tR\x05dtype\x12\x16\n" +
 	"\x06device\x18\f \x01(\tR\x06device\x12\x1d\n" +
 	"\n" +
-	"vocab_size\x18\r \x01(\rR\tvocabSize\x12(\n" +
+	"vocab_size\x18\r \x01(\rR\tvocabSize\x12\x1f\n" +
+	"\vhidden_size\x18( \x01(\rR\n" +
+	"hiddenSize\x12(\n" +
 	"\x10tokens_per_block\x18\x0e \x01(\rR\x0etokensPerBlock\x12\x1d\n" +
 	"\n" +
 	"num_blocks\x18\x0f \x01(\rR\tnumBlocks\x12+\n" +

@@ -1042,10 +1042,10 @@ type SamplingParams struct {
 	AddSpecialTokens *bool `protobuf:"varint,25,opt,name=add_special_tokens,json=addSpecialTokens,proto3,oneof" json:"add_special_tokens,omitempty"`
 	// Leave special tokens out of the text. Default: true.
 	SkipSpecialTokens *bool `protobuf:"varint,26,opt,name=skip_special_tokens,json=skipSpecialTokens,proto3,oneof" json:"skip_special_tokens,omitempty"`
-	// The first position of the prompt for which context logits and prompt logprobs are returned. A negative
+	// The first position of the prompt for which logits, logprobs and hidden states are returned. A negative
 	// value counts from the prompt's end. Only earlier positions can come from the prefix cache. Default: 0.
 	PromptLogitsStart *int32 `protobuf:"varint,27,opt,name=prompt_logits_start,json=promptLogitsStart,proto3,oneof" json:"prompt_logits_start,omitempty"`
-	// The data type of returned logits: "float32" (default), "float16" or "bfloat16".
+	// The data type of returned logits and hidden states: "float32" (default), "float16" or "bfloat16".
 	LogitsDtype *string `protobuf:"bytes,28,opt,name=logits_dtype,json=logitsDtype,proto3,oneof" json:"logits_dtype,omitempty"`
 	// Allows only outputs of some form, which end when they are complete, even with ignore_eos. Unset: any output.
 	GuidedDecoding *GuidedDecodingParams `protobuf:"bytes,29,opt,name=guided_decoding,json=guidedDecoding,proto3" json:"guided_decoding,omitempty"`
@@ -1073,8 +1073,10 @@ type SamplingParams struct {
 	// When a beam search that has best_of finished outputs stops. 1 (default): at once. 0: once no beam would beat them
 	// at its present length. 2: once none could at any length.
 	EarlyStopping *int32 `protobuf:"varint,39,opt,name=early_stopping,json=earlyStopping,proto3,oneof" json:"early_stopping,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// Tensors to return besides logits. They do not combine with use_beam_search or disaggregated_params.
+	AdditionalModelOutputs []*AdditionalModelOutput `protobuf:"bytes,40,rep,name=additional_model_outputs,json=additionalModelOutputs,proto3" json:"additional_model_outputs,omitempty"`
+	unknownFields          protoimpl.UnknownFields
+	sizeCache              protoimpl.SizeCache
 }
 
 func (x *SamplingParams) Reset() {
@@ -1380,6 +1382,69 @@ func (x *SamplingParams) GetEarlyStopping() int32 {
 	return 0
 }
 
+func (x *SamplingParams) GetAdditionalModelOutputs() []*AdditionalModelOutput {
+	if x != nil {
+		return x.AdditionalModelOutputs
+	}
+	return nil
+}
+
+// A tensor to return, with a row for each generated token.
+type AdditionalModelOutput struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The only name is "hidden_states": the input of the model's output head, row for row with the logits. It needs
+	// the capability of that name.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Also return a row for each position of the prompt, from prompt_logits_start on.
+	GatherContext bool `protobuf:"varint,2,opt,name=gather_context,json=gatherContext,proto3" json:"gather_context,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *AdditionalModelOutput) Reset() {
+	*x = AdditionalModelOutput{}
+	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *AdditionalModelOutput) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*AdditionalModelOutput) ProtoMessage() {}
+
+func (x *AdditionalModelOutput) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use AdditionalModelOutput.ProtoReflect.Descriptor instead.
+func (*AdditionalModelOutput) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *AdditionalModelOutput) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *AdditionalModelOutput) GetGatherContext() bool {
+	if x != nil {
+		return x.GatherContext
+	}
+	return false
+}
+
 // The form that an output must have. It may take 256 KiB, with the chat's tools if it is `tool_choice`.
 type GuidedDecodingParams struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1401,7 +1466,7 @@ type GuidedDecodingParams struct {
 
 func (x *GuidedDecodingParams) Reset() {
 	*x = GuidedDecodingParams{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1413,7 +1478,7 @@ func (x *GuidedDecodingParams) String() string {
 func (*GuidedDecodingParams) ProtoMessage() {}
 
 func (x *GuidedDecodingParams) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[11]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1426,7 +1491,7 @@ func (x *GuidedDecodingParams) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GuidedDecodingParams.ProtoReflect.Descriptor instead.
 func (*GuidedDecodingParams) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{11}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *GuidedDecodingParams) GetGuide() isGuidedDecodingParams_Guide {
@@ -1563,7 +1628,7 @@ type Choice struct {
 
 func (x *Choice) Reset() {
 	*x = Choice{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1575,7 +1640,7 @@ func (x *Choice) String() string {
 func (*Choice) ProtoMessage() {}
 
 func (x *Choice) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[12]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1588,7 +1653,7 @@ func (x *Choice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Choice.ProtoReflect.Descriptor instead.
 func (*Choice) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{12}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Choice) GetTexts() []string {
@@ -1613,7 +1678,7 @@ type ToolChoice struct {
 
 func (x *ToolChoice) Reset() {
 	*x = ToolChoice{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1625,7 +1690,7 @@ func (x *ToolChoice) String() string {
 func (*ToolChoice) ProtoMessage() {}
 
 func (x *ToolChoice) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[13]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1638,7 +1703,7 @@ func (x *ToolChoice) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ToolChoice.ProtoReflect.Descriptor instead.
 func (*ToolChoice) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{13}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ToolChoice) GetRequired() bool {
@@ -1684,7 +1749,7 @@ type Finish struct {
 
 func (x *Finish) Reset() {
 	*x = Finish{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1696,7 +1761,7 @@ func (x *Finish) String() string {
 func (*Finish) ProtoMessage() {}
 
 func (x *Finish) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[14]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1709,7 +1774,7 @@ func (x *Finish) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finish.ProtoReflect.Descriptor instead.
 func (*Finish) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{14}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Finish) GetReason() FinishReason {
@@ -1786,7 +1851,7 @@ type Logprobs struct {
 
 func (x *Logprobs) Reset() {
 	*x = Logprobs{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1798,7 +1863,7 @@ func (x *Logprobs) String() string {
 func (*Logprobs) ProtoMessage() {}
 
 func (x *Logprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[15]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1811,7 +1876,7 @@ func (x *Logprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Logprobs.ProtoReflect.Descriptor instead.
 func (*Logprobs) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{15}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Logprobs) GetTokenIds() []int32 {
@@ -1838,7 +1903,8 @@ func (x *Logprobs) GetRanks() []int32 {
 // One message of the Generate stream. Each is well under gRPC's default limit of 4 MiB.
 type GenerateResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// `accepted` comes first. An output's logits and prompt logprobs come before the tokens that they go with.
+	// `accepted` comes first. An output's logits, hidden states and prompt logprobs come before the tokens that they
+	// go with.
 	//
 	// Types that are valid to be assigned to Event:
 	//
@@ -1847,6 +1913,7 @@ type GenerateResponse struct {
 	//	*GenerateResponse_Delta
 	//	*GenerateResponse_Logits
 	//	*GenerateResponse_PromptLogprobs
+	//	*GenerateResponse_HiddenStates
 	Event         isGenerateResponse_Event `protobuf_oneof:"event"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1854,7 +1921,7 @@ type GenerateResponse struct {
 
 func (x *GenerateResponse) Reset() {
 	*x = GenerateResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1866,7 +1933,7 @@ func (x *GenerateResponse) String() string {
 func (*GenerateResponse) ProtoMessage() {}
 
 func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[16]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1879,7 +1946,7 @@ func (x *GenerateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GenerateResponse.ProtoReflect.Descriptor instead.
 func (*GenerateResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{16}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *GenerateResponse) GetEvent() isGenerateResponse_Event {
@@ -1934,6 +2001,15 @@ func (x *GenerateResponse) GetPromptLogprobs() *PromptLogprobs {
 	return nil
 }
 
+func (x *GenerateResponse) GetHiddenStates() *LogitsChunk {
+	if x != nil {
+		if x, ok := x.Event.(*GenerateResponse_HiddenStates); ok {
+			return x.HiddenStates
+		}
+	}
+	return nil
+}
+
 type isGenerateResponse_Event interface {
 	isGenerateResponse_Event()
 }
@@ -1944,7 +2020,7 @@ type GenerateResponse_Accepted struct {
 }
 
 type GenerateResponse_Computed struct {
-	// The prefill is done, and any context logits have all been sent.
+	// The prefill is done, and any logits and hidden states of the prompt have all been sent.
 	Computed *PromptComputed `protobuf:"bytes,2,opt,name=computed,proto3,oneof"`
 }
 
@@ -1963,6 +2039,11 @@ type GenerateResponse_PromptLogprobs struct {
 	PromptLogprobs *PromptLogprobs `protobuf:"bytes,5,opt,name=prompt_logprobs,json=promptLogprobs,proto3,oneof"`
 }
 
+type GenerateResponse_HiddenStates struct {
+	// The next bytes of the prompt's hidden states, or of one output's.
+	HiddenStates *LogitsChunk `protobuf:"bytes,6,opt,name=hidden_states,json=hiddenStates,proto3,oneof"`
+}
+
 func (*GenerateResponse_Accepted) isGenerateResponse_Event() {}
 
 func (*GenerateResponse_Computed) isGenerateResponse_Event() {}
@@ -1972,6 +2053,8 @@ func (*GenerateResponse_Delta) isGenerateResponse_Event() {}
 func (*GenerateResponse_Logits) isGenerateResponse_Event() {}
 
 func (*GenerateResponse_PromptLogprobs) isGenerateResponse_Event() {}
+
+func (*GenerateResponse_HiddenStates) isGenerateResponse_Event() {}
 
 // The engine has taken a request.
 type PromptAccepted struct {
@@ -1983,13 +2066,17 @@ type PromptAccepted struct {
 	ContextLogits *LogitsShape `protobuf:"bytes,2,opt,name=context_logits,json=contextLogits,proto3" json:"context_logits,omitempty"`
 	// The largest shape that each output's generation logits can reach. Unset without return_generation_logits.
 	GenerationLogits *LogitsShape `protobuf:"bytes,3,opt,name=generation_logits,json=generationLogits,proto3" json:"generation_logits,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// The shape of the prompt's hidden states. Unset unless they were asked for with gather_context.
+	ContextHiddenStates *LogitsShape `protobuf:"bytes,4,opt,name=context_hidden_states,json=contextHiddenStates,proto3" json:"context_hidden_states,omitempty"`
+	// The largest shape that each output's hidden states can reach. Unset unless they were asked for.
+	GenerationHiddenStates *LogitsShape `protobuf:"bytes,5,opt,name=generation_hidden_states,json=generationHiddenStates,proto3" json:"generation_hidden_states,omitempty"`
+	unknownFields          protoimpl.UnknownFields
+	sizeCache              protoimpl.SizeCache
 }
 
 func (x *PromptAccepted) Reset() {
 	*x = PromptAccepted{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2001,7 +2088,7 @@ func (x *PromptAccepted) String() string {
 func (*PromptAccepted) ProtoMessage() {}
 
 func (x *PromptAccepted) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[17]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2014,7 +2101,7 @@ func (x *PromptAccepted) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptAccepted.ProtoReflect.Descriptor instead.
 func (*PromptAccepted) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{17}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PromptAccepted) GetPromptTokenIds() []int32 {
@@ -2038,12 +2125,26 @@ func (x *PromptAccepted) GetGenerationLogits() *LogitsShape {
 	return nil
 }
 
-// The shape and data type of a matrix of logits.
+func (x *PromptAccepted) GetContextHiddenStates() *LogitsShape {
+	if x != nil {
+		return x.ContextHiddenStates
+	}
+	return nil
+}
+
+func (x *PromptAccepted) GetGenerationHiddenStates() *LogitsShape {
+	if x != nil {
+		return x.GenerationHiddenStates
+	}
+	return nil
+}
+
+// The shape and data type of a matrix of logits or of hidden states.
 type LogitsShape struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The most rows that the matrix can have. An output that ends early has fewer.
 	MaxRows uint32 `protobuf:"varint,1,opt,name=max_rows,json=maxRows,proto3" json:"max_rows,omitempty"`
-	// Elements in a row: the size of the vocabulary.
+	// Elements in a row: the size of the vocabulary, or WorkerInfo.hidden_size.
 	Columns uint32 `protobuf:"varint,2,opt,name=columns,proto3" json:"columns,omitempty"`
 	// The elements' data type, as in SamplingParams.logits_dtype.
 	Dtype         string `protobuf:"bytes,3,opt,name=dtype,proto3" json:"dtype,omitempty"`
@@ -2053,7 +2154,7 @@ type LogitsShape struct {
 
 func (x *LogitsShape) Reset() {
 	*x = LogitsShape{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2065,7 +2166,7 @@ func (x *LogitsShape) String() string {
 func (*LogitsShape) ProtoMessage() {}
 
 func (x *LogitsShape) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[18]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2078,7 +2179,7 @@ func (x *LogitsShape) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogitsShape.ProtoReflect.Descriptor instead.
 func (*LogitsShape) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{18}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *LogitsShape) GetMaxRows() uint32 {
@@ -2115,7 +2216,7 @@ type PromptComputed struct {
 
 func (x *PromptComputed) Reset() {
 	*x = PromptComputed{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[19]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2127,7 +2228,7 @@ func (x *PromptComputed) String() string {
 func (*PromptComputed) ProtoMessage() {}
 
 func (x *PromptComputed) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[19]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2140,7 +2241,7 @@ func (x *PromptComputed) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptComputed.ProtoReflect.Descriptor instead.
 func (*PromptComputed) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{19}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *PromptComputed) GetCachedTokens() uint32 {
@@ -2173,13 +2274,16 @@ type OutputDelta struct {
 	Finish *Finish `protobuf:"bytes,5,opt,name=finish,proto3" json:"finish,omitempty"`
 	// What the request's custom post-processor has returned since the output's previous delta, in order.
 	PostprocessResults []*PostprocResult `protobuf:"bytes,6,rep,name=postprocess_results,json=postprocessResults,proto3" json:"postprocess_results,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// The version of the weights that made all of token_ids. It is 0 for the weights that the worker loaded, and in a
+	// delta with no tokens.
+	WeightVersion uint64 `protobuf:"varint,7,opt,name=weight_version,json=weightVersion,proto3" json:"weight_version,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *OutputDelta) Reset() {
 	*x = OutputDelta{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[20]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2191,7 +2295,7 @@ func (x *OutputDelta) String() string {
 func (*OutputDelta) ProtoMessage() {}
 
 func (x *OutputDelta) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[20]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2204,7 +2308,7 @@ func (x *OutputDelta) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OutputDelta.ProtoReflect.Descriptor instead.
 func (*OutputDelta) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{20}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *OutputDelta) GetIndex() uint32 {
@@ -2249,11 +2353,18 @@ func (x *OutputDelta) GetPostprocessResults() []*PostprocResult {
 	return nil
 }
 
-// A piece of a matrix of logits. Joined in order, a matrix's pieces give its rows, with little-endian elements.
-// PromptAccepted has its shape.
+func (x *OutputDelta) GetWeightVersion() uint64 {
+	if x != nil {
+		return x.WeightVersion
+	}
+	return 0
+}
+
+// A piece of a matrix of logits or of hidden states. Joined in order, a matrix's pieces give its rows, with
+// little-endian elements. PromptAccepted has its shape.
 type LogitsChunk struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The output whose generation logits these are. Unset for the context logits.
+	// The output whose tokens the rows go with. Unset for the rows of the prompt.
 	Index *uint32 `protobuf:"varint,1,opt,name=index,proto3,oneof" json:"index,omitempty"`
 	// The matrix's next bytes. They need not end at the end of a row.
 	Data          []byte `protobuf:"bytes,2,opt,name=data,proto3" json:"data,omitempty"`
@@ -2263,7 +2374,7 @@ type LogitsChunk struct {
 
 func (x *LogitsChunk) Reset() {
 	*x = LogitsChunk{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[21]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2275,7 +2386,7 @@ func (x *LogitsChunk) String() string {
 func (*LogitsChunk) ProtoMessage() {}
 
 func (x *LogitsChunk) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[21]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2288,7 +2399,7 @@ func (x *LogitsChunk) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LogitsChunk.ProtoReflect.Descriptor instead.
 func (*LogitsChunk) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{21}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *LogitsChunk) GetIndex() uint32 {
@@ -2319,7 +2430,7 @@ type PromptLogprobs struct {
 
 func (x *PromptLogprobs) Reset() {
 	*x = PromptLogprobs{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[22]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2331,7 +2442,7 @@ func (x *PromptLogprobs) String() string {
 func (*PromptLogprobs) ProtoMessage() {}
 
 func (x *PromptLogprobs) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[22]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2344,7 +2455,7 @@ func (x *PromptLogprobs) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PromptLogprobs.ProtoReflect.Descriptor instead.
 func (*PromptLogprobs) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{22}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *PromptLogprobs) GetIndex() uint32 {
@@ -2383,7 +2494,7 @@ type TokenizeRequest struct {
 
 func (x *TokenizeRequest) Reset() {
 	*x = TokenizeRequest{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[23]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2395,7 +2506,7 @@ func (x *TokenizeRequest) String() string {
 func (*TokenizeRequest) ProtoMessage() {}
 
 func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[23]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2408,7 +2519,7 @@ func (x *TokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeRequest.ProtoReflect.Descriptor instead.
 func (*TokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{23}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *TokenizeRequest) GetInput() isTokenizeRequest_Input {
@@ -2486,7 +2597,7 @@ type TokenizeResponse struct {
 
 func (x *TokenizeResponse) Reset() {
 	*x = TokenizeResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[24]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2498,7 +2609,7 @@ func (x *TokenizeResponse) String() string {
 func (*TokenizeResponse) ProtoMessage() {}
 
 func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[24]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2511,7 +2622,7 @@ func (x *TokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TokenizeResponse.ProtoReflect.Descriptor instead.
 func (*TokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{24}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *TokenizeResponse) GetTokenIds() []int32 {
@@ -2534,7 +2645,7 @@ type DetokenizeRequest struct {
 
 func (x *DetokenizeRequest) Reset() {
 	*x = DetokenizeRequest{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[25]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2546,7 +2657,7 @@ func (x *DetokenizeRequest) String() string {
 func (*DetokenizeRequest) ProtoMessage() {}
 
 func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[25]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2559,7 +2670,7 @@ func (x *DetokenizeRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeRequest.ProtoReflect.Descriptor instead.
 func (*DetokenizeRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{25}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *DetokenizeRequest) GetTokenIds() []int32 {
@@ -2587,7 +2698,7 @@ type DetokenizeResponse struct {
 
 func (x *DetokenizeResponse) Reset() {
 	*x = DetokenizeResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[26]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2599,7 +2710,7 @@ func (x *DetokenizeResponse) String() string {
 func (*DetokenizeResponse) ProtoMessage() {}
 
 func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[26]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2612,7 +2723,7 @@ func (x *DetokenizeResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DetokenizeResponse.ProtoReflect.Descriptor instead.
 func (*DetokenizeResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{26}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *DetokenizeResponse) GetText() string {
@@ -2633,7 +2744,7 @@ type GetVocabularyRequest struct {
 
 func (x *GetVocabularyRequest) Reset() {
 	*x = GetVocabularyRequest{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[27]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2645,7 +2756,7 @@ func (x *GetVocabularyRequest) String() string {
 func (*GetVocabularyRequest) ProtoMessage() {}
 
 func (x *GetVocabularyRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[27]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2658,7 +2769,7 @@ func (x *GetVocabularyRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVocabularyRequest.ProtoReflect.Descriptor instead.
 func (*GetVocabularyRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{27}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *GetVocabularyRequest) GetFirstTokenId() uint32 {
@@ -2685,7 +2796,7 @@ type GetVocabularyResponse struct {
 
 func (x *GetVocabularyResponse) Reset() {
 	*x = GetVocabularyResponse{}
-	mi := &file_tailrace_v1_inference_proto_msgTypes[28]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2697,7 +2808,7 @@ func (x *GetVocabularyResponse) String() string {
 func (*GetVocabularyResponse) ProtoMessage() {}
 
 func (x *GetVocabularyResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_inference_proto_msgTypes[28]
+	mi := &file_tailrace_v1_inference_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2710,7 +2821,7 @@ func (x *GetVocabularyResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetVocabularyResponse.ProtoReflect.Descriptor instead.
 func (*GetVocabularyResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{28}
+	return file_tailrace_v1_inference_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *GetVocabularyResponse) GetTexts() []string {
@@ -2795,7 +2906,7 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\vContentPart\x12\x14\n" +
 	"\x04text\x18\x01 \x01(\tH\x00R\x04text\x12\x16\n" +
 	"\x05image\x18\x02 \x01(\bH\x00R\x05imageB\x06\n" +
-	"\x04part\"\xcd\x10\n" +
+	"\x04part\"\xab\x11\n" +
 	"\x0eSamplingParams\x12\"\n" +
 	"\n" +
 	"max_tokens\x18\x01 \x01(\x05H\x00R\tmaxTokens\x88\x01\x01\x12\x11\n" +
@@ -2843,7 +2954,8 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\abest_of\x18$ \x01(\x05H\x17R\x06bestOf\x88\x01\x01\x12&\n" +
 	"\x0fuse_beam_search\x18% \x01(\bR\ruseBeamSearch\x12*\n" +
 	"\x0elength_penalty\x18& \x01(\x01H\x18R\rlengthPenalty\x88\x01\x01\x12*\n" +
-	"\x0eearly_stopping\x18' \x01(\x05H\x19R\rearlyStopping\x88\x01\x01\x1a<\n" +
+	"\x0eearly_stopping\x18' \x01(\x05H\x19R\rearlyStopping\x88\x01\x01\x12\\\n" +
+	"\x18additional_model_outputs\x18( \x03(\v2\".tailrace.v1.AdditionalModelOutputR\x16additionalModelOutputs\x1a<\n" +
 	"\x0eLogitBiasEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x05R\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x02R\x05value:\x028\x01B\r\n" +
@@ -2873,7 +2985,10 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\n" +
 	"\b_best_ofB\x11\n" +
 	"\x0f_length_penaltyB\x11\n" +
-	"\x0f_early_stopping\"\xa0\x02\n" +
+	"\x0f_early_stopping\"R\n" +
+	"\x15AdditionalModelOutput\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12%\n" +
+	"\x0egather_context\x18\x02 \x01(\bR\rgatherContext\"\xa0\x02\n" +
 	"\x14GuidedDecodingParams\x12\x14\n" +
 	"\x04json\x18\x01 \x01(\tH\x00R\x04json\x12!\n" +
 	"\vjson_object\x18\x02 \x01(\bH\x00R\n" +
@@ -2902,32 +3017,36 @@ const file_tailrace_v1_inference_proto_rawDesc = "" +
 	"\bLogprobs\x12\x1b\n" +
 	"\ttoken_ids\x18\x01 \x03(\x05R\btokenIds\x12\x16\n" +
 	"\x06values\x18\x02 \x03(\x02R\x06values\x12\x14\n" +
-	"\x05ranks\x18\x03 \x03(\x05R\x05ranks\"\xbf\x02\n" +
+	"\x05ranks\x18\x03 \x03(\x05R\x05ranks\"\x80\x03\n" +
 	"\x10GenerateResponse\x129\n" +
 	"\baccepted\x18\x01 \x01(\v2\x1b.tailrace.v1.PromptAcceptedH\x00R\baccepted\x129\n" +
 	"\bcomputed\x18\x02 \x01(\v2\x1b.tailrace.v1.PromptComputedH\x00R\bcomputed\x120\n" +
 	"\x05delta\x18\x03 \x01(\v2\x18.tailrace.v1.OutputDeltaH\x00R\x05delta\x122\n" +
 	"\x06logits\x18\x04 \x01(\v2\x18.tailrace.v1.LogitsChunkH\x00R\x06logits\x12F\n" +
-	"\x0fprompt_logprobs\x18\x05 \x01(\v2\x1b.tailrace.v1.PromptLogprobsH\x00R\x0epromptLogprobsB\a\n" +
-	"\x05event\"\xc2\x01\n" +
+	"\x0fprompt_logprobs\x18\x05 \x01(\v2\x1b.tailrace.v1.PromptLogprobsH\x00R\x0epromptLogprobs\x12?\n" +
+	"\rhidden_states\x18\x06 \x01(\v2\x18.tailrace.v1.LogitsChunkH\x00R\fhiddenStatesB\a\n" +
+	"\x05event\"\xe4\x02\n" +
 	"\x0ePromptAccepted\x12(\n" +
 	"\x10prompt_token_ids\x18\x01 \x03(\x05R\x0epromptTokenIds\x12?\n" +
 	"\x0econtext_logits\x18\x02 \x01(\v2\x18.tailrace.v1.LogitsShapeR\rcontextLogits\x12E\n" +
-	"\x11generation_logits\x18\x03 \x01(\v2\x18.tailrace.v1.LogitsShapeR\x10generationLogits\"X\n" +
+	"\x11generation_logits\x18\x03 \x01(\v2\x18.tailrace.v1.LogitsShapeR\x10generationLogits\x12L\n" +
+	"\x15context_hidden_states\x18\x04 \x01(\v2\x18.tailrace.v1.LogitsShapeR\x13contextHiddenStates\x12R\n" +
+	"\x18generation_hidden_states\x18\x05 \x01(\v2\x18.tailrace.v1.LogitsShapeR\x16generationHiddenStates\"X\n" +
 	"\vLogitsShape\x12\x19\n" +
 	"\bmax_rows\x18\x01 \x01(\rR\amaxRows\x12\x18\n" +
 	"\acolumns\x18\x02 \x01(\rR\acolumns\x12\x14\n" +
 	"\x05dtype\x18\x03 \x01(\tR\x05dtype\"^\n" +
 	"\x0ePromptComputed\x12#\n" +
 	"\rcached_tokens\x18\x01 \x01(\rR\fcachedTokens\x12'\n" +
-	"\x0fprefill_seconds\x18\x02 \x01(\x01R\x0eprefillSeconds\"\x82\x02\n" +
+	"\x0fprefill_seconds\x18\x02 \x01(\x01R\x0eprefillSeconds\"\xa9\x02\n" +
 	"\vOutputDelta\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\rR\x05index\x12\x1b\n" +
 	"\ttoken_ids\x18\x02 \x03(\x05R\btokenIds\x12\x12\n" +
 	"\x04text\x18\x03 \x01(\tR\x04text\x121\n" +
 	"\blogprobs\x18\x04 \x01(\v2\x15.tailrace.v1.LogprobsR\blogprobs\x12+\n" +
 	"\x06finish\x18\x05 \x01(\v2\x13.tailrace.v1.FinishR\x06finish\x12L\n" +
-	"\x13postprocess_results\x18\x06 \x03(\v2\x1b.tailrace.v1.PostprocResultR\x12postprocessResults\"F\n" +
+	"\x13postprocess_results\x18\x06 \x03(\v2\x1b.tailrace.v1.PostprocResultR\x12postprocessResults\x12%\n" +
+	"\x0eweight_version\x18\a \x01(\x04R\rweightVersion\"F\n" +
 	"\vLogitsChunk\x12\x19\n" +
 	"\x05index\x18\x01 \x01(\rH\x00R\x05index\x88\x01\x01\x12\x12\n" +
 	"\x04data\x18\x02 \x01(\fR\x04dataB\b\n" +
@@ -2986,7 +3105,7 @@ func file_tailrace_v1_inference_proto_rawDescGZIP() []byte {
 }
 
 var file_tailrace_v1_inference_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 31)
+var file_tailrace_v1_inference_proto_msgTypes = make([]protoimpl.MessageInfo, 32)
 var file_tailrace_v1_inference_proto_goTypes = []any{
 	(FinishReason)(0),             // 0: tailrace.v1.FinishReason
 	(*GenerateRequest)(nil),       // 1: tailrace.v1.GenerateRequest
@@ -3000,26 +3119,27 @@ var file_tailrace_v1_inference_proto_goTypes = []any{
 	(*ChatMessage)(nil),           // 9: tailrace.v1.ChatMessage
 	(*ContentPart)(nil),           // 10: tailrace.v1.ContentPart
 	(*SamplingParams)(nil),        // 11: tailrace.v1.SamplingParams
-	(*GuidedDecodingParams)(nil),  // 12: tailrace.v1.GuidedDecodingParams
-	(*Choice)(nil),                // 13: tailrace.v1.Choice
-	(*ToolChoice)(nil),            // 14: tailrace.v1.ToolChoice
-	(*Finish)(nil),                // 15: tailrace.v1.Finish
-	(*Logprobs)(nil),              // 16: tailrace.v1.Logprobs
-	(*GenerateResponse)(nil),      // 17: tailrace.v1.GenerateResponse
-	(*PromptAccepted)(nil),        // 18: tailrace.v1.PromptAccepted
-	(*LogitsShape)(nil),           // 19: tailrace.v1.LogitsShape
-	(*PromptComputed)(nil),        // 20: tailrace.v1.PromptComputed
-	(*OutputDelta)(nil),           // 21: tailrace.v1.OutputDelta
-	(*LogitsChunk)(nil),           // 22: tailrace.v1.LogitsChunk
-	(*PromptLogprobs)(nil),        // 23: tailrace.v1.PromptLogprobs
-	(*TokenizeRequest)(nil),       // 24: tailrace.v1.TokenizeRequest
-	(*TokenizeResponse)(nil),      // 25: tailrace.v1.TokenizeResponse
-	(*DetokenizeRequest)(nil),     // 26: tailrace.v1.DetokenizeRequest
-	(*DetokenizeResponse)(nil),    // 27: tailrace.v1.DetokenizeResponse
-	(*GetVocabularyRequest)(nil),  // 28: tailrace.v1.GetVocabularyRequest
-	(*GetVocabularyResponse)(nil), // 29: tailrace.v1.GetVocabularyResponse
-	nil,                           // 30: tailrace.v1.SamplingParams.LogitBiasEntry
-	nil,                           // 31: tailrace.v1.GetVocabularyResponse.PartialCharactersEntry
+	(*AdditionalModelOutput)(nil), // 12: tailrace.v1.AdditionalModelOutput
+	(*GuidedDecodingParams)(nil),  // 13: tailrace.v1.GuidedDecodingParams
+	(*Choice)(nil),                // 14: tailrace.v1.Choice
+	(*ToolChoice)(nil),            // 15: tailrace.v1.ToolChoice
+	(*Finish)(nil),                // 16: tailrace.v1.Finish
+	(*Logprobs)(nil),              // 17: tailrace.v1.Logprobs
+	(*GenerateResponse)(nil),      // 18: tailrace.v1.GenerateResponse
+	(*PromptAccepted)(nil),        // 19: tailrace.v1.PromptAccepted
+	(*LogitsShape)(nil),           // 20: tailrace.v1.LogitsShape
+	(*PromptComputed)(nil),        // 21: tailrace.v1.PromptComputed
+	(*OutputDelta)(nil),           // 22: tailrace.v1.OutputDelta
+	(*LogitsChunk)(nil),           // 23: tailrace.v1.LogitsChunk
+	(*PromptLogprobs)(nil),        // 24: tailrace.v1.PromptLogprobs
+	(*TokenizeRequest)(nil),       // 25: tailrace.v1.TokenizeRequest
+	(*TokenizeResponse)(nil),      // 26: tailrace.v1.TokenizeResponse
+	(*DetokenizeRequest)(nil),     // 27: tailrace.v1.DetokenizeRequest
+	(*DetokenizeResponse)(nil),    // 28: tailrace.v1.DetokenizeResponse
+	(*GetVocabularyRequest)(nil),  // 29: tailrace.v1.GetVocabularyRequest
+	(*GetVocabularyResponse)(nil), // 30: tailrace.v1.GetVocabularyResponse
+	nil,                           // 31: tailrace.v1.SamplingParams.LogitBiasEntry
+	nil,                           // 32: tailrace.v1.GetVocabularyResponse.PartialCharactersEntry
 }
 var file_tailrace_v1_inference_proto_depIdxs = []int32{
 	7,  // 0: tailrace.v1.GenerateRequest.prompt_token_ids:type_name -> tailrace.v1.TokenIds
@@ -3031,38 +3151,42 @@ var file_tailrace_v1_inference_proto_depIdxs = []int32{
 	2,  // 6: tailrace.v1.GenerateRequest.images:type_name -> tailrace.v1.Image
 	9,  // 7: tailrace.v1.Chat.messages:type_name -> tailrace.v1.ChatMessage
 	10, // 8: tailrace.v1.ChatMessage.parts:type_name -> tailrace.v1.ContentPart
-	12, // 9: tailrace.v1.SamplingParams.guided_decoding:type_name -> tailrace.v1.GuidedDecodingParams
-	30, // 10: tailrace.v1.SamplingParams.logit_bias:type_name -> tailrace.v1.SamplingParams.LogitBiasEntry
-	13, // 11: tailrace.v1.GuidedDecodingParams.choice:type_name -> tailrace.v1.Choice
-	14, // 12: tailrace.v1.GuidedDecodingParams.tool_choice:type_name -> tailrace.v1.ToolChoice
-	0,  // 13: tailrace.v1.Finish.reason:type_name -> tailrace.v1.FinishReason
-	18, // 14: tailrace.v1.GenerateResponse.accepted:type_name -> tailrace.v1.PromptAccepted
-	20, // 15: tailrace.v1.GenerateResponse.computed:type_name -> tailrace.v1.PromptComputed
-	21, // 16: tailrace.v1.GenerateResponse.delta:type_name -> tailrace.v1.OutputDelta
-	22, // 17: tailrace.v1.GenerateResponse.logits:type_name -> tailrace.v1.LogitsChunk
-	23, // 18: tailrace.v1.GenerateResponse.prompt_logprobs:type_name -> tailrace.v1.PromptLogprobs
-	19, // 19: tailrace.v1.PromptAccepted.context_logits:type_name -> tailrace.v1.LogitsShape
-	19, // 20: tailrace.v1.PromptAccepted.generation_logits:type_name -> tailrace.v1.LogitsShape
-	16, // 21: tailrace.v1.OutputDelta.logprobs:type_name -> tailrace.v1.Logprobs
-	15, // 22: tailrace.v1.OutputDelta.finish:type_name -> tailrace.v1.Finish
-	6,  // 23: tailrace.v1.OutputDelta.postprocess_results:type_name -> tailrace.v1.PostprocResult
-	16, // 24: tailrace.v1.PromptLogprobs.rows:type_name -> tailrace.v1.Logprobs
-	8,  // 25: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
-	2,  // 26: tailrace.v1.TokenizeRequest.images:type_name -> tailrace.v1.Image
-	31, // 27: tailrace.v1.GetVocabularyResponse.partial_characters:type_name -> tailrace.v1.GetVocabularyResponse.PartialCharactersEntry
-	1,  // 28: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
-	24, // 29: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
-	26, // 30: tailrace.v1.Inference.Detokenize:input_type -> tailrace.v1.DetokenizeRequest
-	28, // 31: tailrace.v1.Inference.GetVocabulary:input_type -> tailrace.v1.GetVocabularyRequest
-	17, // 32: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
-	25, // 33: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
-	27, // 34: tailrace.v1.Inference.Detokenize:output_type -> tailrace.v1.DetokenizeResponse
-	29, // 35: tailrace.v1.Inference.GetVocabulary:output_type -> tailrace.v1.GetVocabularyResponse
-	32, // [32:36] is the sub-list for method output_type
-	28, // [28:32] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	13, // 9: tailrace.v1.SamplingParams.guided_decoding:type_name -> tailrace.v1.GuidedDecodingParams
+	31, // 10: tailrace.v1.SamplingParams.logit_bias:type_name -> tailrace.v1.SamplingParams.LogitBiasEntry
+	12, // 11: tailrace.v1.SamplingParams.additional_model_outputs:type_name -> tailrace.v1.AdditionalModelOutput
+	14, // 12: tailrace.v1.GuidedDecodingParams.choice:type_name -> tailrace.v1.Choice
+	15, // 13: tailrace.v1.GuidedDecodingParams.tool_choice:type_name -> tailrace.v1.ToolChoice
+	0,  // 14: tailrace.v1.Finish.reason:type_name -> tailrace.v1.FinishReason
+	19, // 15: tailrace.v1.GenerateResponse.accepted:type_name -> tailrace.v1.PromptAccepted
+	21, // 16: tailrace.v1.GenerateResponse.computed:type_name -> tailrace.v1.PromptComputed
+	22, // 17: tailrace.v1.GenerateResponse.delta:type_name -> tailrace.v1.OutputDelta
+	23, // 18: tailrace.v1.GenerateResponse.logits:type_name -> tailrace.v1.LogitsChunk
+	24, // 19: tailrace.v1.GenerateResponse.prompt_logprobs:type_name -> tailrace.v1.PromptLogprobs
+	23, // 20: tailrace.v1.GenerateResponse.hidden_states:type_name -> tailrace.v1.LogitsChunk
+	20, // 21: tailrace.v1.PromptAccepted.context_logits:type_name -> tailrace.v1.LogitsShape
+	20, // 22: tailrace.v1.PromptAccepted.generation_logits:type_name -> tailrace.v1.LogitsShape
+	20, // 23: tailrace.v1.PromptAccepted.context_hidden_states:type_name -> tailrace.v1.LogitsShape
+	20, // 24: tailrace.v1.PromptAccepted.generation_hidden_states:type_name -> tailrace.v1.LogitsShape
+	17, // 25: tailrace.v1.OutputDelta.logprobs:type_name -> tailrace.v1.Logprobs
+	16, // 26: tailrace.v1.OutputDelta.finish:type_name -> tailrace.v1.Finish
+	6,  // 27: tailrace.v1.OutputDelta.postprocess_results:type_name -> tailrace.v1.PostprocResult
+	17, // 28: tailrace.v1.PromptLogprobs.rows:type_name -> tailrace.v1.Logprobs
+	8,  // 29: tailrace.v1.TokenizeRequest.chat:type_name -> tailrace.v1.Chat
+	2,  // 30: tailrace.v1.TokenizeRequest.images:type_name -> tailrace.v1.Image
+	32, // 31: tailrace.v1.GetVocabularyResponse.partial_characters:type_name -> tailrace.v1.GetVocabularyResponse.PartialCharactersEntry
+	1,  // 32: tailrace.v1.Inference.Generate:input_type -> tailrace.v1.GenerateRequest
+	25, // 33: tailrace.v1.Inference.Tokenize:input_type -> tailrace.v1.TokenizeRequest
+	27, // 34: tailrace.v1.Inference.Detokenize:input_type -> tailrace.v1.DetokenizeRequest
+	29, // 35: tailrace.v1.Inference.GetVocabulary:input_type -> tailrace.v1.GetVocabularyRequest
+	18, // 36: tailrace.v1.Inference.Generate:output_type -> tailrace.v1.GenerateResponse
+	26, // 37: tailrace.v1.Inference.Tokenize:output_type -> tailrace.v1.TokenizeResponse
+	28, // 38: tailrace.v1.Inference.Detokenize:output_type -> tailrace.v1.DetokenizeResponse
+	30, // 39: tailrace.v1.Inference.GetVocabulary:output_type -> tailrace.v1.GetVocabularyResponse
+	36, // [36:40] is the sub-list for method output_type
+	32, // [32:36] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_tailrace_v1_inference_proto_init() }
@@ -3095,7 +3219,7 @@ func file_tailrace_v1_inference_proto_init() {
 		(*ContentPart_Image)(nil),
 	}
 	file_tailrace_v1_inference_proto_msgTypes[10].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[11].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[12].OneofWrappers = []any{
 		(*GuidedDecodingParams_Json)(nil),
 		(*GuidedDecodingParams_JsonObject)(nil),
 		(*GuidedDecodingParams_Regex)(nil),
@@ -3104,19 +3228,20 @@ func file_tailrace_v1_inference_proto_init() {
 		(*GuidedDecodingParams_Choice)(nil),
 		(*GuidedDecodingParams_ToolChoice)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[14].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[15].OneofWrappers = []any{
 		(*Finish_StopString)(nil),
 		(*Finish_StopTokenId)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[16].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[17].OneofWrappers = []any{
 		(*GenerateResponse_Accepted)(nil),
 		(*GenerateResponse_Computed)(nil),
 		(*GenerateResponse_Delta)(nil),
 		(*GenerateResponse_Logits)(nil),
 		(*GenerateResponse_PromptLogprobs)(nil),
+		(*GenerateResponse_HiddenStates)(nil),
 	}
-	file_tailrace_v1_inference_proto_msgTypes[21].OneofWrappers = []any{}
-	file_tailrace_v1_inference_proto_msgTypes[23].OneofWrappers = []any{
+	file_tailrace_v1_inference_proto_msgTypes[22].OneofWrappers = []any{}
+	file_tailrace_v1_inference_proto_msgTypes[24].OneofWrappers = []any{
 		(*TokenizeRequest_Prompt)(nil),
 		(*TokenizeRequest_Chat)(nil),
 	}
@@ -3126,7 +3251,7 @@ func file_tailrace_v1_inference_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tailrace_v1_inference_proto_rawDesc), len(file_tailrace_v1_inference_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   31,
+			NumMessages:   32,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

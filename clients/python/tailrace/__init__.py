@@ -6,7 +6,14 @@ from tailrace._config import KvCacheConfig, LoraConfig
 from tailrace._guided import GuidedDecodingParams
 from tailrace._info import WorkerInfo
 from tailrace._llm import LLM
-from tailrace._params import DisaggregatedParams, LogprobMode, LoRARequest, PostprocParams, SamplingParams
+from tailrace._params import (
+    AdditionalModelOutput,
+    DisaggregatedParams,
+    LogprobMode,
+    LoRARequest,
+    PostprocParams,
+    SamplingParams,
+)
 from tailrace._processors import BatchedLogitsProcessor, LogitsProcessor
 from tailrace._results import CompletionOutput, LogprobTensors, RequestOutput, Timings
 from tailrace._speculation import DraftTargetDecodingConfig, NGramDecodingConfig
@@ -19,6 +26,7 @@ from tailrace_rpc.postproc import PostprocOutput, PostprocState
 
 __all__ = [
     "LLM",
+    "AdditionalModelOutput",
     "BatchError",
     "BatchedLogitsProcessor",
     "CompletionOutput",

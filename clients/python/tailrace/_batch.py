@@ -182,19 +182,26 @@ class _Window:
         return outcome
 
     def _max_logits_bytes(self, request: GenerateRequest) -> int:
-        """An upper bound on the size of the request's logits, worked out without a tokenizer."""
+        """An upper bound on the size of the request's logits and hidden states, worked out without a tokenizer."""
         params, info = request.sampling_params, self._proxy.info
         longest = info.limits.max_seq_len
-        rows = 0
-        if params.return_context_logits:
+        hidden = params.additional_model_outputs[:]
+        # The elements that each position of the prompt takes, and each generated token.
+        context_width = info.vocab_size if params.return_context_logits else 0
+        generation_width = info.vocab_size if params.return_generation_logits else 0
+        if hidden:
+            context_width += info.hidden_size if any(each.gather_context for each in hidden) else 0
+            generation_width += info.hidden_size
+        elements = 0
+        if context_width:
             start = params.prompt_logits_start
             length = len(request.prompt_token_ids.ids) or request.ByteSize()  # A token is at least a byte of text.
             length = longest if request.images else length  # But a small file can be an image of many tokens.
-            rows += -start if start < 0 else max(min(length, longest) - start, 0)
-        if params.return_generation_logits:
+            elements += context_width * (-start if start < 0 else max(min(length, longest) - start, 0))
+        if generation_width:
             max_tokens = params.max_tokens or RULES["max_tokens"].default
-            rows += sequence_count(params) * max(min(max_tokens, longest), 0)
-        return rows * info.vocab_size * ITEM_BYTES.get(params.logits_dtype, 4)
+            elements += generation_width * sequence_count(params) * max(min(max_tokens, longest), 0)
+        return elements * ITEM_BYTES.get(params.logits_dtype, 4)
 
 
 def stream_rows(

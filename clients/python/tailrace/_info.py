@@ -29,6 +29,7 @@ class WorkerInfo:
     fused: bool
     tensor_parallel_size: int
     vocab_size: int
+    hidden_size: int = 0
     tokens_per_block: int
     num_blocks: int
     kv_events_endpoint: str

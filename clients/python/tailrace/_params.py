@@ -29,6 +29,18 @@ class LogprobMode(StrEnum):
     PROCESSED = "processed"
 
 
+@dataclass(frozen=True)
+class AdditionalModelOutput:
+    """An entry of `SamplingParams.additional_model_outputs`. The only `name` is "hidden_states".
+
+    It has a row for each generated token. `gather_context` adds the prompt's rows, whose positions then cannot come
+    from the prefix cache.
+    """
+
+    name: str
+    gather_context: bool = False
+
+
 @explain_unknown_fields(FOR_SAMPLING)
 @dataclass(kw_only=True, slots=True)
 class SamplingParams:
@@ -52,13 +64,16 @@ class SamplingParams:
         logprobs: Return the logprob of each generated token, and of this many of the likeliest tokens.
         prompt_logprobs: The same, for each position of the prompt.
         truncate_prompt_tokens: Keep only this many tokens from the end of the prompt.
-        prompt_logits_start: The first prompt position with context logits and prompt logprobs. A negative value
+        prompt_logits_start: The first prompt position with logits, logprobs and hidden states. A negative value
             counts from the end. Earlier positions may come from the prefix cache.
-        logits_dtype: The type of returned logits: float32 (the default), float16 or bfloat16.
+        logits_dtype: The type of returned logits and hidden states: float32 (the default), float16 or bfloat16.
         ignore_eos: Go on past the model's end tokens.
         include_stop_str_in_output: Keep the text of the stop string or token that ended the output.
         return_context_logits: Return the prompt's logits, as `RequestOutput.context_logits`.
         return_generation_logits: Return each generated token's logits, as `CompletionOutput.generation_logits`.
+        additional_model_outputs: `["hidden_states"]` returns the output head's input, as a `CompletionOutput`'s
+            `additional_context_outputs` and `additional_generation_outputs`. An `AdditionalModelOutput` in place of
+            the name can leave the prompt's rows out.
         detokenize: Return text as well as token ids.
         add_special_tokens: Let the tokenizer add its special tokens to a text prompt.
         skip_special_tokens: Leave special tokens out of the text.
@@ -102,6 +117,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
     return_context_logits: bool = False
     return_generation_logits: bool = False
+    additional_model_outputs: Sequence[str | AdditionalModelOutput] | None = None
     detokenize: bool = True
     add_special_tokens: bool = True
     skip_special_tokens: bool = True
@@ -205,6 +221,8 @@ def write_sampling_params(params: SamplingParams, message: inference_pb2.Samplin
             write_guided_decoding(guide, message.guided_decoding)
         except (TypeError, ValueError) as error:
             raise RequestError(f"guided_decoding is not valid: {error}") from None
+    if (outputs := values.pop("additional_model_outputs", None)) is not None:
+        _write_additional_outputs(outputs, message)
     if params.logits_dtype is not None:  # It may be torch's own object.
         values["logits_dtype"] = str(params.logits_dtype).removeprefix("torch.")
     if isinstance(params.early_stopping, bool | str):
@@ -228,6 +246,17 @@ def write_sampling_params(params: SamplingParams, message: inference_pb2.Samplin
         message.top_k = 0
     if ("n" in values or "best_of" in values) and not _has_warned_of_greedy_n:
         _warn_of_greedy_n(message)
+
+
+def _write_additional_outputs(outputs: object, message: inference_pb2.SamplingParams) -> None:
+    for each in outputs if isinstance(outputs, list | tuple) else [outputs]:
+        output = AdditionalModelOutput(each, gather_context=True) if isinstance(each, str) else each
+        if not (isinstance(output, AdditionalModelOutput) and isinstance(output.name, str)):
+            raise RequestError(f"additional_model_outputs takes names and AdditionalModelOutputs, not {each!r:.60}")
+        try:
+            message.additional_model_outputs.add(name=output.name, gather_context=output.gather_context)
+        except (TypeError, ValueError) as error:
+            raise RequestError(f"additional_model_outputs cannot have {each!r:.80}: {error}") from None
 
 
 def _warn_of_greedy_n(message: inference_pb2.SamplingParams) -> None:

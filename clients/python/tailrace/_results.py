@@ -43,7 +43,10 @@ class RequestOutput:
     def __init__(
         self, state: RequestState, ledger: AttachmentLedger, abort: Callable[[list[RequestState]], None]
     ) -> None:
-        self.outputs = [CompletionOutput(index, each, ledger.vocab_size) for index, each in enumerate(state.outputs)]
+        self.outputs = [
+            CompletionOutput(index, each, ledger.vocab_size, ledger.hidden_size)
+            for index, each in enumerate(state.outputs)
+        ]
         if state.is_chat and ledger.response_template_json:
             for output, each in zip(self.outputs, state.outputs, strict=True):
                 output._reply = Reply(state, each, ledger.response_template_json, ledger.vocabulary)
@@ -88,6 +91,14 @@ class RequestOutput:
         return max(output.length for output in self.outputs)
 
     @property
+    def weight_version(self) -> int | None:
+        """The version of the weights that made the latest token, or None before the first.
+
+        The loaded weights are version 0, and each update raises it. See also `CompletionOutput.weight_versions`.
+        """
+        return max((each._output.version_at(each.length - 1) for each in self.outputs if each.length), default=None)
+
+    @property
     def context_logits(self) -> "torch.Tensor | None":
         """The prompt's logits from position `prompt_logits_start` on, as [positions, vocabulary].
 
@@ -106,8 +117,8 @@ class RequestOutput:
     def to_dict(self, *, logits: bool = False) -> dict[str, Any]:
         """The request and its outputs so far, as data that JSON can hold.
 
-        Logits take megabytes for each token, so they are left out unless `logits` is true. Bytes become
-        `{"base64": ...}`, and a logprob or logit that is not finite becomes None.
+        Logits take megabytes for each token, so they and hidden states are left out unless `logits` is true. Bytes
+        become `{"base64": ...}`, and a logprob or logit that is not finite becomes None.
         """
         error = self._state.error
         data: dict[str, Any] = {
@@ -116,6 +127,7 @@ class RequestOutput:
             "prompt": self.prompt,
             "prompt_token_ids": self.prompt_token_ids,
             "cached_tokens": self.cached_tokens,
+            "weight_version": self.weight_version,
             "finished": self.finished,
             "error": json_error(error()) if error else None,
             "timings": asdict(self.timings),
@@ -208,6 +220,8 @@ class RequestOutput:
                 "wait for it with result() or await, or take to_dict() for what it has so far"
             )
         outputs = [output._to_pickle() for output in self.outputs]
+        for output in outputs[1:]:  # The prompt's rows are stored once.
+            output._output.context_hidden_states = outputs[0]._output.context_hidden_states
         state = request_to_pickle(self._state)
         return {**vars(self), "outputs": outputs, "_state": state, "_ledger": None, "_abort": None}
 

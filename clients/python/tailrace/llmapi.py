@@ -3,7 +3,7 @@
 from tailrace._config import KvCacheConfig, LoraConfig
 from tailrace._guided import GuidedDecodingParams
 from tailrace._llm import LLM
-from tailrace._params import DisaggregatedParams, LoRARequest, SamplingParams
+from tailrace._params import AdditionalModelOutput, DisaggregatedParams, LoRARequest, SamplingParams
 from tailrace._processors import BatchedLogitsProcessor, LogitsProcessor
 from tailrace._results import CompletionOutput, RequestOutput
 from tailrace._speculation import DraftTargetDecodingConfig, NGramDecodingConfig
@@ -11,6 +11,7 @@ from tailrace_rpc.errors import RequestError
 
 __all__ = [
     "LLM",
+    "AdditionalModelOutput",
     "BatchedLogitsProcessor",
     "CompletionOutput",
     "DisaggregatedParams",

@@ -72,8 +72,15 @@ def _read_commands(commands: Receiver) -> Iterator[pb.PostprocCommand]:
         command = pb.PostprocCommand.FromString(frame.payload)
         if not command.HasField("delivery"):
             yield command
-        elif command.client in deliveries:
-            deliveries[command.client].MergeFrom(command)
+        elif (earlier := deliveries.get(command.client)) and _can_merge(earlier.delivery, command.delivery):
+            earlier.MergeFrom(command)
         else:
+            if earlier:
+                yield earlier
             deliveries[command.client] = command
     yield from deliveries.values()
+
+
+def _can_merge(first: pb.Delivery, second: pb.Delivery) -> bool:
+    """A frame has one weight version for all its tokens."""
+    return first.frame.weight_version == second.frame.weight_version or not (first.frame.tokens and second.frame.tokens)

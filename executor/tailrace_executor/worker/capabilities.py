@@ -40,6 +40,8 @@ def _read_declared(engine: Engine, declared: object) -> set[Capability]:
     capabilities = set(map(Capability, declared))
     if Capability.IMAGES in capabilities and getattr(engine.info, "image_token_id", None) is None:
         raise LoadError("the engine declares the capability images, but lacks info.image_token_id")
+    if Capability.HIDDEN_STATES in capabilities and getattr(engine.info, "hidden_size", 0) <= 0:
+        raise LoadError("the engine declares the capability hidden_states, but lacks info.hidden_size")
     if Capability.KV_TRANSFER in capabilities:
         missing = [f"{name}()" for name in _BLOCK_MOVER_METHODS if not hasattr(engine, name)]
         if not engine.info.fingerprint:

@@ -82,6 +82,7 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
         speculation=config.speculative_config.decoding_type,
         tensor_parallel_size=config.tensor_parallel_size,
         vocab_size=model.vocab_size,
+        hidden_size=getattr(model, "hidden_size", 0),
         tokens_per_block=model.tokens_per_block,
         num_blocks=model.num_blocks,
         enable_block_reuse=config.kv_cache_config.enable_block_reuse,

@@ -97,7 +97,7 @@ class EngineLoop:
         self._edits = PendingEdits(self._running, self._delivery, loaded.config.stall_timeout)
         # The way in.
         accounts = Accounts()
-        budget = LogitsBudget(self._clients, limits.max_logits_bytes, engine.info.vocab_size)
+        budget = LogitsBudget(self._clients, limits.max_logits_bytes, loaded.info)
         self._admission = Admission(loaded, accounts, budget, self._running, self._delivery)
         self._pixel_budget = PixelBudget(accounts, limits.max_pixel_bytes, loop_calls)
         self._intake = Intake(

@@ -33,7 +33,8 @@ def _choose_outputs(state: RequestState, length_penalty: float) -> None:
         for own, given in ((output.logprobs, best.logprobs), (output.prompt_logprobs, best.prompt_logprobs)):
             if own is not None and given is not None:
                 own.take_rows(given)
-        output.logits = best.logits
+        output.logits, output.hidden_states = best.logits, best.hidden_states
+        output.version_changes = best.version_changes
         # Readers take no lock, and go by the number of tokens, so all that describes those is in place first.
         output.tokens += best.tokens
         output.texts += best.texts

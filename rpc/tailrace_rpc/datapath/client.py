@@ -66,6 +66,7 @@ class DataPathClient:
         self._counter = 0
         self._unsent: list[tuple[int, bytes]] = []  # Counter and payload of frames whose send was interrupted.
         self._unacknowledged_bytes = 0
+        self._has_seen_update = False  # Some token came from other weights than version 0.
         self._stop_event = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread = threading.Thread(target=self._run_result_thread, name="tailrace-results", daemon=True)
         self._thread.start()
@@ -209,6 +210,10 @@ class DataPathClient:
         for scores in frame.scores[:]:
             if output := outputs.get(scores.output_id):
                 output.add_scores(scores.rows, prompt=scores.prompt)
+        if (version := frame.weight_version) or self._has_seen_update:
+            self._has_seen_update = True
+            for output in filter(None, map(outputs.get, set(frame.token_outputs[:]))):
+                output.expect_version(version)
         for output, token in zip(map(outputs.get, frame.token_outputs[:]), frame.tokens[:], strict=True):
             if output:
                 output.tokens.append(token)
@@ -238,6 +243,10 @@ class DataPathClient:
             state.context_logits = self._logits_buffer(accepted.context_logits)
         for output, region in zip(state.candidates, accepted.generation_logits[:], strict=False):
             output.logits = self._logits_buffer(region)
+        if accepted.HasField("context_hidden_states"):
+            state.context_hidden_states = self._logits_buffer(accepted.context_hidden_states)
+        for output, region in zip(state.candidates, accepted.generation_hidden_states[:], strict=False):
+            output.hidden_states = self._logits_buffer(region)
         for output, region in zip(state.candidates, accepted.editable_logits[:], strict=False):
             output.editable_logits = self._logits_buffer(region)
         for output, region in zip(state.candidates, accepted.prompt_logprobs[:], strict=False):

@@ -43,7 +43,7 @@ class Memory(Protocol):
 
 
 class LogitsBuffer:
-    """Room for up to `max_rows` rows of logits."""
+    """Room for up to `max_rows` rows of logits, or of hidden states."""
 
     def __init__(self, allocate: Callable[[int], Memory], max_rows: int, columns: int, dtype: str) -> None:
         if dtype not in ITEM_BYTES:
@@ -53,13 +53,19 @@ class LogitsBuffer:
         self.memory = allocate(max_rows * self.row_bytes)
         self.tensor: Any = None  # The SDK's latest torch view of `memory`, cached until the row count changes.
 
+    def mark_filled(self, rows: int) -> None:
+        self.memory.mark_filled(rows * self.row_bytes)
+
 
 class OutputState:
     """Everything that has arrived so far for one of a request's `n` outputs."""
 
     __slots__ = (
+        "context_hidden_states",
         "editable_logits",
         "finish",
+        "hidden_dtype",
+        "hidden_states",
         "logits",
         "logits_dtype",
         "logprobs",
@@ -68,6 +74,7 @@ class OutputState:
         "results",
         "texts",
         "tokens",
+        "version_changes",
     )
 
     def __init__(self, on_update: list[Waiter], logits_dtype: str) -> None:
@@ -80,7 +87,30 @@ class OutputState:
         self.prompt_logprobs: LogprobTable | None = None
         self.logits: LogitsBuffer | None = None
         self.editable_logits: LogitsBuffer | None = None  # The one row that logits processors are given.
+        self.hidden_dtype = ""  # Empty unless the request asked for hidden states.
+        self.hidden_states: LogitsBuffer | None = None
+        self.context_hidden_states: LogitsBuffer | None = None  # The request's, from when they are whole.
+        # The index of each token whose weight version differs from the one before, and that version. It starts at 0.
+        self.version_changes: tuple[tuple[int, int], ...] = ()
         self.finish: Finish | None = None
+
+    def __setstate__(self, state: tuple[None, dict[str, Any]]) -> None:
+        """A pickle from an earlier release lacks the newer slots."""
+        OutputState.__init__(self, [], "")
+        for name, value in state[1].items():
+            setattr(self, name, value)
+
+    def expect_version(self, version: int) -> None:
+        """Call this before adding tokens that this version of the weights made."""
+        if version != (self.version_changes[-1][1] if self.version_changes else 0):
+            self.version_changes += ((len(self.tokens), version),)
+
+    def version_at(self, index: int) -> int:
+        """The version of the weights that made one token."""
+        for start, version in reversed(self.version_changes):
+            if start <= index:
+                return version
+        return 0
 
     def add_result(self, result: PostprocResult) -> None:
         self.results.append(copy.deepcopy(result))  # The original would keep its whole frame alive.
@@ -116,6 +146,7 @@ class RequestState:
         self.sender: int | None = None  # The id of the postprocessor that sends its frames. Known once accepted.
         self.cached_tokens: int | None = None  # Known once the prompt has been computed.
         self.context_logits: LogitsBuffer | None = None
+        self.context_hidden_states: LogitsBuffer | None = None
         self.aborted = False
         self.error: ErrorFactory | None = None
         self.done = False
@@ -129,11 +160,16 @@ class RequestState:
         """The worker says this at once, even where it holds the tokens themselves back."""
         self.prefill_seconds, self.first_token_at = prefill_seconds, time.monotonic()
         self.cached_tokens = cached_tokens
+        if self.context_hidden_states:
+            for output in self.outputs:
+                output.context_hidden_states = self.context_hidden_states
 
 
 def new_output(params: SamplingParams, on_update: list[Waiter]) -> OutputState:
     dtype = params.logits_dtype if params.logits_dtype in ITEM_BYTES else "float32"
     output = OutputState(on_update, dtype if params.return_generation_logits else "")
+    if params.additional_model_outputs:
+        output.hidden_dtype = dtype
     if params.HasField("logprobs"):
         output.logprobs = _logprob_table(params.logprobs)
     if params.HasField("prompt_logprobs"):
@@ -151,7 +187,7 @@ class Ledger:
     def __init__(self) -> None:
         self.requests: dict[int, RequestState] = {}
         self.outputs: dict[int, OutputState] = {}  # Unfinished outputs, by output id.
-        self.vocab_size = 0  # Set once the client has attached.
+        self.vocab_size = self.hidden_size = 0  # Set once the client has attached.
         self.death_reason: str | None = None  # Once set, new requests fail with this as an EngineDeadError.
         self.lock = threading.RLock()  # A signal handler may call in while its thread holds the lock.
         self._pid = os.getpid()
@@ -216,10 +252,12 @@ class Ledger:
         for index, output in enumerate(state.candidates):
             self.outputs.pop(make_output_id(state.id, index), None)
             output.editable_logits = None
-            if output.logits:
-                output.logits.memory.mark_filled(len(output.tokens) * output.logits.row_bytes)
-        if state.context_logits and state.cached_tokens is not None:
-            state.context_logits.memory.mark_filled(state.context_logits.max_rows * state.context_logits.row_bytes)
+            for buffer in (output.logits, output.hidden_states):
+                if buffer:
+                    buffer.mark_filled(len(output.tokens))
+        for buffer in (state.context_logits, state.context_hidden_states):
+            if buffer and state.cached_tokens is not None:
+                buffer.mark_filled(buffer.max_rows)
         if state.choose_outputs and not error:
             state.choose_outputs(state)
         state.candidates, state.processors = state.outputs, None

@@ -760,6 +760,7 @@ class WorkerInfo(_message.Message):
     DTYPE_FIELD_NUMBER: _builtins.int
     DEVICE_FIELD_NUMBER: _builtins.int
     VOCAB_SIZE_FIELD_NUMBER: _builtins.int
+    HIDDEN_SIZE_FIELD_NUMBER: _builtins.int
     TOKENS_PER_BLOCK_FIELD_NUMBER: _builtins.int
     NUM_BLOCKS_FIELD_NUMBER: _builtins.int
     LIMITS_FIELD_NUMBER: _builtins.int
@@ -801,6 +802,8 @@ class WorkerInfo(_message.Message):
     """Where the model runs, such as "cpu" or "cuda:0"."""
     vocab_size: _builtins.int
     """The size of the vocabulary, which is the width of a row of logits. Every token id is below it."""
+    hidden_size: _builtins.int
+    """The width of a row of hidden states. 0 without the capability "hidden_states"."""
     tokens_per_block: _builtins.int
     """The KV cache's block size, in tokens; 0 for an engine with no paged cache."""
     num_blocks: _builtins.int
@@ -881,6 +884,7 @@ class WorkerInfo(_message.Message):
         dtype: _builtins.str = ...,
         device: _builtins.str = ...,
         vocab_size: _builtins.int = ...,
+        hidden_size: _builtins.int = ...,
         tokens_per_block: _builtins.int = ...,
         num_blocks: _builtins.int = ...,
         limits: Global___Limits | None = ...,
@@ -903,7 +907,7 @@ class WorkerInfo(_message.Message):
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "chat_format", b"chat_format", "enable_block_reuse", b"enable_block_reuse", "limits", b"limits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "adapters", b"adapters", "address", b"address", "capabilities", b"capabilities", "chat_format", b"chat_format", "cuda_graphs", b"cuda_graphs", "device", b"device", "dtype", b"dtype", "enable_block_reuse", b"enable_block_reuse", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "instance_id", b"instance_id", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "quantization", b"quantization", "revision", b"revision", "routed_workers", b"routed_workers", "speculation", b"speculation", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "adapters", b"adapters", "address", b"address", "capabilities", b"capabilities", "chat_format", b"chat_format", "cuda_graphs", b"cuda_graphs", "device", b"device", "dtype", b"dtype", "enable_block_reuse", b"enable_block_reuse", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "hidden_size", b"hidden_size", "instance_id", b"instance_id", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "quantization", b"quantization", "revision", b"revision", "routed_workers", b"routed_workers", "speculation", b"speculation", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__enable_block_reuse: _TypeAlias = _typing.Literal["enable_block_reuse"]  # noqa: Y015
     _WhichOneofArgType__enable_block_reuse: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse"]  # noqa: Y015

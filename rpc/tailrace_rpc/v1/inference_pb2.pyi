@@ -499,6 +499,7 @@ class SamplingParams(_message.Message):
     USE_BEAM_SEARCH_FIELD_NUMBER: _builtins.int
     LENGTH_PENALTY_FIELD_NUMBER: _builtins.int
     EARLY_STOPPING_FIELD_NUMBER: _builtins.int
+    ADDITIONAL_MODEL_OUTPUTS_FIELD_NUMBER: _builtins.int
     max_tokens: _builtins.int
     """The most tokens to generate for each output, at least 1. An output also ends where it reaches max_seq_len.
     Default: 32.
@@ -554,11 +555,11 @@ class SamplingParams(_message.Message):
     skip_special_tokens: _builtins.bool
     """Leave special tokens out of the text. Default: true."""
     prompt_logits_start: _builtins.int
-    """The first position of the prompt for which context logits and prompt logprobs are returned. A negative
+    """The first position of the prompt for which logits, logprobs and hidden states are returned. A negative
     value counts from the prompt's end. Only earlier positions can come from the prefix cache. Default: 0.
     """
     logits_dtype: _builtins.str
-    """The data type of returned logits: "float32" (default), "float16" or "bfloat16"."""
+    """The data type of returned logits and hidden states: "float32" (default), "float16" or "bfloat16"."""
     no_repeat_ngram_size: _builtins.int
     """No token may complete a run of this many tokens that is in the prompt or the output already. Default: 0, for none."""
     logprobs_mode: _builtins.str
@@ -611,6 +612,10 @@ class SamplingParams(_message.Message):
     def bad(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """At most 1024 strings that are never completed, as the tokenizer spells them with and without a leading space."""
 
+    @_builtins.property
+    def additional_model_outputs(self) -> _containers.RepeatedCompositeFieldContainer[Global___AdditionalModelOutput]:
+        """Tensors to return besides logits. They do not combine with use_beam_search or disaggregated_params."""
+
     def __init__(
         self,
         *,
@@ -653,10 +658,11 @@ class SamplingParams(_message.Message):
         use_beam_search: _builtins.bool = ...,
         length_penalty: _builtins.float | None = ...,
         early_stopping: _builtins.int | None = ...,
+        additional_model_outputs: _abc.Iterable[Global___AdditionalModelOutput] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_best_of", b"_best_of", "_detokenize", b"_detokenize", "_early_stopping", b"_early_stopping", "_end_id", b"_end_id", "_frequency_penalty", b"_frequency_penalty", "_length_penalty", b"_length_penalty", "_logits_dtype", b"_logits_dtype", "_logprobs", b"_logprobs", "_logprobs_mode", b"_logprobs_mode", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_prompt_logits_start", b"_prompt_logits_start", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "best_of", b"best_of", "detokenize", b"detokenize", "early_stopping", b"early_stopping", "end_id", b"end_id", "frequency_penalty", b"frequency_penalty", "guided_decoding", b"guided_decoding", "length_penalty", b"length_penalty", "logits_dtype", b"logits_dtype", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "no_repeat_ngram_size", b"no_repeat_ngram_size", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "prompt_logits_start", b"prompt_logits_start", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_best_of", b"_best_of", "_detokenize", b"_detokenize", "_early_stopping", b"_early_stopping", "_end_id", b"_end_id", "_frequency_penalty", b"_frequency_penalty", "_length_penalty", b"_length_penalty", "_logits_dtype", b"_logits_dtype", "_logprobs", b"_logprobs", "_logprobs_mode", b"_logprobs_mode", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_prompt_logits_start", b"_prompt_logits_start", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "allowed_token_ids", b"allowed_token_ids", "bad", b"bad", "bad_token_ids", b"bad_token_ids", "best_of", b"best_of", "detokenize", b"detokenize", "early_stopping", b"early_stopping", "embedding_bias", b"embedding_bias", "end_id", b"end_id", "frequency_penalty", b"frequency_penalty", "guided_decoding", b"guided_decoding", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logits_dtype", b"logits_dtype", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "no_repeat_ngram_size", b"no_repeat_ngram_size", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "prompt_logits_start", b"prompt_logits_start", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "return_context_logits", b"return_context_logits", "return_generation_logits", b"return_generation_logits", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens", "use_beam_search", b"use_beam_search"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens", "_best_of", b"_best_of", "_detokenize", b"_detokenize", "_early_stopping", b"_early_stopping", "_end_id", b"_end_id", "_frequency_penalty", b"_frequency_penalty", "_length_penalty", b"_length_penalty", "_logits_dtype", b"_logits_dtype", "_logprobs", b"_logprobs", "_logprobs_mode", b"_logprobs_mode", "_max_tokens", b"_max_tokens", "_min_p", b"_min_p", "_min_tokens", b"_min_tokens", "_n", b"_n", "_no_repeat_ngram_size", b"_no_repeat_ngram_size", "_pad_id", b"_pad_id", "_presence_penalty", b"_presence_penalty", "_prompt_logits_start", b"_prompt_logits_start", "_prompt_logprobs", b"_prompt_logprobs", "_repetition_penalty", b"_repetition_penalty", "_seed", b"_seed", "_skip_special_tokens", b"_skip_special_tokens", "_temperature", b"_temperature", "_top_k", b"_top_k", "_top_p", b"_top_p", "_truncate_prompt_tokens", b"_truncate_prompt_tokens", "add_special_tokens", b"add_special_tokens", "additional_model_outputs", b"additional_model_outputs", "allowed_token_ids", b"allowed_token_ids", "bad", b"bad", "bad_token_ids", b"bad_token_ids", "best_of", b"best_of", "detokenize", b"detokenize", "early_stopping", b"early_stopping", "embedding_bias", b"embedding_bias", "end_id", b"end_id", "frequency_penalty", b"frequency_penalty", "guided_decoding", b"guided_decoding", "ignore_eos", b"ignore_eos", "include_stop_str_in_output", b"include_stop_str_in_output", "length_penalty", b"length_penalty", "logit_bias", b"logit_bias", "logits_dtype", b"logits_dtype", "logprobs", b"logprobs", "logprobs_mode", b"logprobs_mode", "max_tokens", b"max_tokens", "min_p", b"min_p", "min_tokens", b"min_tokens", "n", b"n", "no_repeat_ngram_size", b"no_repeat_ngram_size", "pad_id", b"pad_id", "presence_penalty", b"presence_penalty", "prompt_logits_start", b"prompt_logits_start", "prompt_logprobs", b"prompt_logprobs", "repetition_penalty", b"repetition_penalty", "return_context_logits", b"return_context_logits", "return_generation_logits", b"return_generation_logits", "seed", b"seed", "skip_special_tokens", b"skip_special_tokens", "stop", b"stop", "stop_token_ids", b"stop_token_ids", "temperature", b"temperature", "top_k", b"top_k", "top_p", b"top_p", "truncate_prompt_tokens", b"truncate_prompt_tokens", "use_beam_search", b"use_beam_search"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__add_special_tokens: _TypeAlias = _typing.Literal["add_special_tokens"]  # noqa: Y015
     _WhichOneofArgType__add_special_tokens: _TypeAlias = _typing.Literal["_add_special_tokens", b"_add_special_tokens"]  # noqa: Y015
@@ -764,6 +770,34 @@ class SamplingParams(_message.Message):
     def WhichOneof(self, oneof_group: _WhichOneofArgType__truncate_prompt_tokens) -> _WhichOneofReturnType__truncate_prompt_tokens | None: ...
 
 Global___SamplingParams: _TypeAlias = SamplingParams  # noqa: Y015
+
+@_typing.final
+class AdditionalModelOutput(_message.Message):
+    """A tensor to return, with a row for each generated token."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    GATHER_CONTEXT_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The only name is "hidden_states": the input of the model's output head, row for row with the logits. It needs
+    the capability of that name.
+    """
+    gather_context: _builtins.bool
+    """Also return a row for each position of the prompt, from prompt_logits_start on."""
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        gather_context: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["gather_context", b"gather_context", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AdditionalModelOutput: _TypeAlias = AdditionalModelOutput  # noqa: Y015
 
 @_typing.final
 class GuidedDecodingParams(_message.Message):
@@ -959,13 +993,14 @@ class GenerateResponse(_message.Message):
     DELTA_FIELD_NUMBER: _builtins.int
     LOGITS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
+    HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def accepted(self) -> Global___PromptAccepted:
         """The engine has taken the request."""
 
     @_builtins.property
     def computed(self) -> Global___PromptComputed:
-        """The prefill is done, and any context logits have all been sent."""
+        """The prefill is done, and any logits and hidden states of the prompt have all been sent."""
 
     @_builtins.property
     def delta(self) -> Global___OutputDelta:
@@ -979,6 +1014,10 @@ class GenerateResponse(_message.Message):
     def prompt_logprobs(self) -> Global___PromptLogprobs:
         """More rows of an output's prompt logprobs."""
 
+    @_builtins.property
+    def hidden_states(self) -> Global___LogitsChunk:
+        """The next bytes of the prompt's hidden states, or of one output's."""
+
     def __init__(
         self,
         *,
@@ -987,12 +1026,13 @@ class GenerateResponse(_message.Message):
         delta: Global___OutputDelta | None = ...,
         logits: Global___LogitsChunk | None = ...,
         prompt_logprobs: Global___PromptLogprobs | None = ...,
+        hidden_states: Global___LogitsChunk | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "computed", b"computed", "delta", b"delta", "event", b"event", "logits", b"logits", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "computed", b"computed", "delta", b"delta", "event", b"event", "hidden_states", b"hidden_states", "logits", b"logits", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "computed", b"computed", "delta", b"delta", "event", b"event", "logits", b"logits", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "computed", b"computed", "delta", b"delta", "event", b"event", "hidden_states", b"hidden_states", "logits", b"logits", "prompt_logprobs", b"prompt_logprobs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["accepted", "computed", "delta", "logits", "prompt_logprobs"]  # noqa: Y015
+    _WhichOneofReturnType_event: _TypeAlias = _typing.Literal["accepted", "computed", "delta", "logits", "prompt_logprobs", "hidden_states"]  # noqa: Y015
     _WhichOneofArgType_event: _TypeAlias = _typing.Literal["event", b"event"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_event) -> _WhichOneofReturnType_event | None: ...
 
@@ -1007,6 +1047,8 @@ class PromptAccepted(_message.Message):
     PROMPT_TOKEN_IDS_FIELD_NUMBER: _builtins.int
     CONTEXT_LOGITS_FIELD_NUMBER: _builtins.int
     GENERATION_LOGITS_FIELD_NUMBER: _builtins.int
+    CONTEXT_HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    GENERATION_HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def prompt_token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The prompt's token ids, after tokenizing and truncation. Empty if they are exactly the prompt_token_ids
@@ -1021,16 +1063,26 @@ class PromptAccepted(_message.Message):
     def generation_logits(self) -> Global___LogitsShape:
         """The largest shape that each output's generation logits can reach. Unset without return_generation_logits."""
 
+    @_builtins.property
+    def context_hidden_states(self) -> Global___LogitsShape:
+        """The shape of the prompt's hidden states. Unset unless they were asked for with gather_context."""
+
+    @_builtins.property
+    def generation_hidden_states(self) -> Global___LogitsShape:
+        """The largest shape that each output's hidden states can reach. Unset unless they were asked for."""
+
     def __init__(
         self,
         *,
         prompt_token_ids: _abc.Iterable[_builtins.int] | None = ...,
         context_logits: Global___LogitsShape | None = ...,
         generation_logits: Global___LogitsShape | None = ...,
+        context_hidden_states: Global___LogitsShape | None = ...,
+        generation_hidden_states: Global___LogitsShape | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["context_logits", b"context_logits", "generation_logits", b"generation_logits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["context_hidden_states", b"context_hidden_states", "context_logits", b"context_logits", "generation_hidden_states", b"generation_hidden_states", "generation_logits", b"generation_logits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_logits", b"context_logits", "generation_logits", b"generation_logits", "prompt_token_ids", b"prompt_token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_hidden_states", b"context_hidden_states", "context_logits", b"context_logits", "generation_hidden_states", b"generation_hidden_states", "generation_logits", b"generation_logits", "prompt_token_ids", b"prompt_token_ids"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1038,7 +1090,7 @@ Global___PromptAccepted: _TypeAlias = PromptAccepted  # noqa: Y015
 
 @_typing.final
 class LogitsShape(_message.Message):
-    """The shape and data type of a matrix of logits."""
+    """The shape and data type of a matrix of logits or of hidden states."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1048,7 +1100,7 @@ class LogitsShape(_message.Message):
     max_rows: _builtins.int
     """The most rows that the matrix can have. An output that ends early has fewer."""
     columns: _builtins.int
-    """Elements in a row: the size of the vocabulary."""
+    """Elements in a row: the size of the vocabulary, or WorkerInfo.hidden_size."""
     dtype: _builtins.str
     """The elements' data type, as in SamplingParams.logits_dtype."""
     def __init__(
@@ -1104,11 +1156,16 @@ class OutputDelta(_message.Message):
     LOGPROBS_FIELD_NUMBER: _builtins.int
     FINISH_FIELD_NUMBER: _builtins.int
     POSTPROCESS_RESULTS_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     index: _builtins.int
     """Which of the request's `n` outputs this is, from 0."""
     text: _builtins.str
     """The text added since the output's previous delta. It may lag behind the tokens while a character or a
     possible stop string is incomplete.
+    """
+    weight_version: _builtins.int
+    """The version of the weights that made all of token_ids. It is 0 for the weights that the worker loaded, and in a
+    delta with no tokens.
     """
     @_builtins.property
     def token_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
@@ -1135,10 +1192,11 @@ class OutputDelta(_message.Message):
         logprobs: Global___Logprobs | None = ...,
         finish: Global___Finish | None = ...,
         postprocess_results: _abc.Iterable[Global___PostprocResult] | None = ...,
+        weight_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "logprobs", b"logprobs"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "index", b"index", "logprobs", b"logprobs", "postprocess_results", b"postprocess_results", "text", b"text", "token_ids", b"token_ids"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["finish", b"finish", "index", b"index", "logprobs", b"logprobs", "postprocess_results", b"postprocess_results", "text", b"text", "token_ids", b"token_ids", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1146,8 +1204,8 @@ Global___OutputDelta: _TypeAlias = OutputDelta  # noqa: Y015
 
 @_typing.final
 class LogitsChunk(_message.Message):
-    """A piece of a matrix of logits. Joined in order, a matrix's pieces give its rows, with little-endian elements.
-    PromptAccepted has its shape.
+    """A piece of a matrix of logits or of hidden states. Joined in order, a matrix's pieces give its rows, with
+    little-endian elements. PromptAccepted has its shape.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1155,7 +1213,7 @@ class LogitsChunk(_message.Message):
     INDEX_FIELD_NUMBER: _builtins.int
     DATA_FIELD_NUMBER: _builtins.int
     index: _builtins.int
-    """The output whose generation logits these are. Unset for the context logits."""
+    """The output whose tokens the rows go with. Unset for the rows of the prompt."""
     data: _builtins.bytes
     """The matrix's next bytes. They need not end at the end of a row."""
     def __init__(

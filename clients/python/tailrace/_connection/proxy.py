@@ -184,6 +184,7 @@ class Proxy:
             deadline.cancel()
         self.info, self.pids = attached.info, list(attached.info.pids)
         self.ledger.vocab_size = attached.info.vocab_size
+        self.ledger.hidden_size = attached.info.hidden_size
         self.ledger.response_template_json = attached.info.chat_format.response_template_json
         return attached
 

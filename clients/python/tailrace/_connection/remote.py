@@ -163,9 +163,12 @@ class RemoteTransport:
 
     def _apply(self, state: RequestState, response: GenerateResponse) -> None:
         ledger, kind = self._ledger, response.WhichOneof("event")
-        if kind == "logits":
-            chunk = response.logits
-            buffer = state.outputs[chunk.index].logits if chunk.HasField("index") else state.context_logits
+        if kind in ("logits", "hidden_states"):
+            chunk = getattr(response, kind)
+            if chunk.HasField("index"):
+                buffer = getattr(state.outputs[chunk.index], kind)
+            else:
+                buffer = state.context_logits if kind == "logits" else state.context_hidden_states
             assert buffer and isinstance(buffer.memory, _PrivateMemory)
             buffer.memory.map.write(chunk.data)
             return
@@ -176,7 +179,9 @@ class RemoteTransport:
                 accepted = response.accepted
                 state.prompt_token_ids = array("i", accepted.prompt_token_ids[:]) or state.prompt_token_ids
                 state.context_logits = _logits_buffer(accepted.context_logits)
+                state.context_hidden_states = _logits_buffer(accepted.context_hidden_states)
                 for output in state.outputs:
+                    output.hidden_states = _logits_buffer(accepted.generation_hidden_states)
                     output.logits = _logits_buffer(accepted.generation_logits)
             elif kind == "computed":
                 state.mark_prefilled(response.computed.cached_tokens, response.computed.prefill_seconds)
@@ -187,6 +192,8 @@ class RemoteTransport:
                 delta = response.delta
                 output = state.outputs[delta.index]
                 output.add_scores(message_bytes(delta.logprobs), prompt=False)
+                if delta.token_ids:
+                    output.expect_version(delta.weight_version)
                 output.tokens += delta.token_ids
                 if delta.text:
                     output.texts.append(delta.text)

@@ -4,11 +4,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tailrace._params import DisaggregatedParams
 from tailrace._result_parts.copies import output_to_pickle, shallow_copy
-from tailrace._result_parts.json_data import json_bytes, json_logits, json_logprobs, json_number
+from tailrace._result_parts.json_data import json_bytes, json_logits, json_logprobs, json_number, json_tensors
 from tailrace._result_parts.reply import Reply, join_pieces
 from tailrace._result_parts.tensors import LogprobTensors, logits_tensor, logprob_tensors
-from tailrace_rpc.datapath.ledger import OutputState
+from tailrace_rpc.datapath.ledger import LogitsBuffer, OutputState
 from tailrace_rpc.logprobs import Logprob
+from tailrace_rpc.sampling_options import HIDDEN_STATES
 from tailrace_rpc.v1.inference_pb2 import Finish
 from tailrace_rpc.wire import FINISH_REASONS, stop_reason, unpack_result
 
@@ -36,12 +37,14 @@ class CompletionOutput:
     """
 
     _is_copy = False  # True after pickling or deep copying.
+    _hidden_size = 0  # A pickle from an earlier release has none.
     _reply: Reply | None = None  # None if the text is all content.
 
-    def __init__(self, index: int, output: OutputState, vocab_size: int) -> None:
+    def __init__(self, index: int, output: OutputState, vocab_size: int, hidden_size: int = 0) -> None:
         self.index = index
         self._output = output
         self._vocab_size = vocab_size
+        self._hidden_size = hidden_size
         self._frozen: Progress | None = None  # What the current step of an iteration shows.
         self._before = START  # Where the `_diff` properties start.
         self._split: DisaggregatedParams | None = None  # Cached, because callers change its `request_type` in place.
@@ -82,6 +85,11 @@ class CompletionOutput:
     def length(self) -> int:
         """The number of generated tokens."""
         return self._shown.tokens
+
+    @property
+    def weight_versions(self) -> list[int]:
+        """For each generated token, the version of the weights that made it. The loaded weights are version 0."""
+        return [self._output.version_at(index) for index in range(self.length)]
 
     @property
     def finish_reason(self) -> str | None:
@@ -158,14 +166,25 @@ class CompletionOutput:
 
         You may keep the tensor, even after `shutdown()`, and write to it.
         """
-        if self._output.logits:
-            return logits_tensor(self._output.logits, self.length)
-        if not self._output.logits_dtype:
-            return None
-        import torch
+        return self._rows_of_tokens(self._output.logits, self._vocab_size, self._output.logits_dtype)
 
-        # There is no buffer, because the worker has not accepted the request.
-        return torch.empty(0, self._vocab_size, dtype=getattr(torch, self._output.logits_dtype))
+    @property
+    def additional_generation_outputs(self) -> "dict[str, torch.Tensor] | None":
+        """Under "hidden_states", the output head's input for each token, as [tokens, hidden size].
+
+        The rows go with those of `generation_logits`. None without `additional_model_outputs`.
+        """
+        rows = self._rows_of_tokens(self._output.hidden_states, self._hidden_size, self._output.hidden_dtype)
+        return None if rows is None else {HIDDEN_STATES: rows}
+
+    @property
+    def additional_context_outputs(self) -> "dict[str, torch.Tensor] | None":
+        """The same for the prompt, row for row with `RequestOutput.context_logits`. All outputs share the tensor.
+
+        None unless asked for, and until the whole prompt has been computed.
+        """
+        buffer = self._output.context_hidden_states
+        return None if buffer is None else {HIDDEN_STATES: logits_tensor(buffer, buffer.max_rows)}
 
     def to_dict(self, *, logits: bool = False) -> dict[str, Any]:
         """The output so far, as data that JSON can hold. See `RequestOutput.to_dict`."""
@@ -183,8 +202,13 @@ class CompletionOutput:
             "disaggregated_params": ticket,
             "postprocess_result": json_bytes(custom),
         }
+        if self._output.version_changes:
+            data["weight_versions"] = self.weight_versions
         if logits:
             data["generation_logits"] = json_logits(self.generation_logits)
+            if self._output.hidden_dtype:
+                data["additional_context_outputs"] = json_tensors(self.additional_context_outputs)
+                data["additional_generation_outputs"] = json_tensors(self.additional_generation_outputs)
         return data
 
     def __getstate__(self) -> dict[str, Any]:
@@ -207,6 +231,17 @@ class CompletionOutput:
     def __repr__(self) -> str:
         shown = f"text={self.text!r}, token_ids={self.token_ids}, finish_reason={self.finish_reason!r}"
         return f"CompletionOutput(index={self.index}, {shown})"
+
+    def _rows_of_tokens(self, buffer: LogitsBuffer | None, columns: int, dtype: str) -> "torch.Tensor | None":
+        """`dtype` is empty if the request did not ask for this matrix."""
+        if buffer:
+            return logits_tensor(buffer, self.length)
+        if not dtype:
+            return None
+        import torch
+
+        # There is no buffer, because the worker has not accepted the request.
+        return torch.empty(0, columns, dtype=getattr(torch, dtype))
 
     def _message_since(self, before: Progress) -> dict[str, Any]:
         shown = self._shown

@@ -16,7 +16,16 @@ _REQUEST_FIELDS = (
     *("id", "prompt", "prompt_token_ids", "cached_tokens", "aborted", "done"),
     *("submitted_at", "first_token_at", "finished_at", "prefill_seconds"),
 )
-_OUTPUT_FIELDS = ("tokens", "texts", "results", "logprobs", "prompt_logprobs", "finish")
+_OUTPUT_FIELDS = (
+    "tokens",
+    "texts",
+    "results",
+    "logprobs",
+    "prompt_logprobs",
+    "finish",
+    "hidden_dtype",
+    "version_changes",
+)
 
 
 class _PlainMemory:
@@ -57,6 +66,10 @@ def output_to_pickle(output: OutputState) -> OutputState:
         setattr(plain, name, getattr(output, name))
     if output.logits:
         plain.logits = _logits_to_pickle(output.logits, len(output.tokens))
+    if output.hidden_states:
+        plain.hidden_states = _logits_to_pickle(output.hidden_states, len(output.tokens))
+    if context := output.context_hidden_states:
+        plain.context_hidden_states = _logits_to_pickle(context, context.max_rows)
     return plain
 
 

@@ -34,6 +34,10 @@ def json_logits(logits: "torch.Tensor | None") -> list[list[float | None]] | Non
     return rows if logits.isfinite().all() else [list(map(json_number, row)) for row in rows]
 
 
+def json_tensors(tensors: "dict[str, torch.Tensor] | None") -> dict[str, Any] | None:
+    return None if tensors is None else {name: json_logits(tensor) for name, tensor in tensors.items()}
+
+
 def json_error(error: TailraceError) -> dict[str, str | None]:
     code = error.code.name if isinstance(error, RequestError) else None
     return {"type": type(error).__name__, "code": code, "message": str(error)}

@@ -296,6 +296,9 @@ pub struct WorkerInfo {
     /// The size of the vocabulary, which is the width of a row of logits. Every token id is below it.
     #[prost(uint32, tag = "13")]
     pub vocab_size: u32,
+    /// The width of a row of hidden states. 0 without the capability "hidden_states".
+    #[prost(uint32, tag = "40")]
+    pub hidden_size: u32,
     /// The KV cache's block size, in tokens; 0 for an engine with no paged cache.
     #[prost(uint32, tag = "14")]
     pub tokens_per_block: u32,
@@ -1665,11 +1668,11 @@ pub struct SamplingParams {
     /// Leave special tokens out of the text. Default: true.
     #[prost(bool, optional, tag = "26")]
     pub skip_special_tokens: ::core::option::Option<bool>,
-    /// The first position of the prompt for which context logits and prompt logprobs are returned. A negative
+    /// The first position of the prompt for which logits, logprobs and hidden states are returned. A negative
     /// value counts from the prompt's end. Only earlier positions can come from the prefix cache. Default: 0.
     #[prost(int32, optional, tag = "27")]
     pub prompt_logits_start: ::core::option::Option<i32>,
-    /// The data type of returned logits: "float32" (default), "float16" or "bfloat16".
+    /// The data type of returned logits and hidden states: "float32" (default), "float16" or "bfloat16".
     #[prost(string, optional, tag = "28")]
     pub logits_dtype: ::core::option::Option<::prost::alloc::string::String>,
     /// Allows only outputs of some form, which end when they are complete, even with ignore_eos. Unset: any output.
@@ -1709,6 +1712,20 @@ pub struct SamplingParams {
     /// at its present length. 2: once none could at any length.
     #[prost(int32, optional, tag = "39")]
     pub early_stopping: ::core::option::Option<i32>,
+    /// Tensors to return besides logits. They do not combine with use_beam_search or disaggregated_params.
+    #[prost(message, repeated, tag = "40")]
+    pub additional_model_outputs: ::prost::alloc::vec::Vec<AdditionalModelOutput>,
+}
+/// A tensor to return, with a row for each generated token.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct AdditionalModelOutput {
+    /// The only name is "hidden_states": the input of the model's output head, row for row with the logits. It needs
+    /// the capability of that name.
+    #[prost(string, tag = "1")]
+    pub name: ::prost::alloc::string::String,
+    /// Also return a row for each position of the prompt, from prompt_logits_start on.
+    #[prost(bool, tag = "2")]
+    pub gather_context: bool,
 }
 /// The form that an output must have. It may take 256 KiB, with the chat's tools if it is `tool_choice`.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -1812,19 +1829,21 @@ pub struct Logprobs {
 /// One message of the Generate stream. Each is well under gRPC's default limit of 4 MiB.
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct GenerateResponse {
-    /// `accepted` comes first. An output's logits and prompt logprobs come before the tokens that they go with.
-    #[prost(oneof = "generate_response::Event", tags = "1, 2, 3, 4, 5")]
+    /// `accepted` comes first. An output's logits, hidden states and prompt logprobs come before the tokens that they
+    /// go with.
+    #[prost(oneof = "generate_response::Event", tags = "1, 2, 3, 4, 5, 6")]
     pub event: ::core::option::Option<generate_response::Event>,
 }
 /// Nested message and enum types in `GenerateResponse`.
 pub mod generate_response {
-    /// `accepted` comes first. An output's logits and prompt logprobs come before the tokens that they go with.
+    /// `accepted` comes first. An output's logits, hidden states and prompt logprobs come before the tokens that they
+    /// go with.
     #[derive(Clone, PartialEq, ::prost::Oneof)]
     pub enum Event {
         /// The engine has taken the request.
         #[prost(message, tag = "1")]
         Accepted(super::PromptAccepted),
-        /// The prefill is done, and any context logits have all been sent.
+        /// The prefill is done, and any logits and hidden states of the prompt have all been sent.
         #[prost(message, tag = "2")]
         Computed(super::PromptComputed),
         /// An output has grown, or ended.
@@ -1836,6 +1855,9 @@ pub mod generate_response {
         /// More rows of an output's prompt logprobs.
         #[prost(message, tag = "5")]
         PromptLogprobs(super::PromptLogprobs),
+        /// The next bytes of the prompt's hidden states, or of one output's.
+        #[prost(message, tag = "6")]
+        HiddenStates(super::LogitsChunk),
     }
 }
 /// The engine has taken a request.
@@ -1851,14 +1873,20 @@ pub struct PromptAccepted {
     /// The largest shape that each output's generation logits can reach. Unset without return_generation_logits.
     #[prost(message, optional, tag = "3")]
     pub generation_logits: ::core::option::Option<LogitsShape>,
+    /// The shape of the prompt's hidden states. Unset unless they were asked for with gather_context.
+    #[prost(message, optional, tag = "4")]
+    pub context_hidden_states: ::core::option::Option<LogitsShape>,
+    /// The largest shape that each output's hidden states can reach. Unset unless they were asked for.
+    #[prost(message, optional, tag = "5")]
+    pub generation_hidden_states: ::core::option::Option<LogitsShape>,
 }
-/// The shape and data type of a matrix of logits.
+/// The shape and data type of a matrix of logits or of hidden states.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct LogitsShape {
     /// The most rows that the matrix can have. An output that ends early has fewer.
     #[prost(uint32, tag = "1")]
     pub max_rows: u32,
-    /// Elements in a row: the size of the vocabulary.
+    /// Elements in a row: the size of the vocabulary, or WorkerInfo.hidden_size.
     #[prost(uint32, tag = "2")]
     pub columns: u32,
     /// The elements' data type, as in SamplingParams.logits_dtype.
@@ -1897,12 +1925,16 @@ pub struct OutputDelta {
     /// What the request's custom post-processor has returned since the output's previous delta, in order.
     #[prost(message, repeated, tag = "6")]
     pub postprocess_results: ::prost::alloc::vec::Vec<PostprocResult>,
+    /// The version of the weights that made all of token_ids. It is 0 for the weights that the worker loaded, and in a
+    /// delta with no tokens.
+    #[prost(uint64, tag = "7")]
+    pub weight_version: u64,
 }
-/// A piece of a matrix of logits. Joined in order, a matrix's pieces give its rows, with little-endian elements.
-/// PromptAccepted has its shape.
+/// A piece of a matrix of logits or of hidden states. Joined in order, a matrix's pieces give its rows, with
+/// little-endian elements. PromptAccepted has its shape.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
 pub struct LogitsChunk {
-    /// The output whose generation logits these are. Unset for the context logits.
+    /// The output whose tokens the rows go with. Unset for the rows of the prompt.
     #[prost(uint32, optional, tag = "1")]
     pub index: ::core::option::Option<u32>,
     /// The matrix's next bytes. They need not end at the end of a row.

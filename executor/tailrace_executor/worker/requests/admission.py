@@ -170,4 +170,6 @@ def _sequence_for(request: Request, inputs: SequenceInputs, index: int) -> Seque
         beam_search=plan.beam_search,
         editable_logits=request.editable_logits[index] if request.editable_logits else None,
         images=plan.images,
+        context_hidden_states=request.context_hidden_states if index == 0 else None,
+        generation_hidden_states=request.generation_hidden_states[index] if request.generation_hidden_states else None,
     )

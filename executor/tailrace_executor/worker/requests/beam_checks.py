@@ -34,6 +34,7 @@ def _check_beam_search(options: SamplingOptions, edits_logits: bool) -> None:
         "stop; use stop_token_ids": options.stop,
         "prompt_logprobs, or any other logprobs of the prompt": options.prompt_logprobs is not None,
         "return_generation_logits": options.return_generation_logits,
+        "additional_model_outputs": options.additional_model_outputs,
         "logprobs_mode processed": options.logprobs_mode != "raw",
         "logits processors": edits_logits,
     }

@@ -1,4 +1,7 @@
-"""Decides when a request may have shared memory for its logits, and reserves that in its client's arena."""
+"""Decides when a request may have shared memory for its logits, and reserves that in its client's arena.
+
+Hidden states count as logits here: they differ only in the width of a row.
+"""
 
 from collections.abc import Mapping
 
@@ -11,15 +14,17 @@ from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.frames_pb2 import Accepted, Region
 from tailrace_rpc.limits import ITEM_BYTES
 from tailrace_rpc.logprobs import row_type
+from tailrace_rpc.v1.control_pb2 import WorkerInfo
 
 
 class LogitsBudget:
     """Two limits apply: `max_logits_bytes` for each client, and the host's free memory for all of them."""
 
-    def __init__(self, clients: Mapping[int, Attachment], max_logits_bytes: int, vocab_size: int) -> None:
+    def __init__(self, clients: Mapping[int, Attachment], max_logits_bytes: int, info: WorkerInfo) -> None:
         self._clients = clients
         self._max_logits_bytes = max_logits_bytes
-        self._vocab_size = vocab_size
+        self._vocab_size = info.vocab_size
+        self._hidden_size = info.hidden_size
 
     def client_has_room(self, request: Request) -> bool:
         return request.account.logits_bytes + request.plan.logits.total_bytes <= self._max_logits_bytes
@@ -40,15 +45,22 @@ class LogitsBudget:
     def reserve(self, request: Request, accepted: Accepted) -> None:
         """Gives the request its regions, and describes them in `accepted`. A MemoryError leaves none reserved."""
         plan, logits = request.plan, request.plan.logits
+        vocab_size, hidden_size = self._vocab_size, self._hidden_size
         try:
-            if logits.context_rows:
-                request.context_logits = self._reserve_logits(request, accepted.context_logits, logits.context_rows)
+            if count := logits.context_rows:
+                request.context_logits = _reserve_matrix(request, accepted.context_logits, count, vocab_size)
+            if count := logits.context_hidden_rows:
+                rows = _reserve_matrix(request, accepted.context_hidden_states, count, hidden_size)
+                request.context_hidden_states = rows
             for _ in range(plan.n):
-                if logits.generation_rows:
-                    rows = self._reserve_logits(request, accepted.generation_logits.add(), logits.generation_rows)
+                if count := logits.generation_rows:
+                    rows = _reserve_matrix(request, accepted.generation_logits.add(), count, vocab_size)
                     request.generation_logits.append(rows)
+                if count := logits.generation_hidden_rows:
+                    rows = _reserve_matrix(request, accepted.generation_hidden_states.add(), count, hidden_size)
+                    request.generation_hidden_states.append(rows)
                 if logits.editable:
-                    rows = self._reserve_logits(request, accepted.editable_logits.add(), 1, "float32")
+                    rows = _reserve_matrix(request, accepted.editable_logits.add(), 1, vocab_size, "float32")
                     request.editable_logits.append(EditableLogits(rows.next_rows(1)))
                 if logits.prompt_logprob_rows:
                     row_bytes = row_type(plan.prompt_logprobs or 0).itemsize
@@ -62,9 +74,10 @@ class LogitsBudget:
         request.client.logits_bytes += logits.total_bytes
         request.account.logits_bytes += logits.total_bytes
 
-    def _reserve_logits(self, request: Request, region: Region, rows: int, dtype: str = "") -> LogitsRows:
-        region.columns, region.dtype = self._vocab_size, dtype or request.plan.logits.dtype
-        return _reserve(request, region, rows, self._vocab_size * ITEM_BYTES[region.dtype])
+
+def _reserve_matrix(request: Request, region: Region, rows: int, columns: int, dtype: str = "") -> LogitsRows:
+    region.columns, region.dtype = columns, dtype or request.plan.logits.dtype
+    return _reserve(request, region, rows, columns * ITEM_BYTES[region.dtype])
 
 
 def _reserve(request: Request, region: Region, rows: int, row_bytes: int) -> LogitsRows:

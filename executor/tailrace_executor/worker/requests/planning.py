@@ -136,6 +136,11 @@ class Planner:
         )
         row_bytes = self._model.vocab_size * ITEM_BYTES[plan.dtype]
         plan.total_bytes = (plan.context_rows + options.n * plan.generation_rows) * row_bytes
+        if options.additional_model_outputs:
+            plan.context_hidden_rows = prompt_rows if options.return_context_hidden_states else 0
+            plan.generation_hidden_rows = max_tokens
+            hidden_rows = plan.context_hidden_rows + options.n * max_tokens
+            plan.total_bytes += hidden_rows * self._model.hidden_size * ITEM_BYTES[plan.dtype]
         if editable:
             plan.total_bytes += options.n * self._model.vocab_size * ITEM_BYTES["float32"]
         if options.prompt_logprobs is not None:
@@ -144,7 +149,12 @@ class Planner:
                 plan.prompt_logprob_rows = prompt_rows
                 plan.total_bytes += options.n * logprob_bytes
         if plan.total_bytes > self._max_logits_bytes:
-            what = "logits and logprobs" if plan.prompt_logprob_rows else "logits"
+            parts = {
+                "logits": plan.context_rows or plan.generation_rows or editable,
+                "hidden states": plan.generation_hidden_rows,
+                "logprobs": plan.prompt_logprob_rows,
+            }
+            what = " and ".join(name for name, is_wanted in parts.items() if is_wanted)
             raise RequestError(
                 f"the request's {what} may take {format_bytes(plan.total_bytes)}; "
                 f"max_logits_bytes is {format_bytes(self._max_logits_bytes)}",

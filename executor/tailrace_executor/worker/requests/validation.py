@@ -11,7 +11,7 @@ from tailrace_executor.worker.requests.beam_checks import check_beams_and_best_o
 from tailrace_executor.worker.requests.prompts import check_token_ids, parse_json
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.limits import ITEM_BYTES, MAX_STOP_BYTES, MAX_STOP_STRINGS
-from tailrace_rpc.sampling_options import RULES, SamplingOptions
+from tailrace_rpc.sampling_options import HIDDEN_STATES, RULES, SamplingOptions
 from tailrace_rpc.v1.inference_pb2 import DisaggregatedParams, GenerateRequest, PostprocParams
 from tailrace_rpc.wire import check_request_size
 
@@ -74,8 +74,15 @@ class Validator:
             )
         if options.logits_dtype not in ITEM_BYTES:
             raise RequestError(f"logits_dtype must be one of {', '.join(ITEM_BYTES)}, not {options.logits_dtype!r:.40}")
-        if options.prompt_logits_start and not options.return_context_logits and options.prompt_logprobs is None:
-            raise RequestError("prompt_logits_start needs return_context_logits or prompt_logprobs")
+        for output in options.additional_model_outputs:
+            if output.name != HIDDEN_STATES:
+                raise RequestError(f"additional_model_outputs takes only {HIDDEN_STATES!r}, not {output.name!r:.40}")
+        if options.prompt_logits_start and not (
+            options.return_context_logits or options.prompt_logprobs is not None or options.return_context_hidden_states
+        ):
+            raise RequestError(
+                "prompt_logits_start needs return_context_logits or prompt_logprobs, or the prompt's hidden states"
+            )
         check_token_ids("stop_token_ids", options.stop_token_ids, self._vocab_size)
         check_token_ids("bad_token_ids", options.bad_token_ids, self._vocab_size)
         check_token_ids("allowed_token_ids", options.allowed_token_ids, self._vocab_size)
@@ -100,6 +107,8 @@ class Validator:
         if Capability.KV_TRANSFER not in self._capabilities and self._loaded.config.tensor_parallel_size > 1:
             raise _conflict("disaggregated_params", "tensor_parallel_size above 1")
         self._require(Capability.KV_TRANSFER, "disaggregated_params")
+        if options.additional_model_outputs:
+            raise _conflict("additional_model_outputs", "disaggregated_params")
         if options.n > 1:
             raise RequestError(f"with disaggregated_params n must be 1, not {options.n}")
         if params.generation_ticket and (options.return_context_logits or options.prompt_logprobs is not None):

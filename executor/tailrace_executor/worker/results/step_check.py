@@ -1,4 +1,4 @@
-"""Catches an engine that gives a token without the logits or logprobs that were asked for.
+"""Catches an engine that gives a token without the logits, hidden states or logprobs that were asked for.
 
 The caller would otherwise read whatever the shared memory held before, or rows that belong to other tokens. Validation
 refuses such requests unless the engine has the capability, but a declaration can be wrong, and older engines make none.
@@ -27,11 +27,12 @@ class _Tally:
 class StepCheck:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._tallies: dict[int, _Tally] = {}  # By sequence id, of only those that asked for logits or logprobs.
+        self._tallies: dict[int, _Tally] = {}  # By sequence id, of only those that asked for more than tokens.
 
     def watch(self, sequence: SequenceRequest) -> None:
         wants_logprobs = sequence.logprobs is not None or sequence.prompt_logprobs is not None
-        if wants_logprobs or sequence.context_logits or sequence.generation_logits:
+        wants_hidden_states = sequence.context_hidden_states or sequence.generation_hidden_states
+        if wants_logprobs or wants_hidden_states or sequence.context_logits or sequence.generation_logits:
             self._tallies[sequence.id] = _Tally(sequence)
 
     def forget(self, sequence_id: int) -> None:
@@ -82,14 +83,21 @@ def _missing(tally: _Tally, step: StepOutput) -> str | None:
     sequence = tally.sequence
     counts: list[tuple[str, int | None, int]] = []  # Each option, with the rows that it has and those that it needs.
     if sequence.id in step.prefilled:
-        if sequence.context_logits:
-            counts.append(("return_context_logits", sequence.context_logits.count_written(), _prompt_rows(sequence)))
+        for option, region in (
+            ("return_context_logits", sequence.context_logits),
+            ("additional_model_outputs with gather_context", sequence.context_hidden_states),
+        ):
+            if region:
+                counts.append((option, region.count_written(), _prompt_rows(sequence)))
         if sequence.prompt_logprobs is not None:
             counts.append(("prompt_logprobs", tally.prompt_logprob_rows, _prompt_rows(sequence)))
-    if sequence.generation_logits:
-        # An engine that overlaps its steps has taken the next token's row already, and is still writing it.
-        written = sequence.generation_logits.count_written(due=tally.tokens)
-        counts.append(("return_generation_logits", written, tally.tokens))
+    for option, region in (
+        ("return_generation_logits", sequence.generation_logits),
+        ("additional_model_outputs", sequence.generation_hidden_states),
+    ):
+        if region:
+            # An engine that overlaps its steps has taken the next token's row already, and is still writing it.
+            counts.append((option, region.count_written(due=tally.tokens), tally.tokens))
     if sequence.logprobs is not None:
         counts.append(("logprobs", tally.logprob_rows, tally.tokens))
     for option, given, needed in counts:

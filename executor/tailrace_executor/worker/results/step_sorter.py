@@ -55,7 +55,7 @@ class StepSorter:
             self._add_logprobs(sequence_id, rows, prompt=True)
         for sequence_id, rows in step.logprobs.items():
             self._add_logprobs(sequence_id, rows, prompt=False)
-        self._add_tokens(step.ids, step.tokens)
+        self._add_tokens(step.ids, step.tokens, step.weight_version)
         for sequence_id, end_token in step.finished.items():
             self._running.finish(sequence_id, self._finish_for(sequence_id, end_token, step))
         if step.failed:
@@ -69,9 +69,9 @@ class StepSorter:
 
     def _add_prefilled(self, sequence_id: int, cached_tokens: int) -> None:
         request = self._requests[sequence_id]
-        # This message tells the client that the context logits are whole. Output 0 writes them, and the other
-        # outputs may hit the cache and get through the prompt long before it does.
-        if request.prefilled or (request.context_logits and index_of(sequence_id) > 0):
+        # This message tells the client that the prompt's logits and hidden states are whole. Output 0 writes them,
+        # and the other outputs may hit the cache and get through the prompt long before it does.
+        if request.prefilled or ((request.context_logits or request.context_hidden_states) and index_of(sequence_id)):
             return
         request.prefilled = True
         now = time.monotonic()
@@ -90,11 +90,14 @@ class StepSorter:
             frame = self._delivery.frame(request.outbox, adding=rows.nbytes)
             frame.scores.add(output_id=output_id_of(sequence_id), prompt=prompt, rows=rows.tobytes())
 
-    def _add_tokens(self, batch: list[int], tokens: list[int]) -> None:
+    def _add_tokens(self, batch: list[int], tokens: list[int], weight_version: int) -> None:
         assert len(batch) == len(tokens)
         if batch != self._batch:
             self._divide(batch)
         for outbox, (output_ids, indices) in self._shares.items():
+            if outbox.weight_version != weight_version:
+                outbox.switch_version(weight_version)
+                self._delivery.mark_pending(outbox)
             # Tokens are deferred where possible, since a frame wakes the client, which takes a core from the model.
             if not self._all_defer_tokens or len(outbox.tokens) > _MAX_DEFERRED_TOKENS:
                 self._delivery.mark_pending(outbox)

@@ -1,8 +1,10 @@
 """Turns a request's growing state into Generate's messages, each well under gRPC's default limit of 4 MiB."""
 
 import asyncio
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import pairwise
+from typing import Literal
 
 from tailrace_rpc.datapath.ledger import Ledger, LogitsBuffer, OutputState, RequestState
 from tailrace_rpc.limits import PAGE_BYTES
@@ -11,6 +13,8 @@ from tailrace_rpc.v1 import inference_pb2 as pb
 
 _ALREADY_SENT = pb.PostprocResult()  # Replaces a post-processor's result once that is sent, to free it.
 _ROWS_PER_MESSAGE = 256  # Tokens, or rows of logprobs, in one message.
+_Matrix = Literal["logits", "hidden_states"]  # The fields of GenerateResponse that take a LogitsChunk.
+_MATRICES: tuple[_Matrix, ...] = ("logits", "hidden_states")
 
 
 @dataclass
@@ -48,7 +52,7 @@ class Responder:
         return total
 
     def abandon(self, cause: str) -> None:
-        """Stops sending, and frees the logits, logprobs and post-processor results."""
+        """Stops sending, and frees the logits, hidden states, logprobs and post-processor results."""
         self.is_finished, self.abandoned = True, cause
         with self._ledger.lock:
             if self._state.done:
@@ -85,8 +89,9 @@ class Responder:
         ]
 
     def _release_buffers(self) -> None:
-        self._state.context_logits = None
+        self._state.context_logits = self._state.context_hidden_states = None
         for output in self._state.outputs:
+            output.hidden_states = output.context_hidden_states = None
             output.logits, output.logprobs, output.prompt_logprobs, output.results = None, None, None, []
 
     def _responses(
@@ -100,11 +105,13 @@ class Responder:
                     prompt_token_ids=state.prompt_token_ids if state.prompt_token_ids != self._given_prompt else (),
                     context_logits=_shape(state.context_logits),
                     generation_logits=_shape(state.candidates[0].logits),
+                    context_hidden_states=_shape(state.context_hidden_states),
+                    generation_hidden_states=_shape(state.candidates[0].hidden_states),
                 )
             )
         if cached_tokens is not None and not self._computed:
             self._computed = True
-            yield from self._logits(None, 0, state.context_logits.max_rows if state.context_logits else 0)
+            yield from self._matrices(None, 0, None)
             computed = pb.PromptComputed(cached_tokens=cached_tokens, prefill_seconds=state.prefill_seconds)
             yield pb.GenerateResponse(computed=computed)
         for index, (output, sent, available) in enumerate(zip(state.outputs, self._sent, arrived, strict=True)):
@@ -117,12 +124,12 @@ class Responder:
     ) -> Iterator[pb.GenerateResponse]:
         if available.tokens and not sent.tokens:  # The prompt's logprobs are whole once the first token has come.
             yield from _prompt_logprobs(index, output)
-        yield from self._logits(index, sent.tokens, available.tokens)
+        yield from self._matrices(index, sent.tokens, available.tokens)
         texts = sent.texts
-        # With no new tokens there is still one delta, for the text, results or finish that did arrive.
-        for start in range(sent.tokens, available.tokens, _ROWS_PER_MESSAGE) or [available.tokens]:
-            stop = min(start + _ROWS_PER_MESSAGE, available.tokens)
+        for start, stop in _delta_bounds(output, sent.tokens, available.tokens):
             delta = pb.OutputDelta(index=index, token_ids=output.tokens[start:stop])
+            if output.version_changes and start < stop:
+                delta.weight_version = output.version_at(start)
             if output.logprobs is not None:
                 delta.logprobs.CopyFrom(to_message(output.logprobs.rows(start, stop)))
             # Text must not run ahead of its tokens. Each later token, and the finish, may have added one piece.
@@ -134,30 +141,50 @@ class Responder:
             else:
                 yield from _last_deltas(delta, output, sent, available)
 
-    def _logits(self, index: int | None, first_row: int, stop_row: int) -> Iterator[pb.GenerateResponse]:
-        """Rows of output `index`, or of the context logits for None.
+    def _matrices(self, index: int | None, first_row: int, stop_row: int | None) -> Iterator[pb.GenerateResponse]:
+        """Rows of the logits and hidden states of output `index`, or of the prompt for None.
 
-        No view of the arena is held across a yield, so that `abandon` can free the region of a stalled caller.
+        No buffer is held across a yield, so that `abandon` can free the region of a stalled caller.
         """
+        for matrix in _MATRICES:
+            offsets = self._page_offsets(matrix, index, first_row, stop_row)
+            for start in offsets:
+                data = self._copy(matrix, index, start, min(start + PAGE_BYTES, offsets.stop))
+                chunk = pb.LogitsChunk(index=index, data=data)
+                yield (
+                    pb.GenerateResponse(logits=chunk)
+                    if matrix == "logits"
+                    else pb.GenerateResponse(hidden_states=chunk)
+                )
 
-        row_bytes = self._logits_row_bytes(index)
-        end = stop_row * row_bytes
-        for start in range(first_row * row_bytes, end, PAGE_BYTES):
-            data = self._copy_logits(index, start, min(start + PAGE_BYTES, end))
-            yield pb.GenerateResponse(logits=pb.LogitsChunk(index=index, data=data))
+    def _buffer(self, matrix: _Matrix, index: int | None) -> LogitsBuffer | None:
+        if index is None:
+            return self._state.context_logits if matrix == "logits" else self._state.context_hidden_states
+        output = self._state.outputs[index]
+        return output.logits if matrix == "logits" else output.hidden_states
 
-    def _logits_buffer(self, index: int | None) -> LogitsBuffer | None:
-        return self._state.context_logits if index is None else self._state.outputs[index].logits
+    def _page_offsets(self, matrix: _Matrix, index: int | None, first_row: int, stop_row: int | None) -> range:
+        """Empty where the request did not ask for this matrix. With no `stop_row`, they go on to the last row."""
+        if not (buffer := self._buffer(matrix, index)):
+            return range(0)
+        rows = buffer.max_rows if stop_row is None else stop_row
+        return range(first_row * buffer.row_bytes, rows * buffer.row_bytes, PAGE_BYTES)
 
-    def _logits_row_bytes(self, index: int | None) -> int:
-        """0 where the request did not ask for these logits."""
-        buffer = self._logits_buffer(index)
-        return buffer.row_bytes if buffer else 0
-
-    def _copy_logits(self, index: int | None, start: int, stop: int) -> bytes:
-        buffer = self._logits_buffer(index)
+    def _copy(self, matrix: _Matrix, index: int | None, start: int, stop: int) -> bytes:
+        buffer = self._buffer(matrix, index)
         assert buffer
         return bytes(buffer.memory.view(stop)[start:].data)
+
+
+def _delta_bounds(output: OutputState, first: int, stop: int) -> Iterator[tuple[int, int]]:
+    """Divides tokens among deltas, each of one weight version.
+
+    With no new tokens there is still one delta, for the text, results or finish that did arrive.
+    """
+    starts: Iterable[int] = range(first, stop, _ROWS_PER_MESSAGE) or [stop]
+    if output.version_changes:
+        starts = sorted({*starts, *(start for start, _ in output.version_changes if first < start < stop)})
+    return pairwise([*starts, stop])
 
 
 def _prompt_logprobs(index: int, output: OutputState) -> Iterator[pb.GenerateResponse]:

@@ -45,6 +45,8 @@ class Request:
     regions: list[tuple[int, LogitsRows]] = field(default_factory=list)  # The offset and rows of each region.
     context_logits: LogitsRows | None = None
     generation_logits: list[LogitsRows] = field(default_factory=list)  # One for each output, or none.
+    context_hidden_states: LogitsRows | None = None
+    generation_hidden_states: list[LogitsRows] = field(default_factory=list)  # One for each output, or none.
     prompt_logprobs: list[LogitsRows] = field(default_factory=list)  # One for each output, or none.
     editable_logits: list[EditableLogits] = field(default_factory=list)  # One for each output, or none.
     started: float = 0.0  # When the engine first scheduled one of its sequences, on the clock of `arrived`.

@@ -18,6 +18,8 @@ class LogitsPlan:
     dtype: str = "float32"
     context_rows: int = 0
     generation_rows: int = 0  # For each output.
+    context_hidden_rows: int = 0
+    generation_hidden_rows: int = 0  # For each output.
     prompt_logprob_rows: int = 0  # For each output. Small prompt logprobs travel in frames, and need none.
     editable: bool = False  # Each output has one more row, of float32, for the caller's logits processors.
     total_bytes: int = 0

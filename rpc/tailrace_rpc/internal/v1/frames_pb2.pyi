@@ -244,8 +244,8 @@ Global___Upload: _TypeAlias = Upload  # noqa: Y015
 @_typing.final
 class ResultFrame(_message.Message):
     """A frame from a postprocessor to a client, with that client's new results. The client applies them in field
-    order. Merging two frames as protobuf messages gives a valid frame. An output id is the request's id shifted
-    left by 8 bits, plus the output's index.
+    order. Merging two frames as protobuf messages gives a valid frame, unless their tokens differ in weight_version.
+    An output id is the request's id shifted left by 8 bits, plus the output's index.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -261,6 +261,9 @@ class ResultFrame(_message.Message):
     FAILURES_FIELD_NUMBER: _builtins.int
     ENDINGS_FIELD_NUMBER: _builtins.int
     EDITS_WANTED_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    weight_version: _builtins.int
+    """The version of the weights that made all of `tokens`. 0 in a frame that never had tokens."""
     @_builtins.property
     def accepted(self) -> _containers.RepeatedCompositeFieldContainer[Global___Accepted]:
         """Requests that the engine has taken."""
@@ -319,10 +322,11 @@ class ResultFrame(_message.Message):
         failures: _abc.Iterable[Global___Failure] | None = ...,
         endings: _abc.Iterable[Global___Ending] | None = ...,
         edits_wanted: _abc.Iterable[_builtins.int] | None = ...,
+        weight_version: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "edits_wanted", b"edits_wanted", "endings", b"endings", "failures", b"failures", "prefilled", b"prefilled", "results", b"results", "scores", b"scores", "text_outputs", b"text_outputs", "texts", b"texts", "token_outputs", b"token_outputs", "tokens", b"tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accepted", b"accepted", "edits_wanted", b"edits_wanted", "endings", b"endings", "failures", b"failures", "prefilled", b"prefilled", "results", b"results", "scores", b"scores", "text_outputs", b"text_outputs", "texts", b"texts", "token_outputs", b"token_outputs", "tokens", b"tokens", "weight_version", b"weight_version"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -368,6 +372,8 @@ class Accepted(_message.Message):
     GENERATION_LOGITS_FIELD_NUMBER: _builtins.int
     PROMPT_LOGPROBS_FIELD_NUMBER: _builtins.int
     EDITABLE_LOGITS_FIELD_NUMBER: _builtins.int
+    CONTEXT_HIDDEN_STATES_FIELD_NUMBER: _builtins.int
+    GENERATION_HIDDEN_STATES_FIELD_NUMBER: _builtins.int
     request_id: _builtins.int
     """The request's id."""
     @_builtins.property
@@ -396,6 +402,14 @@ class Accepted(_message.Message):
     def editable_logits(self) -> _containers.RepeatedCompositeFieldContainer[Global___Region]:
         """With `edits_logits`, one region for each output, which holds one row of float32 logits."""
 
+    @_builtins.property
+    def context_hidden_states(self) -> Global___Region:
+        """Like context_logits, for hidden states."""
+
+    @_builtins.property
+    def generation_hidden_states(self) -> _containers.RepeatedCompositeFieldContainer[Global___Region]:
+        """Like generation_logits, for hidden states."""
+
     def __init__(
         self,
         *,
@@ -405,10 +419,12 @@ class Accepted(_message.Message):
         generation_logits: _abc.Iterable[Global___Region] | None = ...,
         prompt_logprobs: _abc.Iterable[Global___Region] | None = ...,
         editable_logits: _abc.Iterable[Global___Region] | None = ...,
+        context_hidden_states: Global___Region | None = ...,
+        generation_hidden_states: _abc.Iterable[Global___Region] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["context_logits", b"context_logits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["context_hidden_states", b"context_hidden_states", "context_logits", b"context_logits"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_logits", b"context_logits", "editable_logits", b"editable_logits", "generation_logits", b"generation_logits", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["context_hidden_states", b"context_hidden_states", "context_logits", b"context_logits", "editable_logits", b"editable_logits", "generation_hidden_states", b"generation_hidden_states", "generation_logits", b"generation_logits", "prompt_logprobs", b"prompt_logprobs", "prompt_token_ids", b"prompt_token_ids", "request_id", b"request_id"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -450,7 +466,7 @@ Global___Region: _TypeAlias = Region  # noqa: Y015
 
 @_typing.final
 class Prefilled(_message.Message):
-    """A request's prefill is done, and any context logits are all in their region."""
+    """A request's prefill is done, and any logits and hidden states of its prompt are all in their regions."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
