@@ -6,11 +6,13 @@ import pytest
 import torch
 
 from tailrace import LoadError
-from tailrace_executor.engine import EditableLogits, LogitsRows, Sampling, SequenceRequest
+from tailrace_executor.engine import AdapterSource, EditableLogits, LogitsRows, Sampling, SequenceRequest
+from tailrace_executor.engine.routes.kernels.library import usable_builds
+from tests.adapters import save_adapter
 from tests.executor.engine.model.test_models import make_engine
 from tests.tiny_models import PRECISIONS, VOCAB, assert_close, load_reference, save_tiny_model
 
-# Heads of whole vectors take the decoding kernel, and past 256 tokens it splits the keys.
+# Heads of whole vectors take the decoding kernel, which without the option splits the keys past 256 tokens.
 SIZES = {"head_dim": 16, "max_position_embeddings": 512}
 OPTIONS = {"float32": {}} | PRECISIONS
 
@@ -38,7 +40,7 @@ def threads():
     torch.set_num_threads(before)
 
 
-def decoded_and_prefilled(folder, options, seed, threads):
+def decoded_and_prefilled(folder, options, seed, threads, adapter=None):
     """Pairs of logits and logprobs: as decoded in a busy engine, and as prefilled alone. Also the busy steps."""
     pick = random.Random(seed)
     shared = [pick.randrange(3, 12) for _ in range(290)]
@@ -48,14 +50,12 @@ def decoded_and_prefilled(folder, options, seed, threads):
     busy = make_engine(
         folder, max_num_tokens=pick.randrange(7, 90), kv_cache_config=cache, speculative_config=drafts, **options
     )
+    adapters = [adapter, None] * 3
     decoded = [torch.zeros(40, VOCAB) for _ in prompts]
     for number, prompt in enumerate(prompts):
         sampling = Sampling(temperature=1.0, seed=number)
-        busy.add(
-            SequenceRequest(
-                number, prompt, 40, sampling=sampling, logprobs=2, generation_logits=region(decoded[number])
-            )
-        )
+        wanted = {"logprobs": 2, "generation_logits": region(decoded[number]), "adapter": adapters[number]}
+        busy.add(SequenceRequest(number, prompt, 40, sampling=sampling, **wanted))
     threads(pick.randrange(2, 4))
     tokens, logprobs, steps = finish(busy, len(prompts))
     threads(1)
@@ -64,7 +64,7 @@ def decoded_and_prefilled(folder, options, seed, threads):
         prefilled, start = torch.zeros(41, VOCAB), len(prompt) - 1
         alone.reset_prefix_cache()
         scores = {"context_logits": region(prefilled), "prompt_logprobs": 2, "prompt_logits_start": start}
-        alone.add(SequenceRequest(0, prompt + tokens[number], 1, **scores))
+        alone.add(SequenceRequest(0, prompt + tokens[number], 1, adapter=adapters[number], **scores))
         again = finish(alone, 1)[1][0][: len(logprobs[number])]
         pairs.append(torch.equal(decoded[number], prefilled[:40]) and again == logprobs[number])
     return pairs, steps
@@ -78,6 +78,15 @@ def test_logits_and_logprobs_are_the_same_however_a_token_was_computed(family, p
     assert all(are_equal)
     assert any(step.stats.draft_tokens for step in steps) and any(any(step.prefilled.values()) for step in steps)
     assert family in ("mistral", "gpt_oss") or any(step.stats.preempted for step in steps)
+
+
+@pytest.mark.parametrize("build", usable_builds())
+@pytest.mark.parametrize(("precision", "head_dim"), [("bfloat16", 16), ("int8", 6)])
+def test_that_holds_on_every_build_and_with_an_adapter(build, precision, head_dim, threads, tmp_path):
+    folder = save_tiny_model("llama", tmp_path / "model", **SIZES | {"head_dim": head_dim})
+    adapter = AdapterSource("a", save_adapter(folder, tmp_path / "adapter"))
+    options = OPTIONS[precision] | {"deterministic": True, "kernels": build}
+    assert all(decoded_and_prefilled(folder, options, build, threads, adapter)[0])
 
 
 def test_without_the_option_they_differ(threads, tmp_path):

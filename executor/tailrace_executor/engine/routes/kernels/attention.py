@@ -22,21 +22,22 @@ class KernelBatch:
     """A step's `structs.Batch`, and the memory that it points to."""
 
     def __init__(self, cache: KvCache, spans: Sequence[Span], deterministic: bool = False) -> None:
-        """With `deterministic`, every token is attended to as if it were being decoded, and so rounds the same."""
+        """With `deterministic`, each token is a run of its own, so a prompt rounds as it would if it were decoded.
+
+        Threads then never share one token's keys: a whole prompt's partial results could take gigabytes.
+        """
         self._runs, self._blocks = runs, blocks = array("q"), array("q")
         self.rows, is_split, length = 0, False, 1 if deterministic else _RUN_TOKENS
         for span in spans:
             start, stop, table = span.start, span.stop, len(blocks)
-            for first in range(start, stop, length):
-                row, end = self.rows + first - start, min(first + length, stop)
-                sees_until = span.sees_until if span.sees_until > first + 1 else 0
-                is_decode = (deterministic or stop - start == 1) and not sees_until
-                if is_decode and (pieces := min(end // _PIECE_KEYS, _MOST_PIECES)) > 1:
-                    is_split = True
-                    for piece in range(pieces):
-                        runs.extend((row, first, end, table, piece, pieces, 0))
-                else:
-                    runs.extend((row, first, end, table, 0, 1, sees_until))
+            if stop - start == 1 and not deterministic and (pieces := min(stop // _PIECE_KEYS, _MOST_PIECES)) > 1:
+                is_split = True
+                for piece in range(pieces):
+                    runs.extend((self.rows, start, stop, table, piece, pieces, 0))
+            else:
+                for first in range(start, stop, length):
+                    end = min(first + length, stop)
+                    runs.extend((self.rows + first - start, first, end, table, 0, 1, span.sees_until))
             blocks.extend(span.blocks)
             self.rows += stop - start
         first_run, run_count = structs.as_c_array(runs, structs.Run)
