@@ -5,6 +5,7 @@ Its last part carries uploads, in the other direction.
 
 from tailrace_shm.descriptor_passing import offer_descriptor, take_descriptor
 from tailrace_shm.reader import ArenaReader, MappedRegion
+from tailrace_shm.staging import StagingArea
 from tailrace_shm.uploads import UploadReader, UploadWriter
 from tailrace_shm.writer import ArenaFullError, ArenaWriter
 
@@ -13,6 +14,7 @@ __all__ = [
     "ArenaReader",
     "ArenaWriter",
     "MappedRegion",
+    "StagingArea",
     "UploadReader",
     "UploadWriter",
     "offer_descriptor",

@@ -21,7 +21,7 @@ class ArenaFullError(MemoryError):
     pass
 
 
-def _default_size() -> int:
+def default_size() -> int:
     # Only address space: twice the host's memory leaves room for fragmentation.
     size = min(2 * os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE, 512 << 30)
     address_space, file_size = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_FSIZE))
@@ -31,20 +31,24 @@ def _default_size() -> int:
     return size
 
 
+def sealed_memory(name: str, size: int, mapped: int) -> tuple[int, mmap.mmap]:
+    """The descriptor of a new sparse file in memory, and a mapping of its first `mapped` bytes."""
+    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.ftruncate(descriptor, size)
+        # If either process could shrink the file, it could crash the other with SIGBUS.
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+        return descriptor, mmap.mmap(descriptor, mapped)
+    except OSError:
+        os.close(descriptor)
+        raise
+
+
 class ArenaWriter:
     def __init__(self, size: int | None = None, warm_bytes: int = WARM_BYTES, *, takes_uploads: bool = False) -> None:
-        size = whole_pages(size or _default_size())
+        size = whole_pages(size or default_size())
         end = size + whole_pages(size // _UPLOAD_SHARE if takes_uploads else 0)
-        self.descriptor = os.memfd_create("tailrace-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        try:
-            os.ftruncate(self.descriptor, end)
-            # If either process could shrink the file, it could crash the other with SIGBUS.
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
-            self._map = mmap.mmap(self.descriptor, size)
-        except OSError:
-            os.close(self.descriptor)
-            raise
+        self.descriptor, self._map = sealed_memory("tailrace-arena", end, size)
         self._warm_bytes = warm_bytes
         self._warm = Extents()
         self._cold = Extents()
@@ -91,6 +95,9 @@ class ArenaWriter:
     def free(self, offset: int) -> None:
         self._warm.add(offset, self.regions.pop(offset))
         self._trim_warm_set(self._warm_bytes)
+
+    def release_free_pages(self) -> None:
+        self._trim_warm_set(0)
 
     def close(self) -> None:
         """Leaves regions intact, since the reader may still use them. The mapping ends with its last view."""

@@ -37,6 +37,7 @@ _WORKER_FLAGS: list[tuple[str, type, str]] = [
     ("kernels", str, "auto, torch, triton, or a CPU build such as portable, avx2 or avx512."),
     ("enforce_eager", bool, "On CUDA, capture no CUDA graphs."),
     ("disable_overlap_scheduler", bool, "On CUDA, wait for each step before scheduling the next."),
+    ("deterministic", bool, "Make a token's logits depend on nothing but its prefix, bit for bit."),
     ("speculation", str, "Speculative decoding: ngram, or drafttarget, which --speculative-model implies."),
     ("speculative_model", str, "A smaller model that drafts tokens for this one."),
     ("draft_quantization", str, "int8 or int4: quantize --speculative-model as it is loaded."),

@@ -82,6 +82,63 @@ func (WorkerState) EnumDescriptor() ([]byte, []int) {
 	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{0}
 }
 
+// What a call that stops the engine does to the unfinished requests that reached the worker before it.
+type PauseMode int32
+
+const (
+	// The method's default.
+	PauseMode_PAUSE_MODE_UNSPECIFIED PauseMode = 0
+	// They finish first. On a worker that is paused or asleep they cannot, so they are kept.
+	PauseMode_PAUSE_MODE_WAIT PauseMode = 1
+	// They end as cancelled, with the tokens that they have.
+	PauseMode_PAUSE_MODE_ABORT PauseMode = 2
+	// They go on afterwards. After an update or the KV cache's sleep, their keys and values are computed again.
+	PauseMode_PAUSE_MODE_KEEP PauseMode = 3
+)
+
+// Enum value maps for PauseMode.
+var (
+	PauseMode_name = map[int32]string{
+		0: "PAUSE_MODE_UNSPECIFIED",
+		1: "PAUSE_MODE_WAIT",
+		2: "PAUSE_MODE_ABORT",
+		3: "PAUSE_MODE_KEEP",
+	}
+	PauseMode_value = map[string]int32{
+		"PAUSE_MODE_UNSPECIFIED": 0,
+		"PAUSE_MODE_WAIT":        1,
+		"PAUSE_MODE_ABORT":       2,
+		"PAUSE_MODE_KEEP":        3,
+	}
+)
+
+func (x PauseMode) Enum() *PauseMode {
+	p := new(PauseMode)
+	*p = x
+	return p
+}
+
+func (x PauseMode) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (PauseMode) Descriptor() protoreflect.EnumDescriptor {
+	return file_tailrace_v1_control_proto_enumTypes[1].Descriptor()
+}
+
+func (PauseMode) Type() protoreflect.EnumType {
+	return &file_tailrace_v1_control_proto_enumTypes[1]
+}
+
+func (x PauseMode) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use PauseMode.Descriptor instead.
+func (PauseMode) EnumDescriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{1}
+}
+
 // What to load and how to run it. Unset fields take the defaults given here.
 type WorkerConfig struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -930,7 +987,11 @@ type WorkerInfo struct {
 	// of its workers. A router takes tokens, and no signed calls.
 	RoutedWorkers uint32 `protobuf:"varint,31,opt,name=routed_workers,json=routedWorkers,proto3" json:"routed_workers,omitempty"`
 	// The decoding_type of speculative decoding. Empty if it is off.
-	Speculation   string `protobuf:"bytes,32,opt,name=speculation,proto3" json:"speculation,omitempty"`
+	Speculation string `protobuf:"bytes,32,opt,name=speculation,proto3" json:"speculation,omitempty"`
+	// Whether a token's logits depend on nothing but its prefix; see WorkerConfig.deterministic.
+	Deterministic bool `protobuf:"varint,33,opt,name=deterministic,proto3" json:"deterministic,omitempty"`
+	// The version of the weights, and whether the worker is paused or asleep. Unset until the model has loaded.
+	Training      *TrainingState `protobuf:"bytes,34,opt,name=training,proto3" json:"training,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1196,6 +1257,93 @@ func (x *WorkerInfo) GetSpeculation() string {
 	return ""
 }
 
+func (x *WorkerInfo) GetDeterministic() bool {
+	if x != nil {
+		return x.Deterministic
+	}
+	return false
+}
+
+func (x *WorkerInfo) GetTraining() *TrainingState {
+	if x != nil {
+		return x.Training
+	}
+	return nil
+}
+
+// What weight updates, pauses and sleep have changed in a worker.
+type TrainingState struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The version that the last UpdateWeights gave the weights; 0 for those that were loaded.
+	WeightVersion uint64 `protobuf:"varint,1,opt,name=weight_version,json=weightVersion,proto3" json:"weight_version,omitempty"`
+	// Whether PauseGeneration is in force.
+	Paused bool `protobuf:"varint,2,opt,name=paused,proto3" json:"paused,omitempty"`
+	// What sleeps: "kv_cache", "model", both or neither.
+	Sleeping []string `protobuf:"bytes,3,rep,name=sleeping,proto3" json:"sleeping,omitempty"`
+	// Rises whenever another field changes. Of two states of one worker, the one with the higher revision is newer.
+	Revision      uint64 `protobuf:"varint,4,opt,name=revision,proto3" json:"revision,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TrainingState) Reset() {
+	*x = TrainingState{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TrainingState) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TrainingState) ProtoMessage() {}
+
+func (x *TrainingState) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TrainingState.ProtoReflect.Descriptor instead.
+func (*TrainingState) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *TrainingState) GetWeightVersion() uint64 {
+	if x != nil {
+		return x.WeightVersion
+	}
+	return 0
+}
+
+func (x *TrainingState) GetPaused() bool {
+	if x != nil {
+		return x.Paused
+	}
+	return false
+}
+
+func (x *TrainingState) GetSleeping() []string {
+	if x != nil {
+		return x.Sleeping
+	}
+	return nil
+}
+
+func (x *TrainingState) GetRevision() uint64 {
+	if x != nil {
+		return x.Revision
+	}
+	return 0
+}
+
 // How a model writes reasoning and tool calls, and what its chat template reads.
 type ChatFormat struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1213,7 +1361,7 @@ type ChatFormat struct {
 
 func (x *ChatFormat) Reset() {
 	*x = ChatFormat{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[5]
+	mi := &file_tailrace_v1_control_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1225,7 +1373,7 @@ func (x *ChatFormat) String() string {
 func (*ChatFormat) ProtoMessage() {}
 
 func (x *ChatFormat) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[5]
+	mi := &file_tailrace_v1_control_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1238,7 +1386,7 @@ func (x *ChatFormat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ChatFormat.ProtoReflect.Descriptor instead.
 func (*ChatFormat) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{5}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *ChatFormat) GetResponseTemplateJson() string {
@@ -1331,7 +1479,7 @@ type Limits struct {
 
 func (x *Limits) Reset() {
 	*x = Limits{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[6]
+	mi := &file_tailrace_v1_control_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1343,7 +1491,7 @@ func (x *Limits) String() string {
 func (*Limits) ProtoMessage() {}
 
 func (x *Limits) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[6]
+	mi := &file_tailrace_v1_control_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1356,7 +1504,7 @@ func (x *Limits) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Limits.ProtoReflect.Descriptor instead.
 func (*Limits) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{6}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Limits) GetMaxBatchSize() uint32 {
@@ -1538,7 +1686,7 @@ type InitWorkerRequest struct {
 
 func (x *InitWorkerRequest) Reset() {
 	*x = InitWorkerRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[7]
+	mi := &file_tailrace_v1_control_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1550,7 +1698,7 @@ func (x *InitWorkerRequest) String() string {
 func (*InitWorkerRequest) ProtoMessage() {}
 
 func (x *InitWorkerRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[7]
+	mi := &file_tailrace_v1_control_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1563,7 +1711,7 @@ func (x *InitWorkerRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InitWorkerRequest.ProtoReflect.Descriptor instead.
 func (*InitWorkerRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{7}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *InitWorkerRequest) GetConfig() *WorkerConfig {
@@ -1590,7 +1738,7 @@ type InitWorkerResponse struct {
 
 func (x *InitWorkerResponse) Reset() {
 	*x = InitWorkerResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[8]
+	mi := &file_tailrace_v1_control_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1602,7 +1750,7 @@ func (x *InitWorkerResponse) String() string {
 func (*InitWorkerResponse) ProtoMessage() {}
 
 func (x *InitWorkerResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[8]
+	mi := &file_tailrace_v1_control_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1615,7 +1763,7 @@ func (x *InitWorkerResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InitWorkerResponse.ProtoReflect.Descriptor instead.
 func (*InitWorkerResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{8}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *InitWorkerResponse) GetEvent() isInitWorkerResponse_Event {
@@ -1690,7 +1838,7 @@ type LoadProgress struct {
 
 func (x *LoadProgress) Reset() {
 	*x = LoadProgress{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[9]
+	mi := &file_tailrace_v1_control_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1702,7 +1850,7 @@ func (x *LoadProgress) String() string {
 func (*LoadProgress) ProtoMessage() {}
 
 func (x *LoadProgress) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[9]
+	mi := &file_tailrace_v1_control_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1715,7 +1863,7 @@ func (x *LoadProgress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadProgress.ProtoReflect.Descriptor instead.
 func (*LoadProgress) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{9}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *LoadProgress) GetStage() string {
@@ -1745,7 +1893,7 @@ type LoadFailure struct {
 
 func (x *LoadFailure) Reset() {
 	*x = LoadFailure{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[10]
+	mi := &file_tailrace_v1_control_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1757,7 +1905,7 @@ func (x *LoadFailure) String() string {
 func (*LoadFailure) ProtoMessage() {}
 
 func (x *LoadFailure) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[10]
+	mi := &file_tailrace_v1_control_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1770,7 +1918,7 @@ func (x *LoadFailure) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LoadFailure.ProtoReflect.Descriptor instead.
 func (*LoadFailure) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{10}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *LoadFailure) GetMessage() string {
@@ -1799,7 +1947,7 @@ type AttachRequest struct {
 
 func (x *AttachRequest) Reset() {
 	*x = AttachRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[11]
+	mi := &file_tailrace_v1_control_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1811,7 +1959,7 @@ func (x *AttachRequest) String() string {
 func (*AttachRequest) ProtoMessage() {}
 
 func (x *AttachRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[11]
+	mi := &file_tailrace_v1_control_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1824,7 +1972,7 @@ func (x *AttachRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachRequest.ProtoReflect.Descriptor instead.
 func (*AttachRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{11}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *AttachRequest) GetDataPath() *DataPathOffer {
@@ -1851,7 +1999,7 @@ type DataPathOffer struct {
 
 func (x *DataPathOffer) Reset() {
 	*x = DataPathOffer{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[12]
+	mi := &file_tailrace_v1_control_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1863,7 +2011,7 @@ func (x *DataPathOffer) String() string {
 func (*DataPathOffer) ProtoMessage() {}
 
 func (x *DataPathOffer) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[12]
+	mi := &file_tailrace_v1_control_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1876,7 +2024,7 @@ func (x *DataPathOffer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DataPathOffer.ProtoReflect.Descriptor instead.
 func (*DataPathOffer) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{12}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *DataPathOffer) GetFrameVersion() uint32 {
@@ -1917,7 +2065,7 @@ type AttachResponse struct {
 
 func (x *AttachResponse) Reset() {
 	*x = AttachResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[13]
+	mi := &file_tailrace_v1_control_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1929,7 +2077,7 @@ func (x *AttachResponse) String() string {
 func (*AttachResponse) ProtoMessage() {}
 
 func (x *AttachResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[13]
+	mi := &file_tailrace_v1_control_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1942,7 +2090,7 @@ func (x *AttachResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AttachResponse.ProtoReflect.Descriptor instead.
 func (*AttachResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{13}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *AttachResponse) GetEvent() isAttachResponse_Event {
@@ -2025,7 +2173,7 @@ type Attached struct {
 
 func (x *Attached) Reset() {
 	*x = Attached{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[14]
+	mi := &file_tailrace_v1_control_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2037,7 +2185,7 @@ func (x *Attached) String() string {
 func (*Attached) ProtoMessage() {}
 
 func (x *Attached) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[14]
+	mi := &file_tailrace_v1_control_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2050,7 +2198,7 @@ func (x *Attached) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Attached.ProtoReflect.Descriptor instead.
 func (*Attached) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{14}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Attached) GetInfo() *WorkerInfo {
@@ -2096,14 +2244,16 @@ type Heartbeat struct {
 	// Seconds for which the engine loop has had work and made no progress; 0 when it is idle or making progress.
 	StalledSeconds float64 `protobuf:"fixed64,2,opt,name=stalled_seconds,json=stalledSeconds,proto3" json:"stalled_seconds,omitempty"`
 	// The ids of the worker's current processes, rank 0 first.
-	Pids          []uint32 `protobuf:"varint,3,rep,packed,name=pids,proto3" json:"pids,omitempty"`
+	Pids []uint32 `protobuf:"varint,3,rep,packed,name=pids,proto3" json:"pids,omitempty"`
+	// The version of the weights, and whether the worker is paused or asleep.
+	Training      *TrainingState `protobuf:"bytes,4,opt,name=training,proto3" json:"training,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Heartbeat) Reset() {
 	*x = Heartbeat{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[15]
+	mi := &file_tailrace_v1_control_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2115,7 +2265,7 @@ func (x *Heartbeat) String() string {
 func (*Heartbeat) ProtoMessage() {}
 
 func (x *Heartbeat) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[15]
+	mi := &file_tailrace_v1_control_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2128,7 +2278,7 @@ func (x *Heartbeat) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Heartbeat.ProtoReflect.Descriptor instead.
 func (*Heartbeat) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{15}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Heartbeat) GetSteps() uint64 {
@@ -2152,6 +2302,13 @@ func (x *Heartbeat) GetPids() []uint32 {
 	return nil
 }
 
+func (x *Heartbeat) GetTraining() *TrainingState {
+	if x != nil {
+		return x.Training
+	}
+	return nil
+}
+
 // Names the requests to cancel and the leases to end. Any that have ended already are ignored.
 type AbortRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -2168,7 +2325,7 @@ type AbortRequest struct {
 
 func (x *AbortRequest) Reset() {
 	*x = AbortRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[16]
+	mi := &file_tailrace_v1_control_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2180,7 +2337,7 @@ func (x *AbortRequest) String() string {
 func (*AbortRequest) ProtoMessage() {}
 
 func (x *AbortRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[16]
+	mi := &file_tailrace_v1_control_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2193,7 +2350,7 @@ func (x *AbortRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AbortRequest.ProtoReflect.Descriptor instead.
 func (*AbortRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{16}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *AbortRequest) GetAttachmentId() string {
@@ -2227,7 +2384,7 @@ type AbortResponse struct {
 
 func (x *AbortResponse) Reset() {
 	*x = AbortResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[17]
+	mi := &file_tailrace_v1_control_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2239,7 +2396,7 @@ func (x *AbortResponse) String() string {
 func (*AbortResponse) ProtoMessage() {}
 
 func (x *AbortResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[17]
+	mi := &file_tailrace_v1_control_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2252,7 +2409,7 @@ func (x *AbortResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use AbortResponse.ProtoReflect.Descriptor instead.
 func (*AbortResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{17}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{18}
 }
 
 // Says how the worker is to shut down.
@@ -2269,7 +2426,7 @@ type ShutdownRequest struct {
 
 func (x *ShutdownRequest) Reset() {
 	*x = ShutdownRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[18]
+	mi := &file_tailrace_v1_control_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2281,7 +2438,7 @@ func (x *ShutdownRequest) String() string {
 func (*ShutdownRequest) ProtoMessage() {}
 
 func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[18]
+	mi := &file_tailrace_v1_control_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2294,7 +2451,7 @@ func (x *ShutdownRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownRequest.ProtoReflect.Descriptor instead.
 func (*ShutdownRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{18}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ShutdownRequest) GetDrain() bool {
@@ -2320,7 +2477,7 @@ type ShutdownResponse struct {
 
 func (x *ShutdownResponse) Reset() {
 	*x = ShutdownResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[19]
+	mi := &file_tailrace_v1_control_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2332,7 +2489,7 @@ func (x *ShutdownResponse) String() string {
 func (*ShutdownResponse) ProtoMessage() {}
 
 func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[19]
+	mi := &file_tailrace_v1_control_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2345,7 +2502,7 @@ func (x *ShutdownResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ShutdownResponse.ProtoReflect.Descriptor instead.
 func (*ShutdownResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{19}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{20}
 }
 
 // Asks for an empty prefix cache.
@@ -2357,7 +2514,7 @@ type ResetPrefixCacheRequest struct {
 
 func (x *ResetPrefixCacheRequest) Reset() {
 	*x = ResetPrefixCacheRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[20]
+	mi := &file_tailrace_v1_control_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2369,7 +2526,7 @@ func (x *ResetPrefixCacheRequest) String() string {
 func (*ResetPrefixCacheRequest) ProtoMessage() {}
 
 func (x *ResetPrefixCacheRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[20]
+	mi := &file_tailrace_v1_control_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2382,7 +2539,7 @@ func (x *ResetPrefixCacheRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResetPrefixCacheRequest.ProtoReflect.Descriptor instead.
 func (*ResetPrefixCacheRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{20}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{21}
 }
 
 // The prefix cache is empty, and the `created` event is in the KV event log.
@@ -2394,7 +2551,7 @@ type ResetPrefixCacheResponse struct {
 
 func (x *ResetPrefixCacheResponse) Reset() {
 	*x = ResetPrefixCacheResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[21]
+	mi := &file_tailrace_v1_control_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2406,7 +2563,7 @@ func (x *ResetPrefixCacheResponse) String() string {
 func (*ResetPrefixCacheResponse) ProtoMessage() {}
 
 func (x *ResetPrefixCacheResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[21]
+	mi := &file_tailrace_v1_control_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2419,7 +2576,7 @@ func (x *ResetPrefixCacheResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResetPrefixCacheResponse.ProtoReflect.Descriptor instead.
 func (*ResetPrefixCacheResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{21}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{22}
 }
 
 // Asks for the worker's description.
@@ -2431,7 +2588,7 @@ type GetWorkerInfoRequest struct {
 
 func (x *GetWorkerInfoRequest) Reset() {
 	*x = GetWorkerInfoRequest{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[22]
+	mi := &file_tailrace_v1_control_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2443,7 +2600,7 @@ func (x *GetWorkerInfoRequest) String() string {
 func (*GetWorkerInfoRequest) ProtoMessage() {}
 
 func (x *GetWorkerInfoRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[22]
+	mi := &file_tailrace_v1_control_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2456,7 +2613,7 @@ func (x *GetWorkerInfoRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetWorkerInfoRequest.ProtoReflect.Descriptor instead.
 func (*GetWorkerInfoRequest) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{22}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{23}
 }
 
 // The worker's description.
@@ -2470,7 +2627,7 @@ type GetWorkerInfoResponse struct {
 
 func (x *GetWorkerInfoResponse) Reset() {
 	*x = GetWorkerInfoResponse{}
-	mi := &file_tailrace_v1_control_proto_msgTypes[23]
+	mi := &file_tailrace_v1_control_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2482,7 +2639,7 @@ func (x *GetWorkerInfoResponse) String() string {
 func (*GetWorkerInfoResponse) ProtoMessage() {}
 
 func (x *GetWorkerInfoResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_tailrace_v1_control_proto_msgTypes[23]
+	mi := &file_tailrace_v1_control_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2495,12 +2652,897 @@ func (x *GetWorkerInfoResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetWorkerInfoResponse.ProtoReflect.Descriptor instead.
 func (*GetWorkerInfoResponse) Descriptor() ([]byte, []int) {
-	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{23}
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *GetWorkerInfoResponse) GetInfo() *WorkerInfo {
 	if x != nil {
 		return x.Info
+	}
+	return nil
+}
+
+// Requests on the same-host data path can be overtaken by a call. The call waits for this one to reach the worker.
+type LastRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The attachment that submitted it, from Attached.attachment_id.
+	AttachmentId string `protobuf:"bytes,1,opt,name=attachment_id,json=attachmentId,proto3" json:"attachment_id,omitempty"`
+	// Its id, as that attachment's client numbered it.
+	RequestId     uint64 `protobuf:"varint,2,opt,name=request_id,json=requestId,proto3" json:"request_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LastRequest) Reset() {
+	*x = LastRequest{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[25]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LastRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LastRequest) ProtoMessage() {}
+
+func (x *LastRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[25]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LastRequest.ProtoReflect.Descriptor instead.
+func (*LastRequest) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{25}
+}
+
+func (x *LastRequest) GetAttachmentId() string {
+	if x != nil {
+		return x.AttachmentId
+	}
+	return ""
+}
+
+func (x *LastRequest) GetRequestId() uint64 {
+	if x != nil {
+		return x.RequestId
+	}
+	return 0
+}
+
+// Gives new values to some or all of the model's parameters.
+type UpdateWeightsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Where the new values are. Required.
+	//
+	// Types that are valid to be assigned to Source:
+	//
+	//	*UpdateWeightsRequest_Folder
+	//	*UpdateWeightsRequest_Staged
+	Source isUpdateWeightsRequest_Source `protobuf_oneof:"source"`
+	// What happens to unfinished requests, once the weights have passed their checks. Default: wait.
+	Mode PauseMode `protobuf:"varint,3,opt,name=mode,proto3,enum=tailrace.v1.PauseMode" json:"mode,omitempty"`
+	// The version to give the weights, below 2^63. Default: the present version plus 1.
+	WeightVersion *uint64 `protobuf:"varint,4,opt,name=weight_version,json=weightVersion,proto3,oneof" json:"weight_version,omitempty"`
+	// Unset for a caller with no same-host data path.
+	After         *LastRequest `protobuf:"bytes,5,opt,name=after,proto3" json:"after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateWeightsRequest) Reset() {
+	*x = UpdateWeightsRequest{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[26]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateWeightsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateWeightsRequest) ProtoMessage() {}
+
+func (x *UpdateWeightsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[26]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateWeightsRequest.ProtoReflect.Descriptor instead.
+func (*UpdateWeightsRequest) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{26}
+}
+
+func (x *UpdateWeightsRequest) GetSource() isUpdateWeightsRequest_Source {
+	if x != nil {
+		return x.Source
+	}
+	return nil
+}
+
+func (x *UpdateWeightsRequest) GetFolder() string {
+	if x != nil {
+		if x, ok := x.Source.(*UpdateWeightsRequest_Folder); ok {
+			return x.Folder
+		}
+	}
+	return ""
+}
+
+func (x *UpdateWeightsRequest) GetStaged() *StagedWeights {
+	if x != nil {
+		if x, ok := x.Source.(*UpdateWeightsRequest_Staged); ok {
+			return x.Staged
+		}
+	}
+	return nil
+}
+
+func (x *UpdateWeightsRequest) GetMode() PauseMode {
+	if x != nil {
+		return x.Mode
+	}
+	return PauseMode_PAUSE_MODE_UNSPECIFIED
+}
+
+func (x *UpdateWeightsRequest) GetWeightVersion() uint64 {
+	if x != nil && x.WeightVersion != nil {
+		return *x.WeightVersion
+	}
+	return 0
+}
+
+func (x *UpdateWeightsRequest) GetAfter() *LastRequest {
+	if x != nil {
+		return x.After
+	}
+	return nil
+}
+
+type isUpdateWeightsRequest_Source interface {
+	isUpdateWeightsRequest_Source()
+}
+
+type UpdateWeightsRequest_Folder struct {
+	// A folder of .safetensors files on the worker's host.
+	Folder string `protobuf:"bytes,1,opt,name=folder,proto3,oneof"`
+}
+
+type UpdateWeightsRequest_Staged struct {
+	// Tensors in a staging, which this call uses up.
+	Staged *StagedWeights `protobuf:"bytes,2,opt,name=staged,proto3,oneof"`
+}
+
+func (*UpdateWeightsRequest_Folder) isUpdateWeightsRequest_Source() {}
+
+func (*UpdateWeightsRequest_Staged) isUpdateWeightsRequest_Source() {}
+
+// The tensors that a caller has put in a staging.
+type StagedWeights struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// From StageWeightsResponse.staging_id.
+	StagingId string `protobuf:"bytes,1,opt,name=staging_id,json=stagingId,proto3" json:"staging_id,omitempty"`
+	// One for each parameter. Tied parameters may share their bytes.
+	Tensors       []*StagedTensor `protobuf:"bytes,2,rep,name=tensors,proto3" json:"tensors,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StagedWeights) Reset() {
+	*x = StagedWeights{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StagedWeights) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StagedWeights) ProtoMessage() {}
+
+func (x *StagedWeights) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StagedWeights.ProtoReflect.Descriptor instead.
+func (*StagedWeights) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{27}
+}
+
+func (x *StagedWeights) GetStagingId() string {
+	if x != nil {
+		return x.StagingId
+	}
+	return ""
+}
+
+func (x *StagedWeights) GetTensors() []*StagedTensor {
+	if x != nil {
+		return x.Tensors
+	}
+	return nil
+}
+
+// One tensor in a staging.
+type StagedTensor struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The parameter's name in the model or in its checkpoint.
+	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The data type, by torch's name: "float32", "bfloat16", "float16" or "float64".
+	Dtype string `protobuf:"bytes,2,opt,name=dtype,proto3" json:"dtype,omitempty"`
+	// The size of each dimension.
+	Shape []uint64 `protobuf:"varint,3,rep,packed,name=shape,proto3" json:"shape,omitempty"`
+	// How many bytes it has. They are in row-major order.
+	Size uint64 `protobuf:"varint,4,opt,name=size,proto3" json:"size,omitempty"`
+	// In shared memory, the offset of its bytes, a multiple of 64. Otherwise N, if it was put as "STAGING_ID/N".
+	Place         uint64 `protobuf:"varint,5,opt,name=place,proto3" json:"place,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StagedTensor) Reset() {
+	*x = StagedTensor{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[28]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StagedTensor) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StagedTensor) ProtoMessage() {}
+
+func (x *StagedTensor) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[28]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StagedTensor.ProtoReflect.Descriptor instead.
+func (*StagedTensor) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *StagedTensor) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *StagedTensor) GetDtype() string {
+	if x != nil {
+		return x.Dtype
+	}
+	return ""
+}
+
+func (x *StagedTensor) GetShape() []uint64 {
+	if x != nil {
+		return x.Shape
+	}
+	return nil
+}
+
+func (x *StagedTensor) GetSize() uint64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
+func (x *StagedTensor) GetPlace() uint64 {
+	if x != nil {
+		return x.Place
+	}
+	return 0
+}
+
+// The new weights serve, and the `created` event is in the KV event log.
+type UpdateWeightsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The worker's state after the call.
+	State         *TrainingState `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateWeightsResponse) Reset() {
+	*x = UpdateWeightsResponse{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateWeightsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateWeightsResponse) ProtoMessage() {}
+
+func (x *UpdateWeightsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateWeightsResponse.ProtoReflect.Descriptor instead.
+func (*UpdateWeightsResponse) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *UpdateWeightsResponse) GetState() *TrainingState {
+	if x != nil {
+		return x.State
+	}
+	return nil
+}
+
+// Asks for room for the tensors of one update.
+type StageWeightsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// An attachment with a same-host data path: the staging is then shared memory, which is kept for that client's
+	// next update. Empty: the caller puts each tensor with the Transfer service.
+	AttachmentId  string `protobuf:"bytes,1,opt,name=attachment_id,json=attachmentId,proto3" json:"attachment_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StageWeightsRequest) Reset() {
+	*x = StageWeightsRequest{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StageWeightsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StageWeightsRequest) ProtoMessage() {}
+
+func (x *StageWeightsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StageWeightsRequest.ProtoReflect.Descriptor instead.
+func (*StageWeightsRequest) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *StageWeightsRequest) GetAttachmentId() string {
+	if x != nil {
+		return x.AttachmentId
+	}
+	return ""
+}
+
+// A staging that has just opened.
+type StageWeightsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Identifies the staging in UpdateWeights.
+	StagingId string `protobuf:"bytes,1,opt,name=staging_id,json=stagingId,proto3" json:"staging_id,omitempty"`
+	// The most bytes that the worker has room for.
+	MaxBytes uint64 `protobuf:"varint,2,opt,name=max_bytes,json=maxBytes,proto3" json:"max_bytes,omitempty"`
+	// Identifies the shared memory. A client that still has it mapped need not map it again. Empty if there is none.
+	AreaId string `protobuf:"bytes,3,opt,name=area_id,json=areaId,proto3" json:"area_id,omitempty"`
+	// The name of the abstract Unix socket that hands out the shared memory's file descriptor. Empty if there is none.
+	AreaAddress string `protobuf:"bytes,4,opt,name=area_address,json=areaAddress,proto3" json:"area_address,omitempty"`
+	// The worker's WorkerConfig.transfer_backend.
+	TransferBackend string `protobuf:"bytes,5,opt,name=transfer_backend,json=transferBackend,proto3" json:"transfer_backend,omitempty"`
+	// The worker's WorkerConfig.transfer_host.
+	TransferHost string `protobuf:"bytes,6,opt,name=transfer_host,json=transferHost,proto3" json:"transfer_host,omitempty"`
+	// The worker's WorkerConfig.transfer_timeout.
+	TransferTimeout float64 `protobuf:"fixed64,7,opt,name=transfer_timeout,json=transferTimeout,proto3" json:"transfer_timeout,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *StageWeightsResponse) Reset() {
+	*x = StageWeightsResponse{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StageWeightsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StageWeightsResponse) ProtoMessage() {}
+
+func (x *StageWeightsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StageWeightsResponse.ProtoReflect.Descriptor instead.
+func (*StageWeightsResponse) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *StageWeightsResponse) GetStagingId() string {
+	if x != nil {
+		return x.StagingId
+	}
+	return ""
+}
+
+func (x *StageWeightsResponse) GetMaxBytes() uint64 {
+	if x != nil {
+		return x.MaxBytes
+	}
+	return 0
+}
+
+func (x *StageWeightsResponse) GetAreaId() string {
+	if x != nil {
+		return x.AreaId
+	}
+	return ""
+}
+
+func (x *StageWeightsResponse) GetAreaAddress() string {
+	if x != nil {
+		return x.AreaAddress
+	}
+	return ""
+}
+
+func (x *StageWeightsResponse) GetTransferBackend() string {
+	if x != nil {
+		return x.TransferBackend
+	}
+	return ""
+}
+
+func (x *StageWeightsResponse) GetTransferHost() string {
+	if x != nil {
+		return x.TransferHost
+	}
+	return ""
+}
+
+func (x *StageWeightsResponse) GetTransferTimeout() float64 {
+	if x != nil {
+		return x.TransferTimeout
+	}
+	return 0
+}
+
+// Asks the worker to stop generating.
+type PauseGenerationRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What happens to unfinished requests. Default: abort.
+	Mode PauseMode `protobuf:"varint,1,opt,name=mode,proto3,enum=tailrace.v1.PauseMode" json:"mode,omitempty"`
+	// Unset for a caller with no same-host data path.
+	After         *LastRequest `protobuf:"bytes,2,opt,name=after,proto3" json:"after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseGenerationRequest) Reset() {
+	*x = PauseGenerationRequest{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseGenerationRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseGenerationRequest) ProtoMessage() {}
+
+func (x *PauseGenerationRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseGenerationRequest.ProtoReflect.Descriptor instead.
+func (*PauseGenerationRequest) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *PauseGenerationRequest) GetMode() PauseMode {
+	if x != nil {
+		return x.Mode
+	}
+	return PauseMode_PAUSE_MODE_UNSPECIFIED
+}
+
+func (x *PauseGenerationRequest) GetAfter() *LastRequest {
+	if x != nil {
+		return x.After
+	}
+	return nil
+}
+
+// The engine has stopped.
+type PauseGenerationResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The worker's state after the call.
+	State         *TrainingState `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PauseGenerationResponse) Reset() {
+	*x = PauseGenerationResponse{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PauseGenerationResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PauseGenerationResponse) ProtoMessage() {}
+
+func (x *PauseGenerationResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PauseGenerationResponse.ProtoReflect.Descriptor instead.
+func (*PauseGenerationResponse) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{33}
+}
+
+func (x *PauseGenerationResponse) GetState() *TrainingState {
+	if x != nil {
+		return x.State
+	}
+	return nil
+}
+
+// Asks a paused worker to go on.
+type ResumeGenerationRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeGenerationRequest) Reset() {
+	*x = ResumeGenerationRequest{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeGenerationRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeGenerationRequest) ProtoMessage() {}
+
+func (x *ResumeGenerationRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeGenerationRequest.ProtoReflect.Descriptor instead.
+func (*ResumeGenerationRequest) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{34}
+}
+
+// The worker is not paused.
+type ResumeGenerationResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The worker's state after the call.
+	State         *TrainingState `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ResumeGenerationResponse) Reset() {
+	*x = ResumeGenerationResponse{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ResumeGenerationResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ResumeGenerationResponse) ProtoMessage() {}
+
+func (x *ResumeGenerationResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ResumeGenerationResponse.ProtoReflect.Descriptor instead.
+func (*ResumeGenerationResponse) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *ResumeGenerationResponse) GetState() *TrainingState {
+	if x != nil {
+		return x.State
+	}
+	return nil
+}
+
+// Says what is to sleep.
+type SleepRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// "kv_cache", and "model" or "model_weights", which mean the same. Default: both.
+	Tags []string `protobuf:"bytes,1,rep,name=tags,proto3" json:"tags,omitempty"`
+	// What happens to unfinished requests. Default: wait.
+	Mode PauseMode `protobuf:"varint,2,opt,name=mode,proto3,enum=tailrace.v1.PauseMode" json:"mode,omitempty"`
+	// Unset for a caller with no same-host data path.
+	After         *LastRequest `protobuf:"bytes,3,opt,name=after,proto3" json:"after,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SleepRequest) Reset() {
+	*x = SleepRequest{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[36]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SleepRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SleepRequest) ProtoMessage() {}
+
+func (x *SleepRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[36]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SleepRequest.ProtoReflect.Descriptor instead.
+func (*SleepRequest) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{36}
+}
+
+func (x *SleepRequest) GetTags() []string {
+	if x != nil {
+		return x.Tags
+	}
+	return nil
+}
+
+func (x *SleepRequest) GetMode() PauseMode {
+	if x != nil {
+		return x.Mode
+	}
+	return PauseMode_PAUSE_MODE_UNSPECIFIED
+}
+
+func (x *SleepRequest) GetAfter() *LastRequest {
+	if x != nil {
+		return x.After
+	}
+	return nil
+}
+
+// The memory has been given back.
+type SleepResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The worker's state after the call.
+	State         *TrainingState `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SleepResponse) Reset() {
+	*x = SleepResponse{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SleepResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SleepResponse) ProtoMessage() {}
+
+func (x *SleepResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SleepResponse.ProtoReflect.Descriptor instead.
+func (*SleepResponse) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{37}
+}
+
+func (x *SleepResponse) GetState() *TrainingState {
+	if x != nil {
+		return x.State
+	}
+	return nil
+}
+
+// Says what is to wake up.
+type WakeUpRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// As in SleepRequest. A part that is awake already is left alone. Default: both.
+	Tags          []string `protobuf:"bytes,1,rep,name=tags,proto3" json:"tags,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WakeUpRequest) Reset() {
+	*x = WakeUpRequest{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[38]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WakeUpRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WakeUpRequest) ProtoMessage() {}
+
+func (x *WakeUpRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[38]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WakeUpRequest.ProtoReflect.Descriptor instead.
+func (*WakeUpRequest) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{38}
+}
+
+func (x *WakeUpRequest) GetTags() []string {
+	if x != nil {
+		return x.Tags
+	}
+	return nil
+}
+
+// Those parts are awake.
+type WakeUpResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The worker's state after the call.
+	State         *TrainingState `protobuf:"bytes,1,opt,name=state,proto3" json:"state,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *WakeUpResponse) Reset() {
+	*x = WakeUpResponse{}
+	mi := &file_tailrace_v1_control_proto_msgTypes[39]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *WakeUpResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*WakeUpResponse) ProtoMessage() {}
+
+func (x *WakeUpResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_tailrace_v1_control_proto_msgTypes[39]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use WakeUpResponse.ProtoReflect.Descriptor instead.
+func (*WakeUpResponse) Descriptor() ([]byte, []int) {
+	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{39}
+}
+
+func (x *WakeUpResponse) GetState() *TrainingState {
+	if x != nil {
+		return x.State
 	}
 	return nil
 }
@@ -2651,7 +3693,7 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x19_free_gpu_memory_fractionB\x13\n" +
 	"\x11_tokens_per_blockB\x18\n" +
 	"\x16_event_buffer_max_sizeB\b\n" +
-	"\x06_dtype\"\x89\n" +
+	"\x06_dtype\"\xe7\n" +
 	"\n" +
 	"\n" +
 	"WorkerInfo\x12\x1f\n" +
@@ -2694,11 +3736,18 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\vchat_format\x18\x1e \x01(\v2\x17.tailrace.v1.ChatFormatR\n" +
 	"chatFormat\x12%\n" +
 	"\x0erouted_workers\x18\x1f \x01(\rR\rroutedWorkers\x12 \n" +
-	"\vspeculation\x18  \x01(\tR\vspeculation\x1a;\n" +
+	"\vspeculation\x18  \x01(\tR\vspeculation\x12$\n" +
+	"\rdeterministic\x18! \x01(\bR\rdeterministic\x126\n" +
+	"\btraining\x18\" \x01(\v2\x1a.tailrace.v1.TrainingStateR\btraining\x1a;\n" +
 	"\rVersionsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\x15\n" +
-	"\x13_enable_block_reuse\"\xc9\x01\n" +
+	"\x13_enable_block_reuse\"\x86\x01\n" +
+	"\rTrainingState\x12%\n" +
+	"\x0eweight_version\x18\x01 \x01(\x04R\rweightVersion\x12\x16\n" +
+	"\x06paused\x18\x02 \x01(\bR\x06paused\x12\x1a\n" +
+	"\bsleeping\x18\x03 \x03(\tR\bsleeping\x12\x1a\n" +
+	"\brevision\x18\x04 \x01(\x04R\brevision\"\xc9\x01\n" +
 	"\n" +
 	"ChatFormat\x124\n" +
 	"\x16response_template_json\x18\x01 \x01(\tR\x14responseTemplateJson\x12.\n" +
@@ -2762,11 +3811,12 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\rattachment_id\x18\x02 \x01(\tR\fattachmentId\x12'\n" +
 	"\x0frequest_address\x18\x03 \x01(\tR\x0erequestAddress\x12#\n" +
 	"\rarena_address\x18\x04 \x01(\tR\farenaAddress\x12#\n" +
-	"\rupload_offset\x18\x05 \x01(\x04R\fuploadOffset\"^\n" +
+	"\rupload_offset\x18\x05 \x01(\x04R\fuploadOffset\"\x96\x01\n" +
 	"\tHeartbeat\x12\x14\n" +
 	"\x05steps\x18\x01 \x01(\x04R\x05steps\x12'\n" +
 	"\x0fstalled_seconds\x18\x02 \x01(\x01R\x0estalledSeconds\x12\x12\n" +
-	"\x04pids\x18\x03 \x03(\rR\x04pids\"n\n" +
+	"\x04pids\x18\x03 \x03(\rR\x04pids\x126\n" +
+	"\btraining\x18\x04 \x01(\v2\x1a.tailrace.v1.TrainingStateR\btraining\"n\n" +
 	"\fAbortRequest\x12#\n" +
 	"\rattachment_id\x18\x01 \x01(\tR\fattachmentId\x12\x1f\n" +
 	"\vrequest_ids\x18\x02 \x03(\x04R\n" +
@@ -2782,13 +3832,71 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x18ResetPrefixCacheResponse\"\x16\n" +
 	"\x14GetWorkerInfoRequest\"D\n" +
 	"\x15GetWorkerInfoResponse\x12+\n" +
-	"\x04info\x18\x01 \x01(\v2\x17.tailrace.v1.WorkerInfoR\x04info*\x90\x01\n" +
+	"\x04info\x18\x01 \x01(\v2\x17.tailrace.v1.WorkerInfoR\x04info\"Q\n" +
+	"\vLastRequest\x12#\n" +
+	"\rattachment_id\x18\x01 \x01(\tR\fattachmentId\x12\x1d\n" +
+	"\n" +
+	"request_id\x18\x02 \x01(\x04R\trequestId\"\x8b\x02\n" +
+	"\x14UpdateWeightsRequest\x12\x18\n" +
+	"\x06folder\x18\x01 \x01(\tH\x00R\x06folder\x124\n" +
+	"\x06staged\x18\x02 \x01(\v2\x1a.tailrace.v1.StagedWeightsH\x00R\x06staged\x12*\n" +
+	"\x04mode\x18\x03 \x01(\x0e2\x16.tailrace.v1.PauseModeR\x04mode\x12*\n" +
+	"\x0eweight_version\x18\x04 \x01(\x04H\x01R\rweightVersion\x88\x01\x01\x12.\n" +
+	"\x05after\x18\x05 \x01(\v2\x18.tailrace.v1.LastRequestR\x05afterB\b\n" +
+	"\x06sourceB\x11\n" +
+	"\x0f_weight_version\"c\n" +
+	"\rStagedWeights\x12\x1d\n" +
+	"\n" +
+	"staging_id\x18\x01 \x01(\tR\tstagingId\x123\n" +
+	"\atensors\x18\x02 \x03(\v2\x19.tailrace.v1.StagedTensorR\atensors\"x\n" +
+	"\fStagedTensor\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05dtype\x18\x02 \x01(\tR\x05dtype\x12\x14\n" +
+	"\x05shape\x18\x03 \x03(\x04R\x05shape\x12\x12\n" +
+	"\x04size\x18\x04 \x01(\x04R\x04size\x12\x14\n" +
+	"\x05place\x18\x05 \x01(\x04R\x05place\"I\n" +
+	"\x15UpdateWeightsResponse\x120\n" +
+	"\x05state\x18\x01 \x01(\v2\x1a.tailrace.v1.TrainingStateR\x05state\":\n" +
+	"\x13StageWeightsRequest\x12#\n" +
+	"\rattachment_id\x18\x01 \x01(\tR\fattachmentId\"\x89\x02\n" +
+	"\x14StageWeightsResponse\x12\x1d\n" +
+	"\n" +
+	"staging_id\x18\x01 \x01(\tR\tstagingId\x12\x1b\n" +
+	"\tmax_bytes\x18\x02 \x01(\x04R\bmaxBytes\x12\x17\n" +
+	"\aarea_id\x18\x03 \x01(\tR\x06areaId\x12!\n" +
+	"\farea_address\x18\x04 \x01(\tR\vareaAddress\x12)\n" +
+	"\x10transfer_backend\x18\x05 \x01(\tR\x0ftransferBackend\x12#\n" +
+	"\rtransfer_host\x18\x06 \x01(\tR\ftransferHost\x12)\n" +
+	"\x10transfer_timeout\x18\a \x01(\x01R\x0ftransferTimeout\"t\n" +
+	"\x16PauseGenerationRequest\x12*\n" +
+	"\x04mode\x18\x01 \x01(\x0e2\x16.tailrace.v1.PauseModeR\x04mode\x12.\n" +
+	"\x05after\x18\x02 \x01(\v2\x18.tailrace.v1.LastRequestR\x05after\"K\n" +
+	"\x17PauseGenerationResponse\x120\n" +
+	"\x05state\x18\x01 \x01(\v2\x1a.tailrace.v1.TrainingStateR\x05state\"\x19\n" +
+	"\x17ResumeGenerationRequest\"L\n" +
+	"\x18ResumeGenerationResponse\x120\n" +
+	"\x05state\x18\x01 \x01(\v2\x1a.tailrace.v1.TrainingStateR\x05state\"~\n" +
+	"\fSleepRequest\x12\x12\n" +
+	"\x04tags\x18\x01 \x03(\tR\x04tags\x12*\n" +
+	"\x04mode\x18\x02 \x01(\x0e2\x16.tailrace.v1.PauseModeR\x04mode\x12.\n" +
+	"\x05after\x18\x03 \x01(\v2\x18.tailrace.v1.LastRequestR\x05after\"A\n" +
+	"\rSleepResponse\x120\n" +
+	"\x05state\x18\x01 \x01(\v2\x1a.tailrace.v1.TrainingStateR\x05state\"#\n" +
+	"\rWakeUpRequest\x12\x12\n" +
+	"\x04tags\x18\x01 \x03(\tR\x04tags\"B\n" +
+	"\x0eWakeUpResponse\x120\n" +
+	"\x05state\x18\x01 \x01(\v2\x1a.tailrace.v1.TrainingStateR\x05state*\x90\x01\n" +
 	"\vWorkerState\x12\x1c\n" +
 	"\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x16\n" +
 	"\x12WORKER_STATE_EMPTY\x10\x01\x12\x18\n" +
 	"\x14WORKER_STATE_LOADING\x10\x02\x12\x16\n" +
 	"\x12WORKER_STATE_READY\x10\x03\x12\x19\n" +
-	"\x15WORKER_STATE_DRAINING\x10\x042\xe1\x03\n" +
+	"\x15WORKER_STATE_DRAINING\x10\x04*g\n" +
+	"\tPauseMode\x12\x1a\n" +
+	"\x16PAUSE_MODE_UNSPECIFIED\x10\x00\x12\x13\n" +
+	"\x0fPAUSE_MODE_WAIT\x10\x01\x12\x14\n" +
+	"\x10PAUSE_MODE_ABORT\x10\x02\x12\x13\n" +
+	"\x0fPAUSE_MODE_KEEP\x10\x032\xd2\a\n" +
 	"\aControl\x12O\n" +
 	"\n" +
 	"InitWorker\x12\x1e.tailrace.v1.InitWorkerRequest\x1a\x1f.tailrace.v1.InitWorkerResponse0\x01\x12C\n" +
@@ -2796,7 +3904,13 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\x05Abort\x12\x19.tailrace.v1.AbortRequest\x1a\x1a.tailrace.v1.AbortResponse\x12G\n" +
 	"\bShutdown\x12\x1c.tailrace.v1.ShutdownRequest\x1a\x1d.tailrace.v1.ShutdownResponse\x12_\n" +
 	"\x10ResetPrefixCache\x12$.tailrace.v1.ResetPrefixCacheRequest\x1a%.tailrace.v1.ResetPrefixCacheResponse\x12V\n" +
-	"\rGetWorkerInfo\x12!.tailrace.v1.GetWorkerInfoRequest\x1a\".tailrace.v1.GetWorkerInfoResponseB\x8d\x01\n" +
+	"\rGetWorkerInfo\x12!.tailrace.v1.GetWorkerInfoRequest\x1a\".tailrace.v1.GetWorkerInfoResponse\x12V\n" +
+	"\rUpdateWeights\x12!.tailrace.v1.UpdateWeightsRequest\x1a\".tailrace.v1.UpdateWeightsResponse\x12U\n" +
+	"\fStageWeights\x12 .tailrace.v1.StageWeightsRequest\x1a!.tailrace.v1.StageWeightsResponse0\x01\x12\\\n" +
+	"\x0fPauseGeneration\x12#.tailrace.v1.PauseGenerationRequest\x1a$.tailrace.v1.PauseGenerationResponse\x12_\n" +
+	"\x10ResumeGeneration\x12$.tailrace.v1.ResumeGenerationRequest\x1a%.tailrace.v1.ResumeGenerationResponse\x12>\n" +
+	"\x05Sleep\x12\x19.tailrace.v1.SleepRequest\x1a\x1a.tailrace.v1.SleepResponse\x12A\n" +
+	"\x06WakeUp\x12\x1a.tailrace.v1.WakeUpRequest\x1a\x1b.tailrace.v1.WakeUpResponseB\x8d\x01\n" +
 	"\x0fcom.tailrace.v1B\fControlProtoP\x01Z\x1fexample.com/tailrace/tailracev1\xa2\x02\x03TXX\xaa\x02\vTailrace.V1\xca\x02\vTailrace\\V1\xe2\x02\x17Tailrace\\V1\\GPBMetadata\xea\x02\fTailrace::V1b\x06proto3"
 
 var (
@@ -2811,76 +3925,120 @@ func file_tailrace_v1_control_proto_rawDescGZIP() []byte {
 	return file_tailrace_v1_control_proto_rawDescData
 }
 
-var file_tailrace_v1_control_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_tailrace_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
+var file_tailrace_v1_control_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_tailrace_v1_control_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
 var file_tailrace_v1_control_proto_goTypes = []any{
 	(WorkerState)(0),                 // 0: tailrace.v1.WorkerState
-	(*WorkerConfig)(nil),             // 1: tailrace.v1.WorkerConfig
-	(*SpeculativeConfig)(nil),        // 2: tailrace.v1.SpeculativeConfig
-	(*LoraConfig)(nil),               // 3: tailrace.v1.LoraConfig
-	(*KvCacheConfig)(nil),            // 4: tailrace.v1.KvCacheConfig
-	(*WorkerInfo)(nil),               // 5: tailrace.v1.WorkerInfo
-	(*ChatFormat)(nil),               // 6: tailrace.v1.ChatFormat
-	(*Limits)(nil),                   // 7: tailrace.v1.Limits
-	(*InitWorkerRequest)(nil),        // 8: tailrace.v1.InitWorkerRequest
-	(*InitWorkerResponse)(nil),       // 9: tailrace.v1.InitWorkerResponse
-	(*LoadProgress)(nil),             // 10: tailrace.v1.LoadProgress
-	(*LoadFailure)(nil),              // 11: tailrace.v1.LoadFailure
-	(*AttachRequest)(nil),            // 12: tailrace.v1.AttachRequest
-	(*DataPathOffer)(nil),            // 13: tailrace.v1.DataPathOffer
-	(*AttachResponse)(nil),           // 14: tailrace.v1.AttachResponse
-	(*Attached)(nil),                 // 15: tailrace.v1.Attached
-	(*Heartbeat)(nil),                // 16: tailrace.v1.Heartbeat
-	(*AbortRequest)(nil),             // 17: tailrace.v1.AbortRequest
-	(*AbortResponse)(nil),            // 18: tailrace.v1.AbortResponse
-	(*ShutdownRequest)(nil),          // 19: tailrace.v1.ShutdownRequest
-	(*ShutdownResponse)(nil),         // 20: tailrace.v1.ShutdownResponse
-	(*ResetPrefixCacheRequest)(nil),  // 21: tailrace.v1.ResetPrefixCacheRequest
-	(*ResetPrefixCacheResponse)(nil), // 22: tailrace.v1.ResetPrefixCacheResponse
-	(*GetWorkerInfoRequest)(nil),     // 23: tailrace.v1.GetWorkerInfoRequest
-	(*GetWorkerInfoResponse)(nil),    // 24: tailrace.v1.GetWorkerInfoResponse
-	nil,                              // 25: tailrace.v1.WorkerConfig.PostProcessorsEntry
-	nil,                              // 26: tailrace.v1.SpeculativeConfig.DraftLenScheduleEntry
-	nil,                              // 27: tailrace.v1.LoraConfig.LoraDirEntry
-	nil,                              // 28: tailrace.v1.WorkerInfo.VersionsEntry
+	(PauseMode)(0),                   // 1: tailrace.v1.PauseMode
+	(*WorkerConfig)(nil),             // 2: tailrace.v1.WorkerConfig
+	(*SpeculativeConfig)(nil),        // 3: tailrace.v1.SpeculativeConfig
+	(*LoraConfig)(nil),               // 4: tailrace.v1.LoraConfig
+	(*KvCacheConfig)(nil),            // 5: tailrace.v1.KvCacheConfig
+	(*WorkerInfo)(nil),               // 6: tailrace.v1.WorkerInfo
+	(*TrainingState)(nil),            // 7: tailrace.v1.TrainingState
+	(*ChatFormat)(nil),               // 8: tailrace.v1.ChatFormat
+	(*Limits)(nil),                   // 9: tailrace.v1.Limits
+	(*InitWorkerRequest)(nil),        // 10: tailrace.v1.InitWorkerRequest
+	(*InitWorkerResponse)(nil),       // 11: tailrace.v1.InitWorkerResponse
+	(*LoadProgress)(nil),             // 12: tailrace.v1.LoadProgress
+	(*LoadFailure)(nil),              // 13: tailrace.v1.LoadFailure
+	(*AttachRequest)(nil),            // 14: tailrace.v1.AttachRequest
+	(*DataPathOffer)(nil),            // 15: tailrace.v1.DataPathOffer
+	(*AttachResponse)(nil),           // 16: tailrace.v1.AttachResponse
+	(*Attached)(nil),                 // 17: tailrace.v1.Attached
+	(*Heartbeat)(nil),                // 18: tailrace.v1.Heartbeat
+	(*AbortRequest)(nil),             // 19: tailrace.v1.AbortRequest
+	(*AbortResponse)(nil),            // 20: tailrace.v1.AbortResponse
+	(*ShutdownRequest)(nil),          // 21: tailrace.v1.ShutdownRequest
+	(*ShutdownResponse)(nil),         // 22: tailrace.v1.ShutdownResponse
+	(*ResetPrefixCacheRequest)(nil),  // 23: tailrace.v1.ResetPrefixCacheRequest
+	(*ResetPrefixCacheResponse)(nil), // 24: tailrace.v1.ResetPrefixCacheResponse
+	(*GetWorkerInfoRequest)(nil),     // 25: tailrace.v1.GetWorkerInfoRequest
+	(*GetWorkerInfoResponse)(nil),    // 26: tailrace.v1.GetWorkerInfoResponse
+	(*LastRequest)(nil),              // 27: tailrace.v1.LastRequest
+	(*UpdateWeightsRequest)(nil),     // 28: tailrace.v1.UpdateWeightsRequest
+	(*StagedWeights)(nil),            // 29: tailrace.v1.StagedWeights
+	(*StagedTensor)(nil),             // 30: tailrace.v1.StagedTensor
+	(*UpdateWeightsResponse)(nil),    // 31: tailrace.v1.UpdateWeightsResponse
+	(*StageWeightsRequest)(nil),      // 32: tailrace.v1.StageWeightsRequest
+	(*StageWeightsResponse)(nil),     // 33: tailrace.v1.StageWeightsResponse
+	(*PauseGenerationRequest)(nil),   // 34: tailrace.v1.PauseGenerationRequest
+	(*PauseGenerationResponse)(nil),  // 35: tailrace.v1.PauseGenerationResponse
+	(*ResumeGenerationRequest)(nil),  // 36: tailrace.v1.ResumeGenerationRequest
+	(*ResumeGenerationResponse)(nil), // 37: tailrace.v1.ResumeGenerationResponse
+	(*SleepRequest)(nil),             // 38: tailrace.v1.SleepRequest
+	(*SleepResponse)(nil),            // 39: tailrace.v1.SleepResponse
+	(*WakeUpRequest)(nil),            // 40: tailrace.v1.WakeUpRequest
+	(*WakeUpResponse)(nil),           // 41: tailrace.v1.WakeUpResponse
+	nil,                              // 42: tailrace.v1.WorkerConfig.PostProcessorsEntry
+	nil,                              // 43: tailrace.v1.SpeculativeConfig.DraftLenScheduleEntry
+	nil,                              // 44: tailrace.v1.LoraConfig.LoraDirEntry
+	nil,                              // 45: tailrace.v1.WorkerInfo.VersionsEntry
 }
 var file_tailrace_v1_control_proto_depIdxs = []int32{
-	4,  // 0: tailrace.v1.WorkerConfig.kv_cache_config:type_name -> tailrace.v1.KvCacheConfig
-	25, // 1: tailrace.v1.WorkerConfig.post_processors:type_name -> tailrace.v1.WorkerConfig.PostProcessorsEntry
-	3,  // 2: tailrace.v1.WorkerConfig.lora_config:type_name -> tailrace.v1.LoraConfig
-	2,  // 3: tailrace.v1.WorkerConfig.speculative_config:type_name -> tailrace.v1.SpeculativeConfig
-	26, // 4: tailrace.v1.SpeculativeConfig.draft_len_schedule:type_name -> tailrace.v1.SpeculativeConfig.DraftLenScheduleEntry
-	27, // 5: tailrace.v1.LoraConfig.lora_dir:type_name -> tailrace.v1.LoraConfig.LoraDirEntry
+	5,  // 0: tailrace.v1.WorkerConfig.kv_cache_config:type_name -> tailrace.v1.KvCacheConfig
+	42, // 1: tailrace.v1.WorkerConfig.post_processors:type_name -> tailrace.v1.WorkerConfig.PostProcessorsEntry
+	4,  // 2: tailrace.v1.WorkerConfig.lora_config:type_name -> tailrace.v1.LoraConfig
+	3,  // 3: tailrace.v1.WorkerConfig.speculative_config:type_name -> tailrace.v1.SpeculativeConfig
+	43, // 4: tailrace.v1.SpeculativeConfig.draft_len_schedule:type_name -> tailrace.v1.SpeculativeConfig.DraftLenScheduleEntry
+	44, // 5: tailrace.v1.LoraConfig.lora_dir:type_name -> tailrace.v1.LoraConfig.LoraDirEntry
 	0,  // 6: tailrace.v1.WorkerInfo.state:type_name -> tailrace.v1.WorkerState
-	28, // 7: tailrace.v1.WorkerInfo.versions:type_name -> tailrace.v1.WorkerInfo.VersionsEntry
-	7,  // 8: tailrace.v1.WorkerInfo.limits:type_name -> tailrace.v1.Limits
-	6,  // 9: tailrace.v1.WorkerInfo.chat_format:type_name -> tailrace.v1.ChatFormat
-	1,  // 10: tailrace.v1.InitWorkerRequest.config:type_name -> tailrace.v1.WorkerConfig
-	10, // 11: tailrace.v1.InitWorkerResponse.progress:type_name -> tailrace.v1.LoadProgress
-	5,  // 12: tailrace.v1.InitWorkerResponse.ready:type_name -> tailrace.v1.WorkerInfo
-	11, // 13: tailrace.v1.InitWorkerResponse.failure:type_name -> tailrace.v1.LoadFailure
-	13, // 14: tailrace.v1.AttachRequest.data_path:type_name -> tailrace.v1.DataPathOffer
-	15, // 15: tailrace.v1.AttachResponse.attached:type_name -> tailrace.v1.Attached
-	16, // 16: tailrace.v1.AttachResponse.heartbeat:type_name -> tailrace.v1.Heartbeat
-	5,  // 17: tailrace.v1.Attached.info:type_name -> tailrace.v1.WorkerInfo
-	5,  // 18: tailrace.v1.GetWorkerInfoResponse.info:type_name -> tailrace.v1.WorkerInfo
-	8,  // 19: tailrace.v1.Control.InitWorker:input_type -> tailrace.v1.InitWorkerRequest
-	12, // 20: tailrace.v1.Control.Attach:input_type -> tailrace.v1.AttachRequest
-	17, // 21: tailrace.v1.Control.Abort:input_type -> tailrace.v1.AbortRequest
-	19, // 22: tailrace.v1.Control.Shutdown:input_type -> tailrace.v1.ShutdownRequest
-	21, // 23: tailrace.v1.Control.ResetPrefixCache:input_type -> tailrace.v1.ResetPrefixCacheRequest
-	23, // 24: tailrace.v1.Control.GetWorkerInfo:input_type -> tailrace.v1.GetWorkerInfoRequest
-	9,  // 25: tailrace.v1.Control.InitWorker:output_type -> tailrace.v1.InitWorkerResponse
-	14, // 26: tailrace.v1.Control.Attach:output_type -> tailrace.v1.AttachResponse
-	18, // 27: tailrace.v1.Control.Abort:output_type -> tailrace.v1.AbortResponse
-	20, // 28: tailrace.v1.Control.Shutdown:output_type -> tailrace.v1.ShutdownResponse
-	22, // 29: tailrace.v1.Control.ResetPrefixCache:output_type -> tailrace.v1.ResetPrefixCacheResponse
-	24, // 30: tailrace.v1.Control.GetWorkerInfo:output_type -> tailrace.v1.GetWorkerInfoResponse
-	25, // [25:31] is the sub-list for method output_type
-	19, // [19:25] is the sub-list for method input_type
-	19, // [19:19] is the sub-list for extension type_name
-	19, // [19:19] is the sub-list for extension extendee
-	0,  // [0:19] is the sub-list for field type_name
+	45, // 7: tailrace.v1.WorkerInfo.versions:type_name -> tailrace.v1.WorkerInfo.VersionsEntry
+	9,  // 8: tailrace.v1.WorkerInfo.limits:type_name -> tailrace.v1.Limits
+	8,  // 9: tailrace.v1.WorkerInfo.chat_format:type_name -> tailrace.v1.ChatFormat
+	7,  // 10: tailrace.v1.WorkerInfo.training:type_name -> tailrace.v1.TrainingState
+	2,  // 11: tailrace.v1.InitWorkerRequest.config:type_name -> tailrace.v1.WorkerConfig
+	12, // 12: tailrace.v1.InitWorkerResponse.progress:type_name -> tailrace.v1.LoadProgress
+	6,  // 13: tailrace.v1.InitWorkerResponse.ready:type_name -> tailrace.v1.WorkerInfo
+	13, // 14: tailrace.v1.InitWorkerResponse.failure:type_name -> tailrace.v1.LoadFailure
+	15, // 15: tailrace.v1.AttachRequest.data_path:type_name -> tailrace.v1.DataPathOffer
+	17, // 16: tailrace.v1.AttachResponse.attached:type_name -> tailrace.v1.Attached
+	18, // 17: tailrace.v1.AttachResponse.heartbeat:type_name -> tailrace.v1.Heartbeat
+	6,  // 18: tailrace.v1.Attached.info:type_name -> tailrace.v1.WorkerInfo
+	7,  // 19: tailrace.v1.Heartbeat.training:type_name -> tailrace.v1.TrainingState
+	6,  // 20: tailrace.v1.GetWorkerInfoResponse.info:type_name -> tailrace.v1.WorkerInfo
+	29, // 21: tailrace.v1.UpdateWeightsRequest.staged:type_name -> tailrace.v1.StagedWeights
+	1,  // 22: tailrace.v1.UpdateWeightsRequest.mode:type_name -> tailrace.v1.PauseMode
+	27, // 23: tailrace.v1.UpdateWeightsRequest.after:type_name -> tailrace.v1.LastRequest
+	30, // 24: tailrace.v1.StagedWeights.tensors:type_name -> tailrace.v1.StagedTensor
+	7,  // 25: tailrace.v1.UpdateWeightsResponse.state:type_name -> tailrace.v1.TrainingState
+	1,  // 26: tailrace.v1.PauseGenerationRequest.mode:type_name -> tailrace.v1.PauseMode
+	27, // 27: tailrace.v1.PauseGenerationRequest.after:type_name -> tailrace.v1.LastRequest
+	7,  // 28: tailrace.v1.PauseGenerationResponse.state:type_name -> tailrace.v1.TrainingState
+	7,  // 29: tailrace.v1.ResumeGenerationResponse.state:type_name -> tailrace.v1.TrainingState
+	1,  // 30: tailrace.v1.SleepRequest.mode:type_name -> tailrace.v1.PauseMode
+	27, // 31: tailrace.v1.SleepRequest.after:type_name -> tailrace.v1.LastRequest
+	7,  // 32: tailrace.v1.SleepResponse.state:type_name -> tailrace.v1.TrainingState
+	7,  // 33: tailrace.v1.WakeUpResponse.state:type_name -> tailrace.v1.TrainingState
+	10, // 34: tailrace.v1.Control.InitWorker:input_type -> tailrace.v1.InitWorkerRequest
+	14, // 35: tailrace.v1.Control.Attach:input_type -> tailrace.v1.AttachRequest
+	19, // 36: tailrace.v1.Control.Abort:input_type -> tailrace.v1.AbortRequest
+	21, // 37: tailrace.v1.Control.Shutdown:input_type -> tailrace.v1.ShutdownRequest
+	23, // 38: tailrace.v1.Control.ResetPrefixCache:input_type -> tailrace.v1.ResetPrefixCacheRequest
+	25, // 39: tailrace.v1.Control.GetWorkerInfo:input_type -> tailrace.v1.GetWorkerInfoRequest
+	28, // 40: tailrace.v1.Control.UpdateWeights:input_type -> tailrace.v1.UpdateWeightsRequest
+	32, // 41: tailrace.v1.Control.StageWeights:input_type -> tailrace.v1.StageWeightsRequest
+	34, // 42: tailrace.v1.Control.PauseGeneration:input_type -> tailrace.v1.PauseGenerationRequest
+	36, // 43: tailrace.v1.Control.ResumeGeneration:input_type -> tailrace.v1.ResumeGenerationRequest
+	38, // 44: tailrace.v1.Control.Sleep:input_type -> tailrace.v1.SleepRequest
+	40, // 45: tailrace.v1.Control.WakeUp:input_type -> tailrace.v1.WakeUpRequest
+	11, // 46: tailrace.v1.Control.InitWorker:output_type -> tailrace.v1.InitWorkerResponse
+	16, // 47: tailrace.v1.Control.Attach:output_type -> tailrace.v1.AttachResponse
+	20, // 48: tailrace.v1.Control.Abort:output_type -> tailrace.v1.AbortResponse
+	22, // 49: tailrace.v1.Control.Shutdown:output_type -> tailrace.v1.ShutdownResponse
+	24, // 50: tailrace.v1.Control.ResetPrefixCache:output_type -> tailrace.v1.ResetPrefixCacheResponse
+	26, // 51: tailrace.v1.Control.GetWorkerInfo:output_type -> tailrace.v1.GetWorkerInfoResponse
+	31, // 52: tailrace.v1.Control.UpdateWeights:output_type -> tailrace.v1.UpdateWeightsResponse
+	33, // 53: tailrace.v1.Control.StageWeights:output_type -> tailrace.v1.StageWeightsResponse
+	35, // 54: tailrace.v1.Control.PauseGeneration:output_type -> tailrace.v1.PauseGenerationResponse
+	37, // 55: tailrace.v1.Control.ResumeGeneration:output_type -> tailrace.v1.ResumeGenerationResponse
+	39, // 56: tailrace.v1.Control.Sleep:output_type -> tailrace.v1.SleepResponse
+	41, // 57: tailrace.v1.Control.WakeUp:output_type -> tailrace.v1.WakeUpResponse
+	46, // [46:58] is the sub-list for method output_type
+	34, // [34:46] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_tailrace_v1_control_proto_init() }
@@ -2893,24 +4051,28 @@ func file_tailrace_v1_control_proto_init() {
 	file_tailrace_v1_control_proto_msgTypes[2].OneofWrappers = []any{}
 	file_tailrace_v1_control_proto_msgTypes[3].OneofWrappers = []any{}
 	file_tailrace_v1_control_proto_msgTypes[4].OneofWrappers = []any{}
-	file_tailrace_v1_control_proto_msgTypes[8].OneofWrappers = []any{
+	file_tailrace_v1_control_proto_msgTypes[9].OneofWrappers = []any{
 		(*InitWorkerResponse_Progress)(nil),
 		(*InitWorkerResponse_Ready)(nil),
 		(*InitWorkerResponse_Failure)(nil),
 	}
-	file_tailrace_v1_control_proto_msgTypes[13].OneofWrappers = []any{
+	file_tailrace_v1_control_proto_msgTypes[14].OneofWrappers = []any{
 		(*AttachResponse_Attached)(nil),
 		(*AttachResponse_Heartbeat)(nil),
 		(*AttachResponse_Closed)(nil),
 	}
-	file_tailrace_v1_control_proto_msgTypes[18].OneofWrappers = []any{}
+	file_tailrace_v1_control_proto_msgTypes[19].OneofWrappers = []any{}
+	file_tailrace_v1_control_proto_msgTypes[26].OneofWrappers = []any{
+		(*UpdateWeightsRequest_Folder)(nil),
+		(*UpdateWeightsRequest_Staged)(nil),
+	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_tailrace_v1_control_proto_rawDesc), len(file_tailrace_v1_control_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   28,
+			NumEnums:      2,
+			NumMessages:   44,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

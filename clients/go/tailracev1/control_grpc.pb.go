@@ -25,13 +25,19 @@ const (
 	Control_Shutdown_FullMethodName         = "/tailrace.v1.Control/Shutdown"
 	Control_ResetPrefixCache_FullMethodName = "/tailrace.v1.Control/ResetPrefixCache"
 	Control_GetWorkerInfo_FullMethodName    = "/tailrace.v1.Control/GetWorkerInfo"
+	Control_UpdateWeights_FullMethodName    = "/tailrace.v1.Control/UpdateWeights"
+	Control_StageWeights_FullMethodName     = "/tailrace.v1.Control/StageWeights"
+	Control_PauseGeneration_FullMethodName  = "/tailrace.v1.Control/PauseGeneration"
+	Control_ResumeGeneration_FullMethodName = "/tailrace.v1.Control/ResumeGeneration"
+	Control_Sleep_FullMethodName            = "/tailrace.v1.Control/Sleep"
+	Control_WakeUp_FullMethodName           = "/tailrace.v1.Control/WakeUp"
 )
 
 // ControlClient is the client API for Control service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Loads, describes, attaches to and stops a worker.
+// Loads, describes, attaches to, updates, pauses and stops a worker.
 type ControlClient interface {
 	// Loads a model into a worker that has none. The stream reports progress at least once a second and ends with
 	// `ready` or `failure`. After a failure the worker is empty again, and can take another InitWorker. Scope:
@@ -50,6 +56,22 @@ type ControlClient interface {
 	ResetPrefixCache(ctx context.Context, in *ResetPrefixCacheRequest, opts ...grpc.CallOption) (*ResetPrefixCacheResponse, error)
 	// Describes the worker, whether or not it has a model. Scope: any.
 	GetWorkerInfo(ctx context.Context, in *GetWorkerInfoRequest, opts ...grpc.CallOption) (*GetWorkerInfoResponse, error)
+	// Replaces some or all of the model's weights, and empties the prefix cache. An update is whole or not at all,
+	// and its pause ends with the call, even a cancelled one. This method and the five after it need the capability
+	// "weight_updates". All but StageWeights take effect one at a time, in order of arrival. Scope: admin.
+	UpdateWeights(ctx context.Context, in *UpdateWeightsRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error)
+	// Opens a staging: room in the worker for the tensors of one UpdateWeights call. The stream has one message, and
+	// then stays open. Cancel it to drop the staging. Scope: admin.
+	StageWeights(ctx context.Context, in *StageWeightsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StageWeightsResponse], error)
+	// Stops generation for all clients, until ResumeGeneration or a shutdown. New requests wait. Scope: admin.
+	PauseGeneration(ctx context.Context, in *PauseGenerationRequest, opts ...grpc.CallOption) (*PauseGenerationResponse, error)
+	// Ends the pause, if there is one. Scope: admin.
+	ResumeGeneration(ctx context.Context, in *ResumeGenerationRequest, opts ...grpc.CallOption) (*ResumeGenerationResponse, error)
+	// Gives the memory of the KV cache, the weights or both back to the system. While anything sleeps, new requests
+	// fail with UNAVAILABLE. Scope: admin.
+	Sleep(ctx context.Context, in *SleepRequest, opts ...grpc.CallOption) (*SleepResponse, error)
+	// Takes that memory again. The weights come back as they were, and the KV cache comes back empty. Scope: admin.
+	WakeUp(ctx context.Context, in *WakeUpRequest, opts ...grpc.CallOption) (*WakeUpResponse, error)
 }
 
 type controlClient struct {
@@ -138,11 +160,80 @@ func (c *controlClient) GetWorkerInfo(ctx context.Context, in *GetWorkerInfoRequ
 	return out, nil
 }
 
+func (c *controlClient) UpdateWeights(ctx context.Context, in *UpdateWeightsRequest, opts ...grpc.CallOption) (*UpdateWeightsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(UpdateWeightsResponse)
+	err := c.cc.Invoke(ctx, Control_UpdateWeights_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlClient) StageWeights(ctx context.Context, in *StageWeightsRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StageWeightsResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &Control_ServiceDesc.Streams[2], Control_StageWeights_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[StageWeightsRequest, StageWeightsResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Control_StageWeightsClient = grpc.ServerStreamingClient[StageWeightsResponse]
+
+func (c *controlClient) PauseGeneration(ctx context.Context, in *PauseGenerationRequest, opts ...grpc.CallOption) (*PauseGenerationResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PauseGenerationResponse)
+	err := c.cc.Invoke(ctx, Control_PauseGeneration_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlClient) ResumeGeneration(ctx context.Context, in *ResumeGenerationRequest, opts ...grpc.CallOption) (*ResumeGenerationResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ResumeGenerationResponse)
+	err := c.cc.Invoke(ctx, Control_ResumeGeneration_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlClient) Sleep(ctx context.Context, in *SleepRequest, opts ...grpc.CallOption) (*SleepResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(SleepResponse)
+	err := c.cc.Invoke(ctx, Control_Sleep_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *controlClient) WakeUp(ctx context.Context, in *WakeUpRequest, opts ...grpc.CallOption) (*WakeUpResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(WakeUpResponse)
+	err := c.cc.Invoke(ctx, Control_WakeUp_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // ControlServer is the server API for Control service.
 // All implementations must embed UnimplementedControlServer
 // for forward compatibility.
 //
-// Loads, describes, attaches to and stops a worker.
+// Loads, describes, attaches to, updates, pauses and stops a worker.
 type ControlServer interface {
 	// Loads a model into a worker that has none. The stream reports progress at least once a second and ends with
 	// `ready` or `failure`. After a failure the worker is empty again, and can take another InitWorker. Scope:
@@ -161,6 +252,22 @@ type ControlServer interface {
 	ResetPrefixCache(context.Context, *ResetPrefixCacheRequest) (*ResetPrefixCacheResponse, error)
 	// Describes the worker, whether or not it has a model. Scope: any.
 	GetWorkerInfo(context.Context, *GetWorkerInfoRequest) (*GetWorkerInfoResponse, error)
+	// Replaces some or all of the model's weights, and empties the prefix cache. An update is whole or not at all,
+	// and its pause ends with the call, even a cancelled one. This method and the five after it need the capability
+	// "weight_updates". All but StageWeights take effect one at a time, in order of arrival. Scope: admin.
+	UpdateWeights(context.Context, *UpdateWeightsRequest) (*UpdateWeightsResponse, error)
+	// Opens a staging: room in the worker for the tensors of one UpdateWeights call. The stream has one message, and
+	// then stays open. Cancel it to drop the staging. Scope: admin.
+	StageWeights(*StageWeightsRequest, grpc.ServerStreamingServer[StageWeightsResponse]) error
+	// Stops generation for all clients, until ResumeGeneration or a shutdown. New requests wait. Scope: admin.
+	PauseGeneration(context.Context, *PauseGenerationRequest) (*PauseGenerationResponse, error)
+	// Ends the pause, if there is one. Scope: admin.
+	ResumeGeneration(context.Context, *ResumeGenerationRequest) (*ResumeGenerationResponse, error)
+	// Gives the memory of the KV cache, the weights or both back to the system. While anything sleeps, new requests
+	// fail with UNAVAILABLE. Scope: admin.
+	Sleep(context.Context, *SleepRequest) (*SleepResponse, error)
+	// Takes that memory again. The weights come back as they were, and the KV cache comes back empty. Scope: admin.
+	WakeUp(context.Context, *WakeUpRequest) (*WakeUpResponse, error)
 	mustEmbedUnimplementedControlServer()
 }
 
@@ -188,6 +295,24 @@ func (UnimplementedControlServer) ResetPrefixCache(context.Context, *ResetPrefix
 }
 func (UnimplementedControlServer) GetWorkerInfo(context.Context, *GetWorkerInfoRequest) (*GetWorkerInfoResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetWorkerInfo not implemented")
+}
+func (UnimplementedControlServer) UpdateWeights(context.Context, *UpdateWeightsRequest) (*UpdateWeightsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method UpdateWeights not implemented")
+}
+func (UnimplementedControlServer) StageWeights(*StageWeightsRequest, grpc.ServerStreamingServer[StageWeightsResponse]) error {
+	return status.Error(codes.Unimplemented, "method StageWeights not implemented")
+}
+func (UnimplementedControlServer) PauseGeneration(context.Context, *PauseGenerationRequest) (*PauseGenerationResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PauseGeneration not implemented")
+}
+func (UnimplementedControlServer) ResumeGeneration(context.Context, *ResumeGenerationRequest) (*ResumeGenerationResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ResumeGeneration not implemented")
+}
+func (UnimplementedControlServer) Sleep(context.Context, *SleepRequest) (*SleepResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Sleep not implemented")
+}
+func (UnimplementedControlServer) WakeUp(context.Context, *WakeUpRequest) (*WakeUpResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method WakeUp not implemented")
 }
 func (UnimplementedControlServer) mustEmbedUnimplementedControlServer() {}
 func (UnimplementedControlServer) testEmbeddedByValue()                 {}
@@ -304,6 +429,107 @@ func _Control_GetWorkerInfo_Handler(srv interface{}, ctx context.Context, dec fu
 	return interceptor(ctx, in, info, handler)
 }
 
+func _Control_UpdateWeights_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(UpdateWeightsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServer).UpdateWeights(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Control_UpdateWeights_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServer).UpdateWeights(ctx, req.(*UpdateWeightsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Control_StageWeights_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(StageWeightsRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(ControlServer).StageWeights(m, &grpc.GenericServerStream[StageWeightsRequest, StageWeightsResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type Control_StageWeightsServer = grpc.ServerStreamingServer[StageWeightsResponse]
+
+func _Control_PauseGeneration_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PauseGenerationRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServer).PauseGeneration(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Control_PauseGeneration_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServer).PauseGeneration(ctx, req.(*PauseGenerationRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Control_ResumeGeneration_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ResumeGenerationRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServer).ResumeGeneration(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Control_ResumeGeneration_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServer).ResumeGeneration(ctx, req.(*ResumeGenerationRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Control_Sleep_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(SleepRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServer).Sleep(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Control_Sleep_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServer).Sleep(ctx, req.(*SleepRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _Control_WakeUp_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(WakeUpRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ControlServer).WakeUp(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: Control_WakeUp_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ControlServer).WakeUp(ctx, req.(*WakeUpRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // Control_ServiceDesc is the grpc.ServiceDesc for Control service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -327,6 +553,26 @@ var Control_ServiceDesc = grpc.ServiceDesc{
 			MethodName: "GetWorkerInfo",
 			Handler:    _Control_GetWorkerInfo_Handler,
 		},
+		{
+			MethodName: "UpdateWeights",
+			Handler:    _Control_UpdateWeights_Handler,
+		},
+		{
+			MethodName: "PauseGeneration",
+			Handler:    _Control_PauseGeneration_Handler,
+		},
+		{
+			MethodName: "ResumeGeneration",
+			Handler:    _Control_ResumeGeneration_Handler,
+		},
+		{
+			MethodName: "Sleep",
+			Handler:    _Control_Sleep_Handler,
+		},
+		{
+			MethodName: "WakeUp",
+			Handler:    _Control_WakeUp_Handler,
+		},
 	},
 	Streams: []grpc.StreamDesc{
 		{
@@ -337,6 +583,11 @@ var Control_ServiceDesc = grpc.ServiceDesc{
 		{
 			StreamName:    "Attach",
 			Handler:       _Control_Attach_Handler,
+			ServerStreams: true,
+		},
+		{
+			StreamName:    "StageWeights",
+			Handler:       _Control_StageWeights_Handler,
 			ServerStreams: true,
 		},
 	},

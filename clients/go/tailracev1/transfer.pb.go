@@ -144,8 +144,8 @@ type MoveRequest struct {
 	Shape []uint64 `protobuf:"varint,4,rep,packed,name=shape,proto3" json:"shape,omitempty"`
 	// How many bytes are to move.
 	Size uint64 `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
-	// True: the caller sends the tensor to the server. False: the caller receives it. A worker refuses true,
-	// since it only hands out KV blocks.
+	// True: the caller sends the tensor to the server. False: the caller receives it. A worker takes only
+	// the tensors of a weight update, whose ids are "STAGING_ID/N"; see Control.StageWeights.
 	Put bool `protobuf:"varint,6,opt,name=put,proto3" json:"put,omitempty"`
 	// For a lease: the first position of the prompt whose keys and values the caller lacks. Those from there to
 	// the prompt's end are sent.

@@ -11,7 +11,8 @@ class WorkerInfo:
     """Describes the worker behind an `LLM`.
 
     `transport` is how results reach this client: "zmq" or "grpc". The other fields are those of the
-    `tailrace.v1.WorkerInfo` message, which documents each.
+    `tailrace.v1.WorkerInfo` and `TrainingState` messages, which document each. A change that another client makes to
+    `weight_version`, `paused` or `sleeping` shows here with the next heartbeat, within about a second.
     """
 
     transport: str
@@ -44,12 +45,19 @@ class WorkerInfo:
     cuda_graphs: bool = False
     routed_workers: int = 0
     speculation: str = ""
+    deterministic: bool = False
+    weight_version: int = 0
+    paused: bool = False
+    sleeping: tuple[str, ...] = ()
 
 
-def describe_worker(info: control_pb2.WorkerInfo, transport: str, pids: list[int]) -> WorkerInfo:
+def describe_worker(
+    info: control_pb2.WorkerInfo, transport: str, pids: list[int], training: control_pb2.TrainingState
+) -> WorkerInfo:
     values = {field.name: getattr(info, field.name, None) for field in fields(WorkerInfo)}
     limits = {name: getattr(info.limits, name) for name in info.limits.DESCRIPTOR.fields_by_name}
     values.update(transport=transport, pids=list(pids), versions=dict(info.versions), limits=limits)
     values.update(post_processors=list(info.post_processors), adapters=list(info.adapters))
     values.update(capabilities=tuple(info.capabilities), kv_cache_dtype=info.kv_cache_dtype or info.dtype)
+    values.update(weight_version=training.weight_version, paused=training.paused, sleeping=tuple(training.sleeping))
     return WorkerInfo(**values)  # type: ignore[arg-type]

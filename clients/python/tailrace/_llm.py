@@ -34,6 +34,7 @@ from tailrace._speculation import DraftTargetDecodingConfig, NGramDecodingConfig
 from tailrace._telemetry.feeds import Source
 from tailrace._telemetry.monitor import LogReader
 from tailrace._tokenizer import TokenizerCache
+from tailrace._training.calls import TrainingCalls
 from tailrace_rpc.auth.keys import Key, StrPath, load_key
 from tailrace_rpc.control import methods
 from tailrace_rpc.errors import RequestError
@@ -49,7 +50,7 @@ EachDisaggregated = DisaggregatedParams | Sequence[DisaggregatedParams | None] |
 EachSalt = str | Sequence[str | None] | None
 
 
-class LLM(LogReader):
+class LLM(LogReader, TrainingCalls):
     """Runs a model in a worker process. Many threads and event loops may share one `LLM`.
 
         with LLM("HuggingFaceTB/SmolLM2-135M-Instruct") as llm:
@@ -96,6 +97,7 @@ class LLM(LogReader):
         kernels: str = "auto",
         enforce_eager: bool = False,
         disable_overlap_scheduler: bool = False,
+        deterministic: bool = False,
         tool_call_parser: str | None = None,
         guided_decoding_backend: str | None = None,
         batched_logits_processor: Callable[..., Any] | None = None,
@@ -180,6 +182,7 @@ class LLM(LogReader):
         self._link = link
         self._tokenizers = TokenizerCache(trust_remote_code)
         LogReader.__init__(self, partial(_log_source, link), start)
+        TrainingCalls.__init__(self, link)
         weakref.finalize(self, link.on_llm_collected).atexit = False
 
     @property
@@ -190,7 +193,7 @@ class LLM(LogReader):
     def info(self) -> WorkerInfo:
         """The worker's address, process ids, model, device and limits."""
         proxy = self._proxy
-        return describe_worker(proxy.info, proxy.transport.name, proxy.pids)
+        return describe_worker(proxy.info, proxy.transport.name, proxy.pids, proxy.training)
 
     @property
     def tokenizer(self) -> Any:

@@ -53,6 +53,13 @@ class MemoryPool:
             while self._dropped:
                 self._arena.free(self._dropped.popleft())
 
+    def release_free_pages(self) -> None:
+        """Gives the warm set back to the OS too."""
+        self.free_dropped()
+        with self._lock:
+            if "_arena" in vars(self):
+                self._arena.release_free_pages()
+
     @cached_property
     def _arena(self) -> ArenaWriter:
         arena = ArenaWriter(self.capacity)

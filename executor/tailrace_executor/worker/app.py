@@ -18,6 +18,7 @@ from tailrace_executor.worker.lifecycle import Lifecycle
 from tailrace_executor.worker.services.control import ControlService
 from tailrace_executor.worker.services.inference import InferenceService
 from tailrace_executor.worker.services.telemetry import TelemetryService
+from tailrace_executor.worker.services.training import TrainingService
 from tailrace_executor.worker.services.vocabulary import VocabularyService
 from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.auth.signing import Verifier
@@ -92,8 +93,9 @@ class Worker:
     async def _make_server(self, key: Key, keepalive: bool) -> grpc.aio.Server:
         lifecycle = self._lifecycle
         await lifecycle.health.set_ready(False)
-        control, telemetry, inference, vocabulary = (
+        control, training, telemetry, inference, vocabulary = (
             ControlService(lifecycle, key),
+            TrainingService(lifecycle, key),
             TelemetryService(lifecycle),
             InferenceService(lifecycle, key),
             VocabularyService(lifecycle),
@@ -104,6 +106,12 @@ class Worker:
             methods.ABORT: control.abort,
             methods.SHUTDOWN: control.shutdown,
             methods.RESET_PREFIX_CACHE: control.reset_prefix_cache,
+            methods.UPDATE_WEIGHTS: training.update_weights,
+            methods.STAGE_WEIGHTS: training.stage_weights,
+            methods.PAUSE_GENERATION: training.pause_generation,
+            methods.RESUME_GENERATION: training.resume_generation,
+            methods.SLEEP: training.sleep,
+            methods.WAKE_UP: training.wake_up,
             methods.GENERATE: inference.generate,
             methods.TOKENIZE: inference.tokenize,
             methods.DETOKENIZE: vocabulary.detokenize,

@@ -17,6 +17,7 @@ _ASSUMED = frozenset(
     }
 )
 _BLOCK_MOVER_METHODS = ("export_size", "export_blocks", "import_blocks")
+_TRAINABLE_MEMBERS = ("is_settled", "set_paused", "check_weights", "update_weights", "sleep", "wake_up")
 
 
 def capabilities_of(engine: Engine) -> frozenset[Capability]:
@@ -42,6 +43,10 @@ def _read_declared(engine: Engine, declared: object) -> set[Capability]:
         raise LoadError("the engine declares the capability images, but lacks info.image_token_id")
     if Capability.HIDDEN_STATES in capabilities and getattr(engine.info, "hidden_size", 0) <= 0:
         raise LoadError("the engine declares the capability hidden_states, but lacks info.hidden_size")
+    if Capability.WEIGHT_UPDATES in capabilities and (
+        missing := [name for name in _TRAINABLE_MEMBERS if not hasattr(engine, name)]
+    ):
+        raise LoadError(f"the engine declares the capability weight_updates, but lacks {', '.join(missing)}")
     if Capability.KV_TRANSFER in capabilities:
         missing = [f"{name}()" for name in _BLOCK_MOVER_METHODS if not hasattr(engine, name)]
         if not engine.info.fingerprint:

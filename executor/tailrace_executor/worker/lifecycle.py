@@ -79,6 +79,7 @@ class Lifecycle:
         info.versions.update(tailrace=VERSION, python=platform.python_version())
         if self._loop:
             info.MergeFrom(self._loop.loaded.info)
+            info.training.CopyFrom(self._loop.training.state)
         info.pids.extend(self._loop.pids if self._loop else [os.getpid()])
         return info
 

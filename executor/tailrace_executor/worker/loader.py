@@ -43,6 +43,9 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
         raise LoadError(f"the engine {config.engine!r} does not support quantization={config.quantization!r}")
     if getattr(engine.info, "speculation", "") != config.speculative_config.decoding_type:
         raise LoadError(f"the engine {config.engine!r} does not support speculative_config")
+    deterministic = getattr(engine.info, "deterministic", False)
+    if config.deterministic and not deterministic:
+        raise LoadError(f"the engine {config.engine!r} does not support deterministic")
     capabilities = capabilities_of(engine)
     tokenizer = None
     if not config.skip_tokenizer_init:
@@ -80,6 +83,7 @@ def load(config: WorkerConfig, context: EngineContext, undo: ExitStack) -> Loade
         fused=model.fused,
         cuda_graphs=model.cuda_graphs,
         speculation=config.speculative_config.decoding_type,
+        deterministic=deterministic,
         tensor_parallel_size=config.tensor_parallel_size,
         vocab_size=model.vocab_size,
         hidden_size=getattr(model, "hidden_size", 0),

@@ -9,6 +9,7 @@ import os
 import sys
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import Future
 from typing import Any
 
 import zmq
@@ -22,6 +23,7 @@ from tailrace_executor.worker.identity import Identity
 from tailrace_executor.worker.loader import LoadedModel
 from tailrace_executor.worker.loop_calls import LoopCalls
 from tailrace_executor.worker.requests.admission import Admission
+from tailrace_executor.worker.requests.gate import Gate
 from tailrace_executor.worker.requests.intake import Intake
 from tailrace_executor.worker.requests.logits_budget import LogitsBudget
 from tailrace_executor.worker.requests.pixel_budget import PixelBudget
@@ -40,6 +42,8 @@ from tailrace_executor.worker.state.sequence_ids import make_sequence_id
 from tailrace_executor.worker.telemetry.logs import KvEventLog
 from tailrace_executor.worker.telemetry.stats import Stats
 from tailrace_executor.worker.telemetry.timeline import Timeline
+from tailrace_executor.worker.training.controls import TrainingControls
+from tailrace_executor.worker.training.stagings import Stagings
 from tailrace_rpc.datapath.pipes import new_context
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.internal.v1.frames_pb2 import RequestFrame
@@ -100,13 +104,16 @@ class EngineLoop:
         budget = LogitsBudget(self._clients, limits.max_logits_bytes, loaded.info)
         self._admission = Admission(loaded, accounts, budget, self._running, self._delivery)
         self._pixel_budget = PixelBudget(accounts, limits.max_pixel_bytes, loop_calls)
+        gate = Gate(self._clients, self._admission, self._running, self.kv_transfer.tickets)
+        self.stagings = Stagings(self._by_id, self.kv_transfer.inbox)
+        self.training = TrainingControls(loaded, gate, self._running, self.kv_transfer, self.stagings, self.stats)
         self._intake = Intake(
             accounts,
             Quota(limits),
             Planner(loaded, self.prompts, self.kv_transfer.tickets),
             self.planning_threads,
             self._pixel_budget,
-            self._admission,
+            gate,
             self._running,
             self._delivery,
             self._edits,
@@ -118,6 +125,7 @@ class EngineLoop:
         self._poller = zmq.Poller()
         self._poller.register(loop_calls.descriptor, zmq.POLLIN)
         self._idle_callbacks: list[Callable[[], object]] = []
+        self._conditions: dict[Future[None], Callable[[], bool]] = {}
         self._engine_is_blocked = False
 
     @property
@@ -151,6 +159,8 @@ class EngineLoop:
             delivery.flush()
             if self._timeline.tracer.spans:
                 self._timeline.flush()
+            if self._conditions:
+                self._check_conditions()
             while self._idle_callbacks and self._is_idle():
                 self._idle_callbacks.pop()()
 
@@ -180,6 +190,7 @@ class EngineLoop:
 
     def refuse_new_requests(self, error: RequestError) -> None:
         self._intake.refusal = error
+        self.training.drain(error)
 
     def fail_everything(self, error: RequestError) -> None:
         """Ends every unfinished request and every lease, when a drain's time is up."""
@@ -190,6 +201,22 @@ class EngineLoop:
     def when_idle(self, callback: Callable[[], object]) -> None:
         """Calls back once every client has settled every request, and every lease has ended."""
         self._idle_callbacks.append(callback)
+
+    def when(self, condition: Callable[[], bool], future: Future[None]) -> None:
+        """Resolves the future once the condition holds, after a step's results are sent. It may be cancelled."""
+        self._conditions[future] = condition
+
+    def has_received(self, attachment_id: str, request_id: int) -> bool:
+        """Whether that request has arrived, or never will."""
+        client = self._by_id.get(attachment_id)
+        return client is None or client.last_request_id >= request_id
+
+    def _check_conditions(self) -> None:
+        for future, condition in list(self._conditions.items()):
+            if future.cancelled() or condition():
+                del self._conditions[future]
+                if future.set_running_or_notify_cancel():
+                    future.set_result(None)
 
     def _is_idle(self) -> bool:
         return not (self.kv_transfer.leases.active or any(client.requests for client in self._clients.values()))

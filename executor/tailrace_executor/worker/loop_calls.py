@@ -21,15 +21,15 @@ class LoopCalls:
         self._calls.append(call)
         self.wake()
 
-    def submit(self, call: Callable[[], T]) -> Future[T]:
-        """Like `call_soon`, but the result or the exception goes to the future, which cannot be cancelled."""
+    def submit(self, call: Callable[[], T], expected: type[Exception] = Exception) -> Future[T]:
+        """Like `call_soon`, but the result or an `expected` exception goes to the future, which cannot be cancelled."""
         future: Future[T] = Future()
         future.set_running_or_notify_cancel()
 
         def answer() -> None:
             try:
                 future.set_result(call())
-            except Exception as error:
+            except expected as error:
                 future.set_exception(error)
 
         self.call_soon(answer)

@@ -96,6 +96,7 @@ class Channel:
     def __init__(self, address: str, key: Key, tls: bool | StrPath = False) -> None:
         self.address = address
         self.key = key
+        self.tls = tls
         self._instance_id = ""
         self._is_router = False
         self._pending_calls: set[object] = set()  # Dropping a call's future would cancel the call.

@@ -37,6 +37,16 @@ SHUTDOWN = Method("Control/Shutdown", "admin", control.ShutdownRequest, control.
 RESET_PREFIX_CACHE = Method(
     "Control/ResetPrefixCache", "admin", control.ResetPrefixCacheRequest, control.ResetPrefixCacheResponse
 )
+UPDATE_WEIGHTS = Method("Control/UpdateWeights", "admin", control.UpdateWeightsRequest, control.UpdateWeightsResponse)
+STAGE_WEIGHTS = Method("Control/StageWeights", "admin", control.StageWeightsRequest, control.StageWeightsResponse)
+PAUSE_GENERATION = Method(
+    "Control/PauseGeneration", "admin", control.PauseGenerationRequest, control.PauseGenerationResponse
+)
+RESUME_GENERATION = Method(
+    "Control/ResumeGeneration", "admin", control.ResumeGenerationRequest, control.ResumeGenerationResponse
+)
+SLEEP = Method("Control/Sleep", "admin", control.SleepRequest, control.SleepResponse)
+WAKE_UP = Method("Control/WakeUp", "admin", control.WakeUpRequest, control.WakeUpResponse)
 ATTACH = Method("Control/Attach", "generate", control.AttachRequest, control.AttachResponse)
 ABORT = Method("Control/Abort", "generate", control.AbortRequest, control.AbortResponse)
 GET_WORKER_INFO = Method("Control/GetWorkerInfo", None, control.GetWorkerInfoRequest, control.GetWorkerInfoResponse)

@@ -51,6 +51,34 @@ WORKER_STATE_DRAINING: WorkerState.ValueType  # 4
 """The worker is shutting down: it finishes its running requests, and takes no more."""
 Global___WorkerState: _TypeAlias = WorkerState  # noqa: Y015
 
+class _PauseMode:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _PauseModeEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_PauseMode.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    PAUSE_MODE_UNSPECIFIED: _PauseMode.ValueType  # 0
+    """The method's default."""
+    PAUSE_MODE_WAIT: _PauseMode.ValueType  # 1
+    """They finish first. On a worker that is paused or asleep they cannot, so they are kept."""
+    PAUSE_MODE_ABORT: _PauseMode.ValueType  # 2
+    """They end as cancelled, with the tokens that they have."""
+    PAUSE_MODE_KEEP: _PauseMode.ValueType  # 3
+    """They go on afterwards. After an update or the KV cache's sleep, their keys and values are computed again."""
+
+class PauseMode(_PauseMode, metaclass=_PauseModeEnumTypeWrapper):
+    """What a call that stops the engine does to the unfinished requests that reached the worker before it."""
+
+PAUSE_MODE_UNSPECIFIED: PauseMode.ValueType  # 0
+"""The method's default."""
+PAUSE_MODE_WAIT: PauseMode.ValueType  # 1
+"""They finish first. On a worker that is paused or asleep they cannot, so they are kept."""
+PAUSE_MODE_ABORT: PauseMode.ValueType  # 2
+"""They end as cancelled, with the tokens that they have."""
+PAUSE_MODE_KEEP: PauseMode.ValueType  # 3
+"""They go on afterwards. After an update or the KV cache's sleep, their keys and values are computed again."""
+Global___PauseMode: _TypeAlias = PauseMode  # noqa: Y015
+
 @_typing.final
 class WorkerConfig(_message.Message):
     """What to load and how to run it. Unset fields take the defaults given here."""
@@ -780,6 +808,8 @@ class WorkerInfo(_message.Message):
     CHAT_FORMAT_FIELD_NUMBER: _builtins.int
     ROUTED_WORKERS_FIELD_NUMBER: _builtins.int
     SPECULATION_FIELD_NUMBER: _builtins.int
+    DETERMINISTIC_FIELD_NUMBER: _builtins.int
+    TRAINING_FIELD_NUMBER: _builtins.int
     instance_id: _builtins.str
     """Identifies this run of the worker: random, and new each time it starts. Signed calls and cursors name it."""
     state: Global___WorkerState.ValueType
@@ -838,6 +868,8 @@ class WorkerInfo(_message.Message):
     """
     speculation: _builtins.str
     """The decoding_type of speculative decoding. Empty if it is off."""
+    deterministic: _builtins.bool
+    """Whether a token's logits depend on nothing but its prefix; see WorkerConfig.deterministic."""
     @_builtins.property
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids of the worker's processes, rank 0 first."""
@@ -867,6 +899,10 @@ class WorkerInfo(_message.Message):
     @_builtins.property
     def chat_format(self) -> Global___ChatFormat:
         """What a chat can ask for, and how to read its reply."""
+
+    @_builtins.property
+    def training(self) -> Global___TrainingState:
+        """The version of the weights, and whether the worker is paused or asleep. Unset until the model has loaded."""
 
     def __init__(
         self,
@@ -904,16 +940,54 @@ class WorkerInfo(_message.Message):
         chat_format: Global___ChatFormat | None = ...,
         routed_workers: _builtins.int = ...,
         speculation: _builtins.str = ...,
+        deterministic: _builtins.bool = ...,
+        training: Global___TrainingState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "chat_format", b"chat_format", "enable_block_reuse", b"enable_block_reuse", "limits", b"limits"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "chat_format", b"chat_format", "enable_block_reuse", b"enable_block_reuse", "limits", b"limits", "training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "adapters", b"adapters", "address", b"address", "capabilities", b"capabilities", "chat_format", b"chat_format", "cuda_graphs", b"cuda_graphs", "device", b"device", "dtype", b"dtype", "enable_block_reuse", b"enable_block_reuse", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "hidden_size", b"hidden_size", "instance_id", b"instance_id", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "quantization", b"quantization", "revision", b"revision", "routed_workers", b"routed_workers", "speculation", b"speculation", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse", "adapters", b"adapters", "address", b"address", "capabilities", b"capabilities", "chat_format", b"chat_format", "cuda_graphs", b"cuda_graphs", "deterministic", b"deterministic", "device", b"device", "dtype", b"dtype", "enable_block_reuse", b"enable_block_reuse", "engine", b"engine", "fused", b"fused", "has_chat_template", b"has_chat_template", "hidden_size", b"hidden_size", "instance_id", b"instance_id", "kernels", b"kernels", "kv_cache_dtype", b"kv_cache_dtype", "kv_events_endpoint", b"kv_events_endpoint", "kv_events_replay_endpoint", b"kv_events_replay_endpoint", "limits", b"limits", "model", b"model", "num_blocks", b"num_blocks", "pids", b"pids", "post_processors", b"post_processors", "quantization", b"quantization", "revision", b"revision", "routed_workers", b"routed_workers", "speculation", b"speculation", "state", b"state", "tensor_parallel_size", b"tensor_parallel_size", "tokenizer", b"tokenizer", "tokens_per_block", b"tokens_per_block", "tracing", b"tracing", "training", b"training", "versions", b"versions", "vocab_size", b"vocab_size"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__enable_block_reuse: _TypeAlias = _typing.Literal["enable_block_reuse"]  # noqa: Y015
     _WhichOneofArgType__enable_block_reuse: _TypeAlias = _typing.Literal["_enable_block_reuse", b"_enable_block_reuse"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType__enable_block_reuse) -> _WhichOneofReturnType__enable_block_reuse | None: ...
 
 Global___WorkerInfo: _TypeAlias = WorkerInfo  # noqa: Y015
+
+@_typing.final
+class TrainingState(_message.Message):
+    """What weight updates, pauses and sleep have changed in a worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    PAUSED_FIELD_NUMBER: _builtins.int
+    SLEEPING_FIELD_NUMBER: _builtins.int
+    REVISION_FIELD_NUMBER: _builtins.int
+    weight_version: _builtins.int
+    """The version that the last UpdateWeights gave the weights; 0 for those that were loaded."""
+    paused: _builtins.bool
+    """Whether PauseGeneration is in force."""
+    revision: _builtins.int
+    """Rises whenever another field changes. Of two states of one worker, the one with the higher revision is newer."""
+    @_builtins.property
+    def sleeping(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What sleeps: "kv_cache", "model", both or neither."""
+
+    def __init__(
+        self,
+        *,
+        weight_version: _builtins.int = ...,
+        paused: _builtins.bool = ...,
+        sleeping: _abc.Iterable[_builtins.str] | None = ...,
+        revision: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["paused", b"paused", "revision", b"revision", "sleeping", b"sleeping", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TrainingState: _TypeAlias = TrainingState  # noqa: Y015
 
 @_typing.final
 class ChatFormat(_message.Message):
@@ -1335,6 +1409,7 @@ class Heartbeat(_message.Message):
     STEPS_FIELD_NUMBER: _builtins.int
     STALLED_SECONDS_FIELD_NUMBER: _builtins.int
     PIDS_FIELD_NUMBER: _builtins.int
+    TRAINING_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """How many steps the engine has run."""
     stalled_seconds: _builtins.float
@@ -1343,16 +1418,21 @@ class Heartbeat(_message.Message):
     def pids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The ids of the worker's current processes, rank 0 first."""
 
+    @_builtins.property
+    def training(self) -> Global___TrainingState:
+        """The version of the weights, and whether the worker is paused or asleep."""
+
     def __init__(
         self,
         *,
         steps: _builtins.int = ...,
         stalled_seconds: _builtins.float = ...,
         pids: _abc.Iterable[_builtins.int] | None = ...,
+        training: Global___TrainingState | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["training", b"training"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["pids", b"pids", "stalled_seconds", b"stalled_seconds", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["pids", b"pids", "stalled_seconds", b"stalled_seconds", "steps", b"steps", "training", b"training"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1534,3 +1614,439 @@ class GetWorkerInfoResponse(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___GetWorkerInfoResponse: _TypeAlias = GetWorkerInfoResponse  # noqa: Y015
+
+@_typing.final
+class LastRequest(_message.Message):
+    """Requests on the same-host data path can be overtaken by a call. The call waits for this one to reach the worker."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
+    REQUEST_ID_FIELD_NUMBER: _builtins.int
+    attachment_id: _builtins.str
+    """The attachment that submitted it, from Attached.attachment_id."""
+    request_id: _builtins.int
+    """Its id, as that attachment's client numbered it."""
+    def __init__(
+        self,
+        *,
+        attachment_id: _builtins.str = ...,
+        request_id: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id", "request_id", b"request_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___LastRequest: _TypeAlias = LastRequest  # noqa: Y015
+
+@_typing.final
+class UpdateWeightsRequest(_message.Message):
+    """Gives new values to some or all of the model's parameters."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FOLDER_FIELD_NUMBER: _builtins.int
+    STAGED_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    folder: _builtins.str
+    """A folder of .safetensors files on the worker's host."""
+    mode: Global___PauseMode.ValueType
+    """What happens to unfinished requests, once the weights have passed their checks. Default: wait."""
+    weight_version: _builtins.int
+    """The version to give the weights, below 2^63. Default: the present version plus 1."""
+    @_builtins.property
+    def staged(self) -> Global___StagedWeights:
+        """Tensors in a staging, which this call uses up."""
+
+    @_builtins.property
+    def after(self) -> Global___LastRequest:
+        """Unset for a caller with no same-host data path."""
+
+    def __init__(
+        self,
+        *,
+        folder: _builtins.str = ...,
+        staged: Global___StagedWeights | None = ...,
+        mode: Global___PauseMode.ValueType = ...,
+        weight_version: _builtins.int | None = ...,
+        after: Global___LastRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_weight_version", b"_weight_version", "after", b"after", "folder", b"folder", "source", b"source", "staged", b"staged", "weight_version", b"weight_version"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_weight_version", b"_weight_version", "after", b"after", "folder", b"folder", "mode", b"mode", "source", b"source", "staged", b"staged", "weight_version", b"weight_version"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__weight_version: _TypeAlias = _typing.Literal["weight_version"]  # noqa: Y015
+    _WhichOneofArgType__weight_version: _TypeAlias = _typing.Literal["_weight_version", b"_weight_version"]  # noqa: Y015
+    _WhichOneofReturnType_source: _TypeAlias = _typing.Literal["folder", "staged"]  # noqa: Y015
+    _WhichOneofArgType_source: _TypeAlias = _typing.Literal["source", b"source"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__weight_version) -> _WhichOneofReturnType__weight_version | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_source) -> _WhichOneofReturnType_source | None: ...
+
+Global___UpdateWeightsRequest: _TypeAlias = UpdateWeightsRequest  # noqa: Y015
+
+@_typing.final
+class StagedWeights(_message.Message):
+    """The tensors that a caller has put in a staging."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAGING_ID_FIELD_NUMBER: _builtins.int
+    TENSORS_FIELD_NUMBER: _builtins.int
+    staging_id: _builtins.str
+    """From StageWeightsResponse.staging_id."""
+    @_builtins.property
+    def tensors(self) -> _containers.RepeatedCompositeFieldContainer[Global___StagedTensor]:
+        """One for each parameter. Tied parameters may share their bytes."""
+
+    def __init__(
+        self,
+        *,
+        staging_id: _builtins.str = ...,
+        tensors: _abc.Iterable[Global___StagedTensor] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["staging_id", b"staging_id", "tensors", b"tensors"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StagedWeights: _TypeAlias = StagedWeights  # noqa: Y015
+
+@_typing.final
+class StagedTensor(_message.Message):
+    """One tensor in a staging."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: _builtins.int
+    DTYPE_FIELD_NUMBER: _builtins.int
+    SHAPE_FIELD_NUMBER: _builtins.int
+    SIZE_FIELD_NUMBER: _builtins.int
+    PLACE_FIELD_NUMBER: _builtins.int
+    name: _builtins.str
+    """The parameter's name in the model or in its checkpoint."""
+    dtype: _builtins.str
+    """The data type, by torch's name: "float32", "bfloat16", "float16" or "float64"."""
+    size: _builtins.int
+    """How many bytes it has. They are in row-major order."""
+    place: _builtins.int
+    """In shared memory, the offset of its bytes, a multiple of 64. Otherwise N, if it was put as "STAGING_ID/N"."""
+    @_builtins.property
+    def shape(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The size of each dimension."""
+
+    def __init__(
+        self,
+        *,
+        name: _builtins.str = ...,
+        dtype: _builtins.str = ...,
+        shape: _abc.Iterable[_builtins.int] | None = ...,
+        size: _builtins.int = ...,
+        place: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["dtype", b"dtype", "name", b"name", "place", b"place", "shape", b"shape", "size", b"size"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StagedTensor: _TypeAlias = StagedTensor  # noqa: Y015
+
+@_typing.final
+class UpdateWeightsResponse(_message.Message):
+    """The new weights serve, and the `created` event is in the KV event log."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def state(self) -> Global___TrainingState:
+        """The worker's state after the call."""
+
+    def __init__(
+        self,
+        *,
+        state: Global___TrainingState | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UpdateWeightsResponse: _TypeAlias = UpdateWeightsResponse  # noqa: Y015
+
+@_typing.final
+class StageWeightsRequest(_message.Message):
+    """Asks for room for the tensors of one update."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    ATTACHMENT_ID_FIELD_NUMBER: _builtins.int
+    attachment_id: _builtins.str
+    """An attachment with a same-host data path: the staging is then shared memory, which is kept for that client's
+    next update. Empty: the caller puts each tensor with the Transfer service.
+    """
+    def __init__(
+        self,
+        *,
+        attachment_id: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["attachment_id", b"attachment_id"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageWeightsRequest: _TypeAlias = StageWeightsRequest  # noqa: Y015
+
+@_typing.final
+class StageWeightsResponse(_message.Message):
+    """A staging that has just opened."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STAGING_ID_FIELD_NUMBER: _builtins.int
+    MAX_BYTES_FIELD_NUMBER: _builtins.int
+    AREA_ID_FIELD_NUMBER: _builtins.int
+    AREA_ADDRESS_FIELD_NUMBER: _builtins.int
+    TRANSFER_BACKEND_FIELD_NUMBER: _builtins.int
+    TRANSFER_HOST_FIELD_NUMBER: _builtins.int
+    TRANSFER_TIMEOUT_FIELD_NUMBER: _builtins.int
+    staging_id: _builtins.str
+    """Identifies the staging in UpdateWeights."""
+    max_bytes: _builtins.int
+    """The most bytes that the worker has room for."""
+    area_id: _builtins.str
+    """Identifies the shared memory. A client that still has it mapped need not map it again. Empty if there is none."""
+    area_address: _builtins.str
+    """The name of the abstract Unix socket that hands out the shared memory's file descriptor. Empty if there is none."""
+    transfer_backend: _builtins.str
+    """The worker's WorkerConfig.transfer_backend."""
+    transfer_host: _builtins.str
+    """The worker's WorkerConfig.transfer_host."""
+    transfer_timeout: _builtins.float
+    """The worker's WorkerConfig.transfer_timeout."""
+    def __init__(
+        self,
+        *,
+        staging_id: _builtins.str = ...,
+        max_bytes: _builtins.int = ...,
+        area_id: _builtins.str = ...,
+        area_address: _builtins.str = ...,
+        transfer_backend: _builtins.str = ...,
+        transfer_host: _builtins.str = ...,
+        transfer_timeout: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["area_address", b"area_address", "area_id", b"area_id", "max_bytes", b"max_bytes", "staging_id", b"staging_id", "transfer_backend", b"transfer_backend", "transfer_host", b"transfer_host", "transfer_timeout", b"transfer_timeout"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___StageWeightsResponse: _TypeAlias = StageWeightsResponse  # noqa: Y015
+
+@_typing.final
+class PauseGenerationRequest(_message.Message):
+    """Asks the worker to stop generating."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MODE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    mode: Global___PauseMode.ValueType
+    """What happens to unfinished requests. Default: abort."""
+    @_builtins.property
+    def after(self) -> Global___LastRequest:
+        """Unset for a caller with no same-host data path."""
+
+    def __init__(
+        self,
+        *,
+        mode: Global___PauseMode.ValueType = ...,
+        after: Global___LastRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["after", b"after"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "mode", b"mode"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseGenerationRequest: _TypeAlias = PauseGenerationRequest  # noqa: Y015
+
+@_typing.final
+class PauseGenerationResponse(_message.Message):
+    """The engine has stopped."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def state(self) -> Global___TrainingState:
+        """The worker's state after the call."""
+
+    def __init__(
+        self,
+        *,
+        state: Global___TrainingState | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___PauseGenerationResponse: _TypeAlias = PauseGenerationResponse  # noqa: Y015
+
+@_typing.final
+class ResumeGenerationRequest(_message.Message):
+    """Asks a paused worker to go on."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeGenerationRequest: _TypeAlias = ResumeGenerationRequest  # noqa: Y015
+
+@_typing.final
+class ResumeGenerationResponse(_message.Message):
+    """The worker is not paused."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def state(self) -> Global___TrainingState:
+        """The worker's state after the call."""
+
+    def __init__(
+        self,
+        *,
+        state: Global___TrainingState | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ResumeGenerationResponse: _TypeAlias = ResumeGenerationResponse  # noqa: Y015
+
+@_typing.final
+class SleepRequest(_message.Message):
+    """Says what is to sleep."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TAGS_FIELD_NUMBER: _builtins.int
+    MODE_FIELD_NUMBER: _builtins.int
+    AFTER_FIELD_NUMBER: _builtins.int
+    mode: Global___PauseMode.ValueType
+    """What happens to unfinished requests. Default: wait."""
+    @_builtins.property
+    def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """"kv_cache", and "model" or "model_weights", which mean the same. Default: both."""
+
+    @_builtins.property
+    def after(self) -> Global___LastRequest:
+        """Unset for a caller with no same-host data path."""
+
+    def __init__(
+        self,
+        *,
+        tags: _abc.Iterable[_builtins.str] | None = ...,
+        mode: Global___PauseMode.ValueType = ...,
+        after: Global___LastRequest | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["after", b"after"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["after", b"after", "mode", b"mode", "tags", b"tags"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SleepRequest: _TypeAlias = SleepRequest  # noqa: Y015
+
+@_typing.final
+class SleepResponse(_message.Message):
+    """The memory has been given back."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def state(self) -> Global___TrainingState:
+        """The worker's state after the call."""
+
+    def __init__(
+        self,
+        *,
+        state: Global___TrainingState | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SleepResponse: _TypeAlias = SleepResponse  # noqa: Y015
+
+@_typing.final
+class WakeUpRequest(_message.Message):
+    """Says what is to wake up."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TAGS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def tags(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """As in SleepRequest. A part that is awake already is left alone. Default: both."""
+
+    def __init__(
+        self,
+        *,
+        tags: _abc.Iterable[_builtins.str] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["tags", b"tags"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WakeUpRequest: _TypeAlias = WakeUpRequest  # noqa: Y015
+
+@_typing.final
+class WakeUpResponse(_message.Message):
+    """Those parts are awake."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    STATE_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def state(self) -> Global___TrainingState:
+        """The worker's state after the call."""
+
+    def __init__(
+        self,
+        *,
+        state: Global___TrainingState | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["state", b"state"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WakeUpResponse: _TypeAlias = WakeUpResponse  # noqa: Y015

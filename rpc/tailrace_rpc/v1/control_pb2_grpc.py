@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class ControlStub:
-    """Loads, describes, attaches to and stops a worker.
+    """Loads, describes, attaches to, updates, pauses and stops a worker.
     """
 
     def __init__(self, channel):
@@ -65,10 +65,40 @@ class ControlStub:
                 request_serializer=tailrace_dot_v1_dot_control__pb2.GetWorkerInfoRequest.SerializeToString,
                 response_deserializer=tailrace_dot_v1_dot_control__pb2.GetWorkerInfoResponse.FromString,
                 _registered_method=True)
+        self.UpdateWeights = channel.unary_unary(
+                '/tailrace.v1.Control/UpdateWeights',
+                request_serializer=tailrace_dot_v1_dot_control__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=tailrace_dot_v1_dot_control__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.StageWeights = channel.unary_stream(
+                '/tailrace.v1.Control/StageWeights',
+                request_serializer=tailrace_dot_v1_dot_control__pb2.StageWeightsRequest.SerializeToString,
+                response_deserializer=tailrace_dot_v1_dot_control__pb2.StageWeightsResponse.FromString,
+                _registered_method=True)
+        self.PauseGeneration = channel.unary_unary(
+                '/tailrace.v1.Control/PauseGeneration',
+                request_serializer=tailrace_dot_v1_dot_control__pb2.PauseGenerationRequest.SerializeToString,
+                response_deserializer=tailrace_dot_v1_dot_control__pb2.PauseGenerationResponse.FromString,
+                _registered_method=True)
+        self.ResumeGeneration = channel.unary_unary(
+                '/tailrace.v1.Control/ResumeGeneration',
+                request_serializer=tailrace_dot_v1_dot_control__pb2.ResumeGenerationRequest.SerializeToString,
+                response_deserializer=tailrace_dot_v1_dot_control__pb2.ResumeGenerationResponse.FromString,
+                _registered_method=True)
+        self.Sleep = channel.unary_unary(
+                '/tailrace.v1.Control/Sleep',
+                request_serializer=tailrace_dot_v1_dot_control__pb2.SleepRequest.SerializeToString,
+                response_deserializer=tailrace_dot_v1_dot_control__pb2.SleepResponse.FromString,
+                _registered_method=True)
+        self.WakeUp = channel.unary_unary(
+                '/tailrace.v1.Control/WakeUp',
+                request_serializer=tailrace_dot_v1_dot_control__pb2.WakeUpRequest.SerializeToString,
+                response_deserializer=tailrace_dot_v1_dot_control__pb2.WakeUpResponse.FromString,
+                _registered_method=True)
 
 
 class ControlServicer:
-    """Loads, describes, attaches to and stops a worker.
+    """Loads, describes, attaches to, updates, pauses and stops a worker.
     """
 
     def InitWorker(self, request, context):
@@ -118,6 +148,52 @@ class ControlServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def UpdateWeights(self, request, context):
+        """Replaces some or all of the model's weights, and empties the prefix cache. An update is whole or not at all,
+        and its pause ends with the call, even a cancelled one. This method and the five after it need the capability
+        "weight_updates". All but StageWeights take effect one at a time, in order of arrival. Scope: admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def StageWeights(self, request, context):
+        """Opens a staging: room in the worker for the tensors of one UpdateWeights call. The stream has one message, and
+        then stays open. Cancel it to drop the staging. Scope: admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseGeneration(self, request, context):
+        """Stops generation for all clients, until ResumeGeneration or a shutdown. New requests wait. Scope: admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeGeneration(self, request, context):
+        """Ends the pause, if there is one. Scope: admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Sleep(self, request, context):
+        """Gives the memory of the KV cache, the weights or both back to the system. While anything sleeps, new requests
+        fail with UNAVAILABLE. Scope: admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WakeUp(self, request, context):
+        """Takes that memory again. The weights come back as they were, and the KV cache comes back empty. Scope: admin.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ControlServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -151,6 +227,36 @@ def add_ControlServicer_to_server(servicer, server):
                     request_deserializer=tailrace_dot_v1_dot_control__pb2.GetWorkerInfoRequest.FromString,
                     response_serializer=tailrace_dot_v1_dot_control__pb2.GetWorkerInfoResponse.SerializeToString,
             ),
+            'UpdateWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=tailrace_dot_v1_dot_control__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=tailrace_dot_v1_dot_control__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'StageWeights': grpc.unary_stream_rpc_method_handler(
+                    servicer.StageWeights,
+                    request_deserializer=tailrace_dot_v1_dot_control__pb2.StageWeightsRequest.FromString,
+                    response_serializer=tailrace_dot_v1_dot_control__pb2.StageWeightsResponse.SerializeToString,
+            ),
+            'PauseGeneration': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseGeneration,
+                    request_deserializer=tailrace_dot_v1_dot_control__pb2.PauseGenerationRequest.FromString,
+                    response_serializer=tailrace_dot_v1_dot_control__pb2.PauseGenerationResponse.SerializeToString,
+            ),
+            'ResumeGeneration': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeGeneration,
+                    request_deserializer=tailrace_dot_v1_dot_control__pb2.ResumeGenerationRequest.FromString,
+                    response_serializer=tailrace_dot_v1_dot_control__pb2.ResumeGenerationResponse.SerializeToString,
+            ),
+            'Sleep': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sleep,
+                    request_deserializer=tailrace_dot_v1_dot_control__pb2.SleepRequest.FromString,
+                    response_serializer=tailrace_dot_v1_dot_control__pb2.SleepResponse.SerializeToString,
+            ),
+            'WakeUp': grpc.unary_unary_rpc_method_handler(
+                    servicer.WakeUp,
+                    request_deserializer=tailrace_dot_v1_dot_control__pb2.WakeUpRequest.FromString,
+                    response_serializer=tailrace_dot_v1_dot_control__pb2.WakeUpResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'tailrace.v1.Control', rpc_method_handlers)
@@ -160,7 +266,7 @@ def add_ControlServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class Control:
-    """Loads, describes, attaches to and stops a worker.
+    """Loads, describes, attaches to, updates, pauses and stops a worker.
     """
 
     @staticmethod
@@ -315,6 +421,168 @@ class Control:
             '/tailrace.v1.Control/GetWorkerInfo',
             tailrace_dot_v1_dot_control__pb2.GetWorkerInfoRequest.SerializeToString,
             tailrace_dot_v1_dot_control__pb2.GetWorkerInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Control/UpdateWeights',
+            tailrace_dot_v1_dot_control__pb2.UpdateWeightsRequest.SerializeToString,
+            tailrace_dot_v1_dot_control__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def StageWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/tailrace.v1.Control/StageWeights',
+            tailrace_dot_v1_dot_control__pb2.StageWeightsRequest.SerializeToString,
+            tailrace_dot_v1_dot_control__pb2.StageWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseGeneration(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Control/PauseGeneration',
+            tailrace_dot_v1_dot_control__pb2.PauseGenerationRequest.SerializeToString,
+            tailrace_dot_v1_dot_control__pb2.PauseGenerationResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeGeneration(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Control/ResumeGeneration',
+            tailrace_dot_v1_dot_control__pb2.ResumeGenerationRequest.SerializeToString,
+            tailrace_dot_v1_dot_control__pb2.ResumeGenerationResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sleep(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Control/Sleep',
+            tailrace_dot_v1_dot_control__pb2.SleepRequest.SerializeToString,
+            tailrace_dot_v1_dot_control__pb2.SleepResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WakeUp(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/tailrace.v1.Control/WakeUp',
+            tailrace_dot_v1_dot_control__pb2.WakeUpRequest.SerializeToString,
+            tailrace_dot_v1_dot_control__pb2.WakeUpResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -27,7 +27,7 @@ GRPC_GENERATED_VERSION: str
 GRPC_VERSION: str
 
 class ControlStub:
-    """Loads, describes, attaches to and stops a worker."""
+    """Loads, describes, attaches to, updates, pauses and stops a worker."""
 
     @_typing.overload
     def __new__(cls, channel: _grpc.Channel) -> _Self: ...
@@ -53,10 +53,29 @@ class ControlStub:
     """Empties the prefix cache, and logs a `created` KV event. Running requests continue. Scope: admin."""
     GetWorkerInfo: _grpc.UnaryUnaryMultiCallable[_control_pb2.GetWorkerInfoRequest, _control_pb2.GetWorkerInfoResponse]
     """Describes the worker, whether or not it has a model. Scope: any."""
+    UpdateWeights: _grpc.UnaryUnaryMultiCallable[_control_pb2.UpdateWeightsRequest, _control_pb2.UpdateWeightsResponse]
+    """Replaces some or all of the model's weights, and empties the prefix cache. An update is whole or not at all,
+    and its pause ends with the call, even a cancelled one. This method and the five after it need the capability
+    "weight_updates". All but StageWeights take effect one at a time, in order of arrival. Scope: admin.
+    """
+    StageWeights: _grpc.UnaryStreamMultiCallable[_control_pb2.StageWeightsRequest, _control_pb2.StageWeightsResponse]
+    """Opens a staging: room in the worker for the tensors of one UpdateWeights call. The stream has one message, and
+    then stays open. Cancel it to drop the staging. Scope: admin.
+    """
+    PauseGeneration: _grpc.UnaryUnaryMultiCallable[_control_pb2.PauseGenerationRequest, _control_pb2.PauseGenerationResponse]
+    """Stops generation for all clients, until ResumeGeneration or a shutdown. New requests wait. Scope: admin."""
+    ResumeGeneration: _grpc.UnaryUnaryMultiCallable[_control_pb2.ResumeGenerationRequest, _control_pb2.ResumeGenerationResponse]
+    """Ends the pause, if there is one. Scope: admin."""
+    Sleep: _grpc.UnaryUnaryMultiCallable[_control_pb2.SleepRequest, _control_pb2.SleepResponse]
+    """Gives the memory of the KV cache, the weights or both back to the system. While anything sleeps, new requests
+    fail with UNAVAILABLE. Scope: admin.
+    """
+    WakeUp: _grpc.UnaryUnaryMultiCallable[_control_pb2.WakeUpRequest, _control_pb2.WakeUpResponse]
+    """Takes that memory again. The weights come back as they were, and the KV cache comes back empty. Scope: admin."""
 
 @_typing.type_check_only
 class ControlAsyncStub(ControlStub):
-    """Loads, describes, attaches to and stops a worker."""
+    """Loads, describes, attaches to, updates, pauses and stops a worker."""
 
     def __init__(self, channel: _aio.Channel) -> None: ...
     InitWorker: _aio.UnaryStreamMultiCallable[_control_pb2.InitWorkerRequest, _control_pb2.InitWorkerResponse]  # type: ignore[assignment]
@@ -79,9 +98,28 @@ class ControlAsyncStub(ControlStub):
     """Empties the prefix cache, and logs a `created` KV event. Running requests continue. Scope: admin."""
     GetWorkerInfo: _aio.UnaryUnaryMultiCallable[_control_pb2.GetWorkerInfoRequest, _control_pb2.GetWorkerInfoResponse]  # type: ignore[assignment]
     """Describes the worker, whether or not it has a model. Scope: any."""
+    UpdateWeights: _aio.UnaryUnaryMultiCallable[_control_pb2.UpdateWeightsRequest, _control_pb2.UpdateWeightsResponse]  # type: ignore[assignment]
+    """Replaces some or all of the model's weights, and empties the prefix cache. An update is whole or not at all,
+    and its pause ends with the call, even a cancelled one. This method and the five after it need the capability
+    "weight_updates". All but StageWeights take effect one at a time, in order of arrival. Scope: admin.
+    """
+    StageWeights: _aio.UnaryStreamMultiCallable[_control_pb2.StageWeightsRequest, _control_pb2.StageWeightsResponse]  # type: ignore[assignment]
+    """Opens a staging: room in the worker for the tensors of one UpdateWeights call. The stream has one message, and
+    then stays open. Cancel it to drop the staging. Scope: admin.
+    """
+    PauseGeneration: _aio.UnaryUnaryMultiCallable[_control_pb2.PauseGenerationRequest, _control_pb2.PauseGenerationResponse]  # type: ignore[assignment]
+    """Stops generation for all clients, until ResumeGeneration or a shutdown. New requests wait. Scope: admin."""
+    ResumeGeneration: _aio.UnaryUnaryMultiCallable[_control_pb2.ResumeGenerationRequest, _control_pb2.ResumeGenerationResponse]  # type: ignore[assignment]
+    """Ends the pause, if there is one. Scope: admin."""
+    Sleep: _aio.UnaryUnaryMultiCallable[_control_pb2.SleepRequest, _control_pb2.SleepResponse]  # type: ignore[assignment]
+    """Gives the memory of the KV cache, the weights or both back to the system. While anything sleeps, new requests
+    fail with UNAVAILABLE. Scope: admin.
+    """
+    WakeUp: _aio.UnaryUnaryMultiCallable[_control_pb2.WakeUpRequest, _control_pb2.WakeUpResponse]  # type: ignore[assignment]
+    """Takes that memory again. The weights come back as they were, and the KV cache comes back empty. Scope: admin."""
 
 class ControlServicer(metaclass=_abc_1.ABCMeta):
-    """Loads, describes, attaches to and stops a worker."""
+    """Loads, describes, attaches to, updates, pauses and stops a worker."""
 
     @_abc_1.abstractmethod
     def InitWorker(
@@ -138,5 +176,60 @@ class ControlServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_control_pb2.GetWorkerInfoResponse, _abc.Awaitable[_control_pb2.GetWorkerInfoResponse]]:
         """Describes the worker, whether or not it has a model. Scope: any."""
+
+    @_abc_1.abstractmethod
+    def UpdateWeights(
+        self,
+        request: _control_pb2.UpdateWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.UpdateWeightsResponse, _abc.Awaitable[_control_pb2.UpdateWeightsResponse]]:
+        """Replaces some or all of the model's weights, and empties the prefix cache. An update is whole or not at all,
+        and its pause ends with the call, even a cancelled one. This method and the five after it need the capability
+        "weight_updates". All but StageWeights take effect one at a time, in order of arrival. Scope: admin.
+        """
+
+    @_abc_1.abstractmethod
+    def StageWeights(
+        self,
+        request: _control_pb2.StageWeightsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_abc.Iterator[_control_pb2.StageWeightsResponse], _abc.AsyncIterator[_control_pb2.StageWeightsResponse]]:
+        """Opens a staging: room in the worker for the tensors of one UpdateWeights call. The stream has one message, and
+        then stays open. Cancel it to drop the staging. Scope: admin.
+        """
+
+    @_abc_1.abstractmethod
+    def PauseGeneration(
+        self,
+        request: _control_pb2.PauseGenerationRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.PauseGenerationResponse, _abc.Awaitable[_control_pb2.PauseGenerationResponse]]:
+        """Stops generation for all clients, until ResumeGeneration or a shutdown. New requests wait. Scope: admin."""
+
+    @_abc_1.abstractmethod
+    def ResumeGeneration(
+        self,
+        request: _control_pb2.ResumeGenerationRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.ResumeGenerationResponse, _abc.Awaitable[_control_pb2.ResumeGenerationResponse]]:
+        """Ends the pause, if there is one. Scope: admin."""
+
+    @_abc_1.abstractmethod
+    def Sleep(
+        self,
+        request: _control_pb2.SleepRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.SleepResponse, _abc.Awaitable[_control_pb2.SleepResponse]]:
+        """Gives the memory of the KV cache, the weights or both back to the system. While anything sleeps, new requests
+        fail with UNAVAILABLE. Scope: admin.
+        """
+
+    @_abc_1.abstractmethod
+    def WakeUp(
+        self,
+        request: _control_pb2.WakeUpRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_control_pb2.WakeUpResponse, _abc.Awaitable[_control_pb2.WakeUpResponse]]:
+        """Takes that memory again. The weights come back as they were, and the KV cache comes back empty. Scope: admin."""
 
 def add_ControlServicer_to_server(servicer: ControlServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

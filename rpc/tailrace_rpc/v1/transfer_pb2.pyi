@@ -136,8 +136,8 @@ class MoveRequest(_message.Message):
     size: _builtins.int
     """How many bytes are to move."""
     put: _builtins.bool
-    """True: the caller sends the tensor to the server. False: the caller receives it. A worker refuses true,
-    since it only hands out KV blocks.
+    """True: the caller sends the tensor to the server. False: the caller receives it. A worker takes only
+    the tensors of a weight update, whose ids are "STAGING_ID/N"; see Control.StageWeights.
     """
     start: _builtins.int
     """For a lease: the first position of the prompt whose keys and values the caller lacks. Those from there to

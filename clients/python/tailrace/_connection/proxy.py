@@ -34,6 +34,7 @@ from tailrace_rpc.v1.control_pb2 import (
     AttachResponse,
     Heartbeat,
     ShutdownRequest,
+    TrainingState,
 )
 from tailrace_rpc.v1.inference_pb2 import GenerateRequest
 
@@ -67,6 +68,7 @@ class Proxy:
         self._name = f"the worker (pid {child.pid})" if child else f"the worker at {channel.address}"
         self._last_heartbeat = Heartbeat()
         self._heartbeat_count = 0
+        self.training = TrainingState()  # The newest that the worker has reported.
         self._workers_reason: str | None = None  # Why the worker ended the attachment, if it said.
         self._silence = SilenceTimer(math.inf)  # The watcher replaces it, once the heartbeat's period is known.
         self._ending = threading.Event()
@@ -127,6 +129,12 @@ class Proxy:
         except RequestError as error:
             self.raise_call_error(error)
 
+    def note_training_state(self, state: TrainingState) -> None:
+        """A heartbeat can come after the answer to a later call, so the revision decides which is newer."""
+        with self.ledger.lock:
+            if state.revision > self.training.revision:
+                self.training = state
+
     def shutdown(self) -> None:
         """In a forked child this does nothing: the worker is the parent's."""
         if not self.ledger.is_in_forked_child:
@@ -183,6 +191,7 @@ class Proxy:
         finally:
             deadline.cancel()
         self.info, self.pids = attached.info, list(attached.info.pids)
+        self.attachment_id, self.training = attached.attachment_id, attached.info.training
         self.ledger.vocab_size = attached.info.vocab_size
         self.ledger.hidden_size = attached.info.hidden_size
         self.ledger.response_template_json = attached.info.chat_format.response_template_json
@@ -198,6 +207,7 @@ class Proxy:
                 self._last_heartbeat = response.heartbeat
                 self._heartbeat_count += 1
                 self.pids = list(response.heartbeat.pids)
+                self.note_training_state(response.heartbeat.training)
         except RequestError as error:
             cause = f"the connection was lost ({error})"
         self._on_connection_lost(cause)

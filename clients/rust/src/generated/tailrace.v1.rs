@@ -360,6 +360,28 @@ pub struct WorkerInfo {
     /// The decoding_type of speculative decoding. Empty if it is off.
     #[prost(string, tag = "32")]
     pub speculation: ::prost::alloc::string::String,
+    /// Whether a token's logits depend on nothing but its prefix; see WorkerConfig.deterministic.
+    #[prost(bool, tag = "33")]
+    pub deterministic: bool,
+    /// The version of the weights, and whether the worker is paused or asleep. Unset until the model has loaded.
+    #[prost(message, optional, tag = "34")]
+    pub training: ::core::option::Option<TrainingState>,
+}
+/// What weight updates, pauses and sleep have changed in a worker.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct TrainingState {
+    /// The version that the last UpdateWeights gave the weights; 0 for those that were loaded.
+    #[prost(uint64, tag = "1")]
+    pub weight_version: u64,
+    /// Whether PauseGeneration is in force.
+    #[prost(bool, tag = "2")]
+    pub paused: bool,
+    /// What sleeps: "kv_cache", "model", both or neither.
+    #[prost(string, repeated, tag = "3")]
+    pub sleeping: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// Rises whenever another field changes. Of two states of one worker, the one with the higher revision is newer.
+    #[prost(uint64, tag = "4")]
+    pub revision: u64,
 }
 /// How a model writes reasoning and tool calls, and what its chat template reads.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -587,6 +609,9 @@ pub struct Heartbeat {
     /// The ids of the worker's current processes, rank 0 first.
     #[prost(uint32, repeated, tag = "3")]
     pub pids: ::prost::alloc::vec::Vec<u32>,
+    /// The version of the weights, and whether the worker is paused or asleep.
+    #[prost(message, optional, tag = "4")]
+    pub training: ::core::option::Option<TrainingState>,
 }
 /// Names the requests to cancel and the leases to end. Any that have ended already are ignored.
 #[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
@@ -636,6 +661,175 @@ pub struct GetWorkerInfoResponse {
     #[prost(message, optional, tag = "1")]
     pub info: ::core::option::Option<WorkerInfo>,
 }
+/// Requests on the same-host data path can be overtaken by a call. The call waits for this one to reach the worker.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct LastRequest {
+    /// The attachment that submitted it, from Attached.attachment_id.
+    #[prost(string, tag = "1")]
+    pub attachment_id: ::prost::alloc::string::String,
+    /// Its id, as that attachment's client numbered it.
+    #[prost(uint64, tag = "2")]
+    pub request_id: u64,
+}
+/// Gives new values to some or all of the model's parameters.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct UpdateWeightsRequest {
+    /// What happens to unfinished requests, once the weights have passed their checks. Default: wait.
+    #[prost(enumeration = "PauseMode", tag = "3")]
+    pub mode: i32,
+    /// The version to give the weights, below 2^63. Default: the present version plus 1.
+    #[prost(uint64, optional, tag = "4")]
+    pub weight_version: ::core::option::Option<u64>,
+    /// Unset for a caller with no same-host data path.
+    #[prost(message, optional, tag = "5")]
+    pub after: ::core::option::Option<LastRequest>,
+    /// Where the new values are. Required.
+    #[prost(oneof = "update_weights_request::Source", tags = "1, 2")]
+    pub source: ::core::option::Option<update_weights_request::Source>,
+}
+/// Nested message and enum types in `UpdateWeightsRequest`.
+pub mod update_weights_request {
+    /// Where the new values are. Required.
+    #[derive(Clone, PartialEq, ::prost::Oneof)]
+    pub enum Source {
+        /// A folder of .safetensors files on the worker's host.
+        #[prost(string, tag = "1")]
+        Folder(::prost::alloc::string::String),
+        /// Tensors in a staging, which this call uses up.
+        #[prost(message, tag = "2")]
+        Staged(super::StagedWeights),
+    }
+}
+/// The tensors that a caller has put in a staging.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct StagedWeights {
+    /// From StageWeightsResponse.staging_id.
+    #[prost(string, tag = "1")]
+    pub staging_id: ::prost::alloc::string::String,
+    /// One for each parameter. Tied parameters may share their bytes.
+    #[prost(message, repeated, tag = "2")]
+    pub tensors: ::prost::alloc::vec::Vec<StagedTensor>,
+}
+/// One tensor in a staging.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct StagedTensor {
+    /// The parameter's name in the model or in its checkpoint.
+    #[prost(string, tag = "1")]
+    pub name: ::prost::alloc::string::String,
+    /// The data type, by torch's name: "float32", "bfloat16", "float16" or "float64".
+    #[prost(string, tag = "2")]
+    pub dtype: ::prost::alloc::string::String,
+    /// The size of each dimension.
+    #[prost(uint64, repeated, tag = "3")]
+    pub shape: ::prost::alloc::vec::Vec<u64>,
+    /// How many bytes it has. They are in row-major order.
+    #[prost(uint64, tag = "4")]
+    pub size: u64,
+    /// In shared memory, the offset of its bytes, a multiple of 64. Otherwise N, if it was put as "STAGING_ID/N".
+    #[prost(uint64, tag = "5")]
+    pub place: u64,
+}
+/// The new weights serve, and the `created` event is in the KV event log.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct UpdateWeightsResponse {
+    /// The worker's state after the call.
+    #[prost(message, optional, tag = "1")]
+    pub state: ::core::option::Option<TrainingState>,
+}
+/// Asks for room for the tensors of one update.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct StageWeightsRequest {
+    /// An attachment with a same-host data path: the staging is then shared memory, which is kept for that client's
+    /// next update. Empty: the caller puts each tensor with the Transfer service.
+    #[prost(string, tag = "1")]
+    pub attachment_id: ::prost::alloc::string::String,
+}
+/// A staging that has just opened.
+#[derive(Clone, PartialEq, ::prost::Message)]
+pub struct StageWeightsResponse {
+    /// Identifies the staging in UpdateWeights.
+    #[prost(string, tag = "1")]
+    pub staging_id: ::prost::alloc::string::String,
+    /// The most bytes that the worker has room for.
+    #[prost(uint64, tag = "2")]
+    pub max_bytes: u64,
+    /// Identifies the shared memory. A client that still has it mapped need not map it again. Empty if there is none.
+    #[prost(string, tag = "3")]
+    pub area_id: ::prost::alloc::string::String,
+    /// The name of the abstract Unix socket that hands out the shared memory's file descriptor. Empty if there is none.
+    #[prost(string, tag = "4")]
+    pub area_address: ::prost::alloc::string::String,
+    /// The worker's WorkerConfig.transfer_backend.
+    #[prost(string, tag = "5")]
+    pub transfer_backend: ::prost::alloc::string::String,
+    /// The worker's WorkerConfig.transfer_host.
+    #[prost(string, tag = "6")]
+    pub transfer_host: ::prost::alloc::string::String,
+    /// The worker's WorkerConfig.transfer_timeout.
+    #[prost(double, tag = "7")]
+    pub transfer_timeout: f64,
+}
+/// Asks the worker to stop generating.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct PauseGenerationRequest {
+    /// What happens to unfinished requests. Default: abort.
+    #[prost(enumeration = "PauseMode", tag = "1")]
+    pub mode: i32,
+    /// Unset for a caller with no same-host data path.
+    #[prost(message, optional, tag = "2")]
+    pub after: ::core::option::Option<LastRequest>,
+}
+/// The engine has stopped.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct PauseGenerationResponse {
+    /// The worker's state after the call.
+    #[prost(message, optional, tag = "1")]
+    pub state: ::core::option::Option<TrainingState>,
+}
+/// Asks a paused worker to go on.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ResumeGenerationRequest {}
+/// The worker is not paused.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct ResumeGenerationResponse {
+    /// The worker's state after the call.
+    #[prost(message, optional, tag = "1")]
+    pub state: ::core::option::Option<TrainingState>,
+}
+/// Says what is to sleep.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct SleepRequest {
+    /// "kv_cache", and "model" or "model_weights", which mean the same. Default: both.
+    #[prost(string, repeated, tag = "1")]
+    pub tags: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+    /// What happens to unfinished requests. Default: wait.
+    #[prost(enumeration = "PauseMode", tag = "2")]
+    pub mode: i32,
+    /// Unset for a caller with no same-host data path.
+    #[prost(message, optional, tag = "3")]
+    pub after: ::core::option::Option<LastRequest>,
+}
+/// The memory has been given back.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct SleepResponse {
+    /// The worker's state after the call.
+    #[prost(message, optional, tag = "1")]
+    pub state: ::core::option::Option<TrainingState>,
+}
+/// Says what is to wake up.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct WakeUpRequest {
+    /// As in SleepRequest. A part that is awake already is left alone. Default: both.
+    #[prost(string, repeated, tag = "1")]
+    pub tags: ::prost::alloc::vec::Vec<::prost::alloc::string::String>,
+}
+/// Those parts are awake.
+#[derive(Clone, PartialEq, Eq, Hash, ::prost::Message)]
+pub struct WakeUpResponse {
+    /// The worker's state after the call.
+    #[prost(message, optional, tag = "1")]
+    pub state: ::core::option::Option<TrainingState>,
+}
 /// The stage of a worker's lifecycle.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
 #[repr(i32)]
@@ -677,6 +871,43 @@ impl WorkerState {
         }
     }
 }
+/// What a call that stops the engine does to the unfinished requests that reached the worker before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, ::prost::Enumeration)]
+#[repr(i32)]
+pub enum PauseMode {
+    /// The method's default.
+    Unspecified = 0,
+    /// They finish first. On a worker that is paused or asleep they cannot, so they are kept.
+    Wait = 1,
+    /// They end as cancelled, with the tokens that they have.
+    Abort = 2,
+    /// They go on afterwards. After an update or the KV cache's sleep, their keys and values are computed again.
+    Keep = 3,
+}
+impl PauseMode {
+    /// String value of the enum field names used in the ProtoBuf definition.
+    ///
+    /// The values are not transformed in any way and thus are considered stable
+    /// (if the ProtoBuf definition does not change) and safe for programmatic use.
+    pub fn as_str_name(&self) -> &'static str {
+        match self {
+            Self::Unspecified => "PAUSE_MODE_UNSPECIFIED",
+            Self::Wait => "PAUSE_MODE_WAIT",
+            Self::Abort => "PAUSE_MODE_ABORT",
+            Self::Keep => "PAUSE_MODE_KEEP",
+        }
+    }
+    /// Creates an enum from field names used in the ProtoBuf definition.
+    pub fn from_str_name(value: &str) -> ::core::option::Option<Self> {
+        match value {
+            "PAUSE_MODE_UNSPECIFIED" => Some(Self::Unspecified),
+            "PAUSE_MODE_WAIT" => Some(Self::Wait),
+            "PAUSE_MODE_ABORT" => Some(Self::Abort),
+            "PAUSE_MODE_KEEP" => Some(Self::Keep),
+            _ => None,
+        }
+    }
+}
 /// Generated client implementations.
 pub mod control_client {
     #![allow(
@@ -689,7 +920,7 @@ pub mod control_client {
     )]
     use tonic::codegen::*;
     use tonic::codegen::http::Uri;
-    /// Loads, describes, attaches to and stops a worker.
+    /// Loads, describes, attaches to, updates, pauses and stops a worker.
     #[derive(Debug, Clone)]
     pub struct ControlClient<T> {
         inner: tonic::client::Grpc<T>,
@@ -910,6 +1141,153 @@ pub mod control_client {
                 .insert(GrpcMethod::new("tailrace.v1.Control", "GetWorkerInfo"));
             self.inner.unary(req, path, codec).await
         }
+        /// Replaces some or all of the model's weights, and empties the prefix cache. An update is whole or not at all,
+        /// and its pause ends with the call, even a cancelled one. This method and the five after it need the capability
+        /// "weight_updates". All but StageWeights take effect one at a time, in order of arrival. Scope: admin.
+        pub async fn update_weights(
+            &mut self,
+            request: impl tonic::IntoRequest<super::UpdateWeightsRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::UpdateWeightsResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/tailrace.v1.Control/UpdateWeights",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("tailrace.v1.Control", "UpdateWeights"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Opens a staging: room in the worker for the tensors of one UpdateWeights call. The stream has one message, and
+        /// then stays open. Cancel it to drop the staging. Scope: admin.
+        pub async fn stage_weights(
+            &mut self,
+            request: impl tonic::IntoRequest<super::StageWeightsRequest>,
+        ) -> std::result::Result<
+            tonic::Response<tonic::codec::Streaming<super::StageWeightsResponse>>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/tailrace.v1.Control/StageWeights",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("tailrace.v1.Control", "StageWeights"));
+            self.inner.server_streaming(req, path, codec).await
+        }
+        /// Stops generation for all clients, until ResumeGeneration or a shutdown. New requests wait. Scope: admin.
+        pub async fn pause_generation(
+            &mut self,
+            request: impl tonic::IntoRequest<super::PauseGenerationRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::PauseGenerationResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/tailrace.v1.Control/PauseGeneration",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("tailrace.v1.Control", "PauseGeneration"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Ends the pause, if there is one. Scope: admin.
+        pub async fn resume_generation(
+            &mut self,
+            request: impl tonic::IntoRequest<super::ResumeGenerationRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ResumeGenerationResponse>,
+            tonic::Status,
+        > {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/tailrace.v1.Control/ResumeGeneration",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("tailrace.v1.Control", "ResumeGeneration"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Gives the memory of the KV cache, the weights or both back to the system. While anything sleeps, new requests
+        /// fail with UNAVAILABLE. Scope: admin.
+        pub async fn sleep(
+            &mut self,
+            request: impl tonic::IntoRequest<super::SleepRequest>,
+        ) -> std::result::Result<tonic::Response<super::SleepResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/tailrace.v1.Control/Sleep",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut().insert(GrpcMethod::new("tailrace.v1.Control", "Sleep"));
+            self.inner.unary(req, path, codec).await
+        }
+        /// Takes that memory again. The weights come back as they were, and the KV cache comes back empty. Scope: admin.
+        pub async fn wake_up(
+            &mut self,
+            request: impl tonic::IntoRequest<super::WakeUpRequest>,
+        ) -> std::result::Result<tonic::Response<super::WakeUpResponse>, tonic::Status> {
+            self.inner
+                .ready()
+                .await
+                .map_err(|e| {
+                    tonic::Status::unknown(
+                        format!("Service was not ready: {}", e.into()),
+                    )
+                })?;
+            let codec = tonic_prost::ProstCodec::default();
+            let path = http::uri::PathAndQuery::from_static(
+                "/tailrace.v1.Control/WakeUp",
+            );
+            let mut req = request.into_request();
+            req.extensions_mut()
+                .insert(GrpcMethod::new("tailrace.v1.Control", "WakeUp"));
+            self.inner.unary(req, path, codec).await
+        }
     }
 }
 /// Generated server implementations.
@@ -982,8 +1360,60 @@ pub mod control_server {
             tonic::Response<super::GetWorkerInfoResponse>,
             tonic::Status,
         >;
+        /// Replaces some or all of the model's weights, and empties the prefix cache. An update is whole or not at all,
+        /// and its pause ends with the call, even a cancelled one. This method and the five after it need the capability
+        /// "weight_updates". All but StageWeights take effect one at a time, in order of arrival. Scope: admin.
+        async fn update_weights(
+            &self,
+            request: tonic::Request<super::UpdateWeightsRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::UpdateWeightsResponse>,
+            tonic::Status,
+        >;
+        /// Server streaming response type for the StageWeights method.
+        type StageWeightsStream: tonic::codegen::tokio_stream::Stream<
+                Item = std::result::Result<super::StageWeightsResponse, tonic::Status>,
+            >
+            + std::marker::Send
+            + 'static;
+        /// Opens a staging: room in the worker for the tensors of one UpdateWeights call. The stream has one message, and
+        /// then stays open. Cancel it to drop the staging. Scope: admin.
+        async fn stage_weights(
+            &self,
+            request: tonic::Request<super::StageWeightsRequest>,
+        ) -> std::result::Result<
+            tonic::Response<Self::StageWeightsStream>,
+            tonic::Status,
+        >;
+        /// Stops generation for all clients, until ResumeGeneration or a shutdown. New requests wait. Scope: admin.
+        async fn pause_generation(
+            &self,
+            request: tonic::Request<super::PauseGenerationRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::PauseGenerationResponse>,
+            tonic::Status,
+        >;
+        /// Ends the pause, if there is one. Scope: admin.
+        async fn resume_generation(
+            &self,
+            request: tonic::Request<super::ResumeGenerationRequest>,
+        ) -> std::result::Result<
+            tonic::Response<super::ResumeGenerationResponse>,
+            tonic::Status,
+        >;
+        /// Gives the memory of the KV cache, the weights or both back to the system. While anything sleeps, new requests
+        /// fail with UNAVAILABLE. Scope: admin.
+        async fn sleep(
+            &self,
+            request: tonic::Request<super::SleepRequest>,
+        ) -> std::result::Result<tonic::Response<super::SleepResponse>, tonic::Status>;
+        /// Takes that memory again. The weights come back as they were, and the KV cache comes back empty. Scope: admin.
+        async fn wake_up(
+            &self,
+            request: tonic::Request<super::WakeUpRequest>,
+        ) -> std::result::Result<tonic::Response<super::WakeUpResponse>, tonic::Status>;
     }
-    /// Loads, describes, attaches to and stops a worker.
+    /// Loads, describes, attaches to, updates, pauses and stops a worker.
     #[derive(Debug)]
     pub struct ControlServer<T> {
         inner: Arc<T>,
@@ -1313,6 +1743,273 @@ pub mod control_server {
                     let inner = self.inner.clone();
                     let fut = async move {
                         let method = GetWorkerInfoSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/tailrace.v1.Control/UpdateWeights" => {
+                    #[allow(non_camel_case_types)]
+                    struct UpdateWeightsSvc<T: Control>(pub Arc<T>);
+                    impl<
+                        T: Control,
+                    > tonic::server::UnaryService<super::UpdateWeightsRequest>
+                    for UpdateWeightsSvc<T> {
+                        type Response = super::UpdateWeightsResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::UpdateWeightsRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Control>::update_weights(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = UpdateWeightsSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/tailrace.v1.Control/StageWeights" => {
+                    #[allow(non_camel_case_types)]
+                    struct StageWeightsSvc<T: Control>(pub Arc<T>);
+                    impl<
+                        T: Control,
+                    > tonic::server::ServerStreamingService<super::StageWeightsRequest>
+                    for StageWeightsSvc<T> {
+                        type Response = super::StageWeightsResponse;
+                        type ResponseStream = T::StageWeightsStream;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::ResponseStream>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::StageWeightsRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Control>::stage_weights(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = StageWeightsSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.server_streaming(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/tailrace.v1.Control/PauseGeneration" => {
+                    #[allow(non_camel_case_types)]
+                    struct PauseGenerationSvc<T: Control>(pub Arc<T>);
+                    impl<
+                        T: Control,
+                    > tonic::server::UnaryService<super::PauseGenerationRequest>
+                    for PauseGenerationSvc<T> {
+                        type Response = super::PauseGenerationResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::PauseGenerationRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Control>::pause_generation(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = PauseGenerationSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/tailrace.v1.Control/ResumeGeneration" => {
+                    #[allow(non_camel_case_types)]
+                    struct ResumeGenerationSvc<T: Control>(pub Arc<T>);
+                    impl<
+                        T: Control,
+                    > tonic::server::UnaryService<super::ResumeGenerationRequest>
+                    for ResumeGenerationSvc<T> {
+                        type Response = super::ResumeGenerationResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::ResumeGenerationRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Control>::resume_generation(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = ResumeGenerationSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/tailrace.v1.Control/Sleep" => {
+                    #[allow(non_camel_case_types)]
+                    struct SleepSvc<T: Control>(pub Arc<T>);
+                    impl<T: Control> tonic::server::UnaryService<super::SleepRequest>
+                    for SleepSvc<T> {
+                        type Response = super::SleepResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::SleepRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Control>::sleep(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = SleepSvc(inner);
+                        let codec = tonic_prost::ProstCodec::default();
+                        let mut grpc = tonic::server::Grpc::new(codec)
+                            .apply_compression_config(
+                                accept_compression_encodings,
+                                send_compression_encodings,
+                            )
+                            .apply_max_message_size_config(
+                                max_decoding_message_size,
+                                max_encoding_message_size,
+                            );
+                        let res = grpc.unary(method, req).await;
+                        Ok(res)
+                    };
+                    Box::pin(fut)
+                }
+                "/tailrace.v1.Control/WakeUp" => {
+                    #[allow(non_camel_case_types)]
+                    struct WakeUpSvc<T: Control>(pub Arc<T>);
+                    impl<T: Control> tonic::server::UnaryService<super::WakeUpRequest>
+                    for WakeUpSvc<T> {
+                        type Response = super::WakeUpResponse;
+                        type Future = BoxFuture<
+                            tonic::Response<Self::Response>,
+                            tonic::Status,
+                        >;
+                        fn call(
+                            &mut self,
+                            request: tonic::Request<super::WakeUpRequest>,
+                        ) -> Self::Future {
+                            let inner = Arc::clone(&self.0);
+                            let fut = async move {
+                                <T as Control>::wake_up(&inner, request).await
+                            };
+                            Box::pin(fut)
+                        }
+                    }
+                    let accept_compression_encodings = self.accept_compression_encodings;
+                    let send_compression_encodings = self.send_compression_encodings;
+                    let max_decoding_message_size = self.max_decoding_message_size;
+                    let max_encoding_message_size = self.max_encoding_message_size;
+                    let inner = self.inner.clone();
+                    let fut = async move {
+                        let method = WakeUpSvc(inner);
                         let codec = tonic_prost::ProstCodec::default();
                         let mut grpc = tonic::server::Grpc::new(codec)
                             .apply_compression_config(
@@ -3698,8 +4395,8 @@ pub struct MoveRequest {
     /// How many bytes are to move.
     #[prost(uint64, tag = "5")]
     pub size: u64,
-    /// True: the caller sends the tensor to the server. False: the caller receives it. A worker refuses true,
-    /// since it only hands out KV blocks.
+    /// True: the caller sends the tensor to the server. False: the caller receives it. A worker takes only
+    /// the tensors of a weight update, whose ids are "STAGING_ID/N"; see Control.StageWeights.
     #[prost(bool, tag = "6")]
     pub put: bool,
     /// For a lease: the first position of the prompt whose keys and values the caller lacks. Those from there to

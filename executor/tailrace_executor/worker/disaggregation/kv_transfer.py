@@ -15,6 +15,7 @@ from grpc import StatusCode
 
 from tailrace_executor.engine import BlockMover
 from tailrace_executor.memory import available_memory
+from tailrace_executor.transfer.inbox import Inbox
 from tailrace_executor.transfer.link import Backend
 from tailrace_executor.transfer.memory_pool import Bytes, MemoryPool
 from tailrace_executor.transfer.peers import Peer, Peers
@@ -55,7 +56,8 @@ class KvTransfer:
         backend = Backend(config.transfer_backend, config.transfer_host, config.transfer_timeout, pool)
         self.tickets = Tickets(identity.key, loaded)
         self.leases = Leases(loaded, pool, loop_calls, stats)
-        self.service = TransferService(backend, self.leases)
+        self.inbox = Inbox(pool, self.leases)  # Weight updates from other hosts come by the same service.
+        self.service = TransferService(backend, self.inbox)
         self._peers = Peers(backend, identity.key.derive(["admin"]))
         self._pulls: dict[int, Future[Bytes]] = {}  # By sequence id.
         self._loop_calls = loop_calls

@@ -77,7 +77,7 @@ class Leases:
 
     def _export(self, request: MoveRequest) -> Bytes:
         if request.put:
-            raise RequestError("a worker takes no tensors: it only hands out the blocks of its leases")
+            raise RequestError("a worker takes no tensors, except those of a weight update whose staging is open")
         if (lease := self.active.get(request.id)) is None:
             why = self._ended.get(request.id, "is unknown to the context worker: is it old, or has that restarted?")
             raise RequestError(f"the ticket {why}", StatusCode.FAILED_PRECONDITION)

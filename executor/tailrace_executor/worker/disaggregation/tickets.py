@@ -38,6 +38,10 @@ class Tickets:
             "model": info.fingerprint,
         }
 
+    def set_fingerprint(self, fingerprint: str) -> None:
+        """After a weight update. Tickets for the old weights are refused from then on."""
+        self._terms["model"] = fingerprint
+
     def sign(self, ticket: Ticket, prompt: Sequence[int]) -> bytes:
         ticket.MergeFrom(Ticket(prompt_digest=_digest(prompt), terms=self._terms, model=self._model))
         body = ticket.SerializeToString()
@@ -52,6 +56,15 @@ class Tickets:
     def accept(self, signed: bytes, prompt: Sequence[int]) -> Ticket:
         """Verifies a ticket, and checks that this worker can generate from its blocks."""
         ticket = self.verify(signed)
+        self.check_terms(ticket)
+        if ticket.prompt_digest != _digest(prompt):
+            raise RequestError("the ticket is for another prompt")
+        # Clocks differ, so only a ticket that is long expired is refused here. The context worker refuses the rest.
+        if time.time() > ticket.expiry + CALL_WINDOW_SECONDS:
+            raise RequestError("the ticket has expired", StatusCode.FAILED_PRECONDITION)
+        return ticket
+
+    def check_terms(self, ticket: Ticket) -> None:
         # An older worker leaves out the terms that it had no choice in.
         terms = {"quantization": "none", "KV cache dtype": ticket.terms.get("dtype"), **ticket.terms}
         for name, ours in self._terms.items():
@@ -60,9 +73,3 @@ class Tickets:
                     theirs, ours = f"{ticket.model!r} ({theirs})", f"{self._model!r} ({ours})"
                 cause = f"the context worker's {name} is {theirs}, and this worker's is {ours}"
                 raise RequestError(cause, StatusCode.FAILED_PRECONDITION)
-        if ticket.prompt_digest != _digest(prompt):
-            raise RequestError("the ticket is for another prompt")
-        # Clocks differ, so only a ticket that is long expired is refused here. The context worker refuses the rest.
-        if time.time() > ticket.expiry + CALL_WINDOW_SECONDS:
-            raise RequestError("the ticket has expired", StatusCode.FAILED_PRECONDITION)
-        return ticket

@@ -1,6 +1,6 @@
 """Acts on what clients send: new requests, aborts, and confirmations of what they have read.
 
-A new request goes through the quota, validation, planning and admission, once each and in that order: see
+A new request goes through the quota, validation, planning, the gate and admission, once each and in that order: see
 `_take_request`. A client can send more than fits between two steps, so its aborts and requests wait in its attachment,
 and `catch_up` works through them until a deadline.
 """
@@ -15,7 +15,7 @@ from functools import partial
 from grpc import StatusCode
 
 from tailrace_executor.worker.loop_calls import LoopCalls
-from tailrace_executor.worker.requests.admission import Admission
+from tailrace_executor.worker.requests.gate import Gate
 from tailrace_executor.worker.requests.pixel_budget import PixelBudget
 from tailrace_executor.worker.requests.planning import Planner, is_quick_to_plan
 from tailrace_executor.worker.requests.planning_threads import PlanningThreads
@@ -47,7 +47,7 @@ class Intake:
         planner: Planner,
         threads: PlanningThreads,
         pixel_budget: PixelBudget,
-        admission: Admission,
+        gate: Gate,
         running: RunningSequences,
         delivery: ResultDelivery,
         edits: PendingEdits,
@@ -60,7 +60,7 @@ class Intake:
         self._planner = planner
         self._threads = threads
         self._pixel_budget = pixel_budget
-        self._admission = admission
+        self._gate = gate
         self._running = running
         self._delivery = delivery
         self._edits = edits
@@ -198,7 +198,7 @@ class Intake:
         if request.is_aborted:
             self._running.cancel(request)
         else:
-            self._admission.admit(request)
+            self._gate.admit(request)
 
     def _settle(self, client: Attachment, request_id: int, *, keep_regions: bool) -> None:
         if request := client.requests.get(request_id):

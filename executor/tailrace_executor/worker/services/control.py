@@ -67,7 +67,10 @@ class ControlService:
                 if ends:
                     break
                 beat = pb.Heartbeat(
-                    steps=loop.stats.steps, stalled_seconds=lifecycle.health.stalled_seconds, pids=loop.pids
+                    steps=loop.stats.steps,
+                    stalled_seconds=lifecycle.health.stalled_seconds,
+                    pids=loop.pids,
+                    training=loop.training.state,
                 )
                 yield pb.AttachResponse(heartbeat=beat)
             yield pb.AttachResponse(closed=ends.pop().result())

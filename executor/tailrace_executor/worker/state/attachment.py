@@ -17,7 +17,7 @@ from tailrace_rpc.auth.keys import Key
 from tailrace_rpc.datapath.pipes import AttachmentKeys, Receiver
 from tailrace_rpc.host.descriptors import check_descriptors
 from tailrace_rpc.queue_limits import Load
-from tailrace_shm import ArenaWriter
+from tailrace_shm import ArenaWriter, StagingArea
 
 _client_numbers = itertools.count()
 
@@ -51,6 +51,7 @@ class Request:
     editable_logits: list[EditableLogits] = field(default_factory=list)  # One for each output, or none.
     started: float = 0.0  # When the engine first scheduled one of its sequences, on the clock of `arrived`.
     prefilled: bool = False  # The client has been told that the prompt is computed.
+    is_held: bool = False  # It is planned, and waits for a pause to end.
     lease_id: str = ""  # Set once a context-only request has finished.
     pixel_bytes: int = 0  # What it counts against `max_pixel_bytes`.
 
@@ -94,6 +95,7 @@ class Attachment:
         except OSError:
             self.pipe.close()
             raise
+        self.staging_area: StagingArea | None = None  # Kept from its last weight update, for its next.
         self.is_admin = False
         # The Inference service's own attachment, which carries all Generate calls. For this one, admin rights and
         # `max_unread_bytes` apply to each call, and each connection has an account of its own.
@@ -135,3 +137,5 @@ class Attachment:
     def close(self) -> None:
         self.pipe.close()
         self.arena.close()
+        if self.staging_area:
+            self.staging_area.close()

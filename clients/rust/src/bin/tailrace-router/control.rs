@@ -48,6 +48,7 @@ impl Control {
             pids: Vec::new(),
             kv_events_endpoint: String::new(),
             kv_events_replay_endpoint: String::new(),
+            training: None,
             ..info.ok_or_else(|| refusal(Status::unavailable("the router has no worker that is ready")))?
         })
     }
@@ -56,6 +57,7 @@ impl Control {
 #[tonic::async_trait]
 impl control_server::Control for Control {
     type InitWorkerStream = BoxStream<v1::InitWorkerResponse>;
+    type StageWeightsStream = BoxStream<v1::StageWeightsResponse>;
     type AttachStream = ReceiverStream<Result<v1::AttachResponse, Status>>;
 
     async fn get_worker_info(&self, request: Request<v1::GetWorkerInfoRequest>) -> Reply<v1::GetWorkerInfoResponse> {
@@ -99,6 +101,30 @@ impl control_server::Control for Control {
     }
 
     async fn reset_prefix_cache(&self, _: Request<v1::ResetPrefixCacheRequest>) -> Reply<v1::ResetPrefixCacheResponse> {
+        only_for_workers()
+    }
+
+    async fn update_weights(&self, _: Request<v1::UpdateWeightsRequest>) -> Reply<v1::UpdateWeightsResponse> {
+        only_for_workers()
+    }
+
+    async fn stage_weights(&self, _: Request<v1::StageWeightsRequest>) -> Reply<Self::StageWeightsStream> {
+        only_for_workers()
+    }
+
+    async fn pause_generation(&self, _: Request<v1::PauseGenerationRequest>) -> Reply<v1::PauseGenerationResponse> {
+        only_for_workers()
+    }
+
+    async fn resume_generation(&self, _: Request<v1::ResumeGenerationRequest>) -> Reply<v1::ResumeGenerationResponse> {
+        only_for_workers()
+    }
+
+    async fn sleep(&self, _: Request<v1::SleepRequest>) -> Reply<v1::SleepResponse> {
+        only_for_workers()
+    }
+
+    async fn wake_up(&self, _: Request<v1::WakeUpRequest>) -> Reply<v1::WakeUpResponse> {
         only_for_workers()
     }
 }

@@ -1,0 +1,1 @@
+"""The calls of a training loop: weight updates, pauses and sleep."""
