@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from tailrace import LLM
 from tests import warm_start
-from tests.helpers import SMOL
+from tests.helpers import ECHO, SMOL
 from tests.post_processors import POST_PROCESSORS
 from tests.serving import scripted_flags, serving
 
@@ -60,7 +60,7 @@ def echo_servers():
 
     @functools.cache
     def start(postprocess_workers):
-        flags = ["--max-batch-size", 16, "--num-postprocess-workers", postprocess_workers]
+        flags = ["--engine", ECHO, "--max-batch-size", 16, "--num-postprocess-workers", postprocess_workers]
         flags += [f"--post-processor={name}={reference}" for name, reference in POST_PROCESSORS.items()]
         return stack.enter_context(serving(*scripted_flags(pace=0.002, tokenizer=SMOL), *flags))
 

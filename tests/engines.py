@@ -7,13 +7,16 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-from tailrace_executor.engine import StepOutput
+from tailrace_executor.engine import Capability, StepOutput
 from tailrace_executor.engine.scheduling.block_pool import BlockPool, BlockTable, wire_hash
+from tailrace_executor.worker.capabilities import capabilities_of
 from tailrace_rpc.errors import RequestError
 from tailrace_tools.bench.null_engine import NullEngine
 
 # A prompt that starts with one of these makes the engine do that.
 CRASH, HANG, LONG_PREFILL, REFUSE, SPAWN = range(49100, 49105)
+VERSIONS = range(49110, 49120)  # See EchoEngine.
+HIDDEN_SIZE = 1024
 
 
 class ScriptedEngine(NullEngine):
@@ -49,6 +52,40 @@ class ScriptedEngine(NullEngine):
             time.sleep(0.1)
             self._context.progress()
         super()._start(request, output)
+
+
+class EchoEngine(ScriptedEngine):
+    """Also has hidden states, which are minus their token's id, and weight versions.
+
+    The token `VERSIONS[k]` and all after it come from version k, until the engine runs dry and goes back to 0.
+    """
+
+    def __init__(self, config, context):
+        super().__init__(config, context)
+        capabilities = capabilities_of(self) | {Capability.HIDDEN_STATES}
+        self.info = replace(self.info, capabilities=capabilities, hidden_size=HIDDEN_SIZE)
+        self._version = 0
+        self._hidden_states = {}
+
+    def step(self):
+        if not self._scripts:
+            self._version, self._hidden_states = 0, {}
+        output = super().step()
+        for sequence_id, token in zip(output.ids, output.tokens, strict=True):
+            if rows := self._hidden_states.get(sequence_id):
+                self.write_logits(rows, [-token])
+            if token in VERSIONS:
+                self._version = VERSIONS.index(token)
+        output.weight_version = self._version
+        return output
+
+    def _start(self, request, output):
+        super()._start(request, output)
+        if request.generation_hidden_states:
+            self._hidden_states[request.id] = request.generation_hidden_states
+        if request.context_hidden_states:
+            prompt = request.prompt[request.prompt_logits_start :]
+            self.write_logits(request.context_hidden_states, [-token for token in prompt])
 
 
 class ClockworkEngine(NullEngine):

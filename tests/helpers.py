@@ -23,7 +23,7 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "distilbert/distilgpt2"
 PYTHIA = "EleutherAI/pythia-70m"
 TAILRACE = str(Path(sys.executable).with_name("tailrace"))
-SCRIPTED = "tests.engines:ScriptedEngine"
+SCRIPTED, ECHO = "tests.engines:ScriptedEngine", "tests.engines:EchoEngine"
 BACKENDS = ["torch", "ucx"]
 FOREVER = 1_000_000
 

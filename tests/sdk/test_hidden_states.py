@@ -1,9 +1,16 @@
-"""Hidden states of a real model, against transformers, over both transports."""
+"""Hidden states: a real model's against transformers, and then their way to the caller, from a scripted engine."""
+
+import copy
+import gc
+import json
+import pickle
 
 import pytest
 import torch
 
 from tailrace import LLM, AdditionalModelOutput, DisaggregatedParams, RequestError, SamplingParams
+from tests.engines import HIDDEN_SIZE
+from tests.helpers import ECHO, arenas, scripted_llm
 from tests.serving import serving, tiny_flags
 from tests.tiny_models import assert_close, load_reference
 
@@ -86,3 +93,71 @@ def test_what_cannot_work_is_refused_by_name(llm):
             llm.generate(PROMPT, SamplingParams(**options))
     with pytest.raises(RequestError, match="additional_model_outputs does not combine with disaggregated_params"):
         llm.generate(PROMPT, SamplingParams(**WITH_PROMPT), disaggregated_params=DisaggregatedParams("context_only"))
+
+
+def tokens_of(rows):
+    """The scripted engine fills a row with minus its token."""
+    assert rows.shape[1] == HIDDEN_SIZE and (rows == rows[:, :1]).all()
+    return (-rows[:, 0]).int().tolist()
+
+
+def test_each_step_of_a_stream_has_a_row_for_each_token_up_to_a_stop_string(echo):
+    params = SamplingParams(max_tokens=500, stop=" five", **WITH_PROMPT)
+    for step in echo.generate_async("one two three four five six", params, streaming=True):
+        context, generated = hidden_of(step.outputs[0])
+        assert tokens_of(generated) == step.outputs[0].token_ids and tokens_of(context) == step.prompt_token_ids
+    assert step.outputs[0].stop_reason == " five" and generated.untyped_storage().nbytes() == 5 * 4 * HIDDEN_SIZE
+
+
+def test_an_aborted_request_keeps_the_rows_of_its_tokens_and_a_long_prompt_arrives_whole(echo):
+    prompt = list(range(100, 1300))  # Its rows take several of gRPC's messages.
+    result = echo.generate_async(prompt, SamplingParams(max_tokens=9000, **WITH_PROMPT), streaming=True)
+    next(result).abort()
+    (output,) = result.result(20).outputs
+    assert output.finish_reason == "cancelled"
+    assert [tokens_of(rows) for rows in hidden_of(output)] == [prompt, output.token_ids]
+
+
+def test_they_are_none_unless_asked_for_and_empty_in_a_refused_request(echo):
+    plain = echo.generate([5, 6], SamplingParams(max_tokens=1, return_generation_logits=True)).outputs[0]
+    assert plain.additional_context_outputs is plain.additional_generation_outputs is None
+    refused = echo.generate_async([], SamplingParams(**WITH_PROMPT))
+    with pytest.raises(RequestError):
+        refused.result(20)
+    context, generated = hidden_of(refused.outputs[0])
+    assert context is None and generated.shape == (0, HIDDEN_SIZE)
+
+
+def test_a_copy_has_its_own_rows_and_the_prompts_only_once(echo):
+    result = echo.generate(PROMPT, SamplingParams(max_tokens=2, n=3, temperature=1, **WITH_PROMPT))
+    stored = pickle.dumps(result)
+    copies = [pickle.loads(stored).outputs[2], copy.deepcopy(result).outputs[2], copy.deepcopy(result.outputs[2])]
+    data = json.loads(json.dumps(result.to_dict(logits=True)))["outputs"][2]
+    assert [
+        tokens_of(torch.tensor(data[f"additional_{half}_outputs"]["hidden_states"]))
+        for half in ("context", "generation")
+    ] == [PROMPT, PROMPT[:2]]
+    for rows in hidden_of(result.outputs[2]):
+        rows.zero_()
+    for output in copies:
+        assert [tokens_of(rows) for rows in hidden_of(output)] == [PROMPT, PROMPT[:2]]
+    assert len(stored) < 2 * len(PROMPT) * 4 * HIDDEN_SIZE
+
+
+def test_they_are_views_of_the_arena_within_its_budget_and_give_their_memory_back():
+    row, before = 4 * HIDDEN_SIZE, set(arenas())
+    params = SamplingParams(max_tokens=38, stop_token_ids=[6], **WITH_PROMPT)
+    gc.disable()
+    try:
+        with scripted_llm(engine=ECHO, max_logits_bytes=40 * row) as llm:
+            with pytest.raises(RequestError, match=r"the request's hidden states may take .*; max_logits_bytes is"):
+                llm.generate([5, 6, 7], params)
+            addresses = {hidden_of(llm.generate([5, 6], params).outputs[0])[1].data_ptr() for _ in range(30)}
+            assert len(addresses) <= 6
+            kept = [hidden_of(each.outputs[0]) for each in llm.generate([[n, 6] for n in range(10, 20)], params)]
+    finally:
+        gc.enable()
+    assert [tokens_of(rows) for pair in kept for rows in pair] == [[n, 6] for n in range(10, 20) for _ in range(2)]
+    assert [size for inode, size in arenas().items() if inode not in before] == [10 * 4 * row]
+    del kept
+    assert set(arenas()) <= before

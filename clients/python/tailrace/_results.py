@@ -94,9 +94,15 @@ class RequestOutput:
     def weight_version(self) -> int | None:
         """The version of the weights that made the latest token, or None before the first.
 
-        The loaded weights are version 0, and each update raises it. See also `CompletionOutput.weight_versions`.
+        The loaded weights are version 0. See also `CompletionOutput.weight_versions`.
         """
-        return max((each._output.version_at(each.length - 1) for each in self.outputs if each.length), default=None)
+        latest, replaced = set(), set()
+        for output in self.outputs:
+            if versions := [version for _, _, version in output._output.version_runs(0, output.length)]:
+                latest.add(versions[-1])
+                replaced |= set(versions) - {versions[-1]}
+        # Outputs end at different times. A trainer may go back to a lower number, so the highest is only a last resort.
+        return max(latest - replaced or latest, default=None)
 
     @property
     def context_logits(self) -> "torch.Tensor | None":

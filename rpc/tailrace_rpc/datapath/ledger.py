@@ -13,7 +13,7 @@ import os
 import threading
 import time
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, Protocol
 
@@ -105,12 +105,14 @@ class OutputState:
         if version != (self.version_changes[-1][1] if self.version_changes else 0):
             self.version_changes += ((len(self.tokens), version),)
 
-    def version_at(self, index: int) -> int:
-        """The version of the weights that made one token."""
-        for start, version in reversed(self.version_changes):
-            if start <= index:
-                return version
-        return 0
+    def version_runs(self, first: int, stop: int) -> Iterator[tuple[int, int, int]]:
+        """Divides the tokens from `first` to `stop` by weight version, and gives each run's start, stop and version."""
+        version = 0
+        for start, next_version in (*self.version_changes, (stop, 0)):
+            if first < (end := min(start, stop)):
+                yield first, end, version
+                first = end
+            version = next_version
 
     def add_result(self, result: PostprocResult) -> None:
         self.results.append(copy.deepcopy(result))  # The original would keep its whole frame alive.

@@ -14,7 +14,8 @@ from tailrace import LLM, Monitor, RequestError, SamplingParams
 from tailrace_tools.batch.pacing import Pacer
 from tailrace_tools.cli import main
 from tailrace_tools.output_files import OutputFile
-from tests.helpers import FOREVER, ROOT, SMOL, TAILRACE, running, wait_until
+from tests.engines import VERSIONS
+from tests.helpers import ECHO, FOREVER, ROOT, SMOL, TAILRACE, running, wait_until
 from tests.serving import scripted_flags, self_signed, serving, tailrace
 
 pytestmark = pytest.mark.warm_start
@@ -30,7 +31,7 @@ RELEASE_OUTPUT = """\
 
 @pytest.fixture(scope="module")
 def address():
-    with serving(*scripted_flags(tokenizer=SMOL)) as server:
+    with serving(*scripted_flags(tokenizer=SMOL), "--engine", ECHO) as server:
         yield server.address
 
 
@@ -349,3 +350,15 @@ def test_a_job_keeps_to_the_workers_limit_on_queued_tokens(tmp_path, capfd):
         job.set_rows(*({"input_ids": [row] * 100} for row in range(20)))
         job.run()
     assert sorted(line["output_ids"] for line in job.results()) == [[row, row] for row in range(20)]
+
+
+def test_a_result_of_updated_weights_has_their_version_unless_the_row_has_that_field(job):
+    job.set_rows({"input_ids": [5, VERSIONS[3]]})
+    job.run()
+    assert job.results()[0]["weight_version"] == 3
+    job.set_rows({"input_ids": [5, VERSIONS[3]], "weight_version": "mine"})
+    assert "do not affect the results: weight_version" in job.run()
+    assert job.results()[0]["weight_version"] == "mine" and "1 of 1 rows are already" in job.run("--resume")
+    job.set_rows({"input_ids": [5, 6]})
+    job.run()
+    assert "weight_version" not in job.results()[0]

@@ -18,7 +18,13 @@ from tailrace_tools.output_files import OutputFile
 from tailrace_tools.prompts import submit_prompt
 
 # A user could expect these fields of a row to change its result.
-_OPTION_NAMES = {*(field.name for field in dataclasses.fields(SamplingParams)), "messages", "model", "tools"}
+_OPTION_NAMES = {
+    *(field.name for field in dataclasses.fields(SamplingParams)),
+    "messages",
+    "model",
+    "tools",
+    "weight_version",
+}
 
 
 def run_job(
@@ -81,7 +87,11 @@ def _run(
             if result.aborted() or not result.finished or result.outputs[0].finish_reason not in ("stop", "length"):
                 raise
         (done,) = result.outputs
-        output.write(result_line(row, text=done.text, output_ids=done.token_ids, finish_reason=done.finish_reason))
+        fields: dict[str, Any] = {"text": done.text, "output_ids": done.token_ids, "finish_reason": done.finish_reason}
+        # A row's own field of this name keeps its name and value, since `--resume` compares it with the input.
+        if result.weight_version and "weight_version" not in row.copied:
+            fields["weight_version"] = result.weight_version
+        output.write(result_line(row, **fields))
 
     async def run_row(row: JobRow, start: float) -> None:
         try:

@@ -89,7 +89,9 @@ class CompletionOutput:
     @property
     def weight_versions(self) -> list[int]:
         """For each generated token, the version of the weights that made it. The loaded weights are version 0."""
-        return [self._output.version_at(index) for index in range(self.length)]
+        return [
+            version for start, stop, version in self._output.version_runs(0, self.length) for _ in range(start, stop)
+        ]
 
     @property
     def finish_reason(self) -> str | None:
@@ -194,6 +196,7 @@ class CompletionOutput:
             "index": self.index,
             "text": self.text,
             "token_ids": self.token_ids,
+            "weight_versions": self.weight_versions,
             "finish_reason": self.finish_reason,
             "stop_reason": self.stop_reason,
             "cumulative_logprob": None if total is None else json_number(total),
@@ -202,13 +205,10 @@ class CompletionOutput:
             "disaggregated_params": ticket,
             "postprocess_result": json_bytes(custom),
         }
-        if self._output.version_changes:
-            data["weight_versions"] = self.weight_versions
         if logits:
             data["generation_logits"] = json_logits(self.generation_logits)
-            if self._output.hidden_dtype:
-                data["additional_context_outputs"] = json_tensors(self.additional_context_outputs)
-                data["additional_generation_outputs"] = json_tensors(self.additional_generation_outputs)
+            data["additional_context_outputs"] = json_tensors(self.additional_context_outputs)
+            data["additional_generation_outputs"] = json_tensors(self.additional_generation_outputs)
         return data
 
     def __getstate__(self) -> dict[str, Any]:

@@ -82,6 +82,8 @@ def shallow_copy(view: T) -> T:
 
 def _logits_to_pickle(buffer: LogitsBuffer, rows: int) -> LogitsBuffer:
     def filled(size: int) -> _PlainMemory:
+        if isinstance(buffer.memory, _PlainMemory):  # Outputs that share it then share its copy too.
+            return buffer.memory
         return _PlainMemory(buffer.memory.view(size) if size else b"")
 
     return LogitsBuffer(filled, rows, buffer.columns, buffer.dtype)

@@ -1,9 +1,8 @@
 """Turns a request's growing state into Generate's messages, each well under gRPC's default limit of 4 MiB."""
 
 import asyncio
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal
 
 from tailrace_rpc.datapath.ledger import Ledger, LogitsBuffer, OutputState, RequestState
@@ -14,7 +13,6 @@ from tailrace_rpc.v1 import inference_pb2 as pb
 _ALREADY_SENT = pb.PostprocResult()  # Replaces a post-processor's result once that is sent, to free it.
 _ROWS_PER_MESSAGE = 256  # Tokens, or rows of logprobs, in one message.
 _Matrix = Literal["logits", "hidden_states"]  # The fields of GenerateResponse that take a LogitsChunk.
-_MATRICES: tuple[_Matrix, ...] = ("logits", "hidden_states")
 
 
 @dataclass
@@ -38,6 +36,9 @@ class Responder:
         # The ids that the caller sent. If the worker's prompt differs, the state gets a new array.
         self._given_prompt = state.prompt_token_ids
         self._accepted = self._computed = False
+        self._matrices_wanted: list[_Matrix] = (
+            ["logits", "hidden_states"] if state.outputs[0].hidden_dtype else ["logits"]
+        )
         self._sent = [_Progress() for _ in state.outputs]
 
     @property
@@ -126,10 +127,10 @@ class Responder:
             yield from _prompt_logprobs(index, output)
         yield from self._matrices(index, sent.tokens, available.tokens)
         texts = sent.texts
-        for start, stop in _delta_bounds(output, sent.tokens, available.tokens):
+        for start, stop, version in _divide_tokens(output, sent.tokens, available.tokens):
             delta = pb.OutputDelta(index=index, token_ids=output.tokens[start:stop])
-            if output.version_changes and start < stop:
-                delta.weight_version = output.version_at(start)
+            if version:
+                delta.weight_version = version
             if output.logprobs is not None:
                 delta.logprobs.CopyFrom(to_message(output.logprobs.rows(start, stop)))
             # Text must not run ahead of its tokens. Each later token, and the finish, may have added one piece.
@@ -146,7 +147,7 @@ class Responder:
 
         No buffer is held across a yield, so that `abandon` can free the region of a stalled caller.
         """
-        for matrix in _MATRICES:
+        for matrix in self._matrices_wanted:
             offsets = self._page_offsets(matrix, index, first_row, stop_row)
             for start in offsets:
                 data = self._copy(matrix, index, start, min(start + PAGE_BYTES, offsets.stop))
@@ -176,15 +177,14 @@ class Responder:
         return bytes(buffer.memory.view(stop)[start:].data)
 
 
-def _delta_bounds(output: OutputState, first: int, stop: int) -> Iterator[tuple[int, int]]:
-    """Divides tokens among deltas, each of one weight version.
-
-    With no new tokens there is still one delta, for the text, results or finish that did arrive.
-    """
-    starts: Iterable[int] = range(first, stop, _ROWS_PER_MESSAGE) or [stop]
-    if output.version_changes:
-        starts = sorted({*starts, *(start for start, _ in output.version_changes if first < start < stop)})
-    return pairwise([*starts, stop])
+def _divide_tokens(output: OutputState, first: int, stop: int) -> Iterator[tuple[int, int, int]]:
+    """The start, stop and weight version of each delta's tokens."""
+    if first == stop:  # There is still one delta, for the text, results or finish that did arrive.
+        yield stop, stop, 0
+    runs = output.version_runs(first, stop) if output.version_changes else [(first, stop, 0)]
+    for run_start, run_stop, version in runs:
+        for start in range(run_start, run_stop, _ROWS_PER_MESSAGE):
+            yield start, min(start + _ROWS_PER_MESSAGE, run_stop), version
 
 
 def _prompt_logprobs(index: int, output: OutputState) -> Iterator[pb.GenerateResponse]:

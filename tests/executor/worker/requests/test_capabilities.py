@@ -41,6 +41,7 @@ NEEDS = [
 ]
 # An engine gets these only if it declares them.
 OPT_IN = [
+    ("additional_model_outputs", ["hidden_states"], "hidden_states"),
     ("guided_decoding", GuidedDecodingParams(regex="a"), "steering"),
     ("logit_bias", {5: 1}, "steering"),
     ("embedding_bias", [1], "steering"),
@@ -150,6 +151,7 @@ def test_an_engine_that_wraps_the_torch_engine_still_chooses_by_those_two_fields
     ("capabilities", "cause"),
     [
         (["logits"], "declares the capability 'logits'; the known ones are sampling, "),
+        (["hidden_states"], "declares the capability hidden_states, but lacks info.hidden_size"),
         ("sampling", "must be a set of Capability, not 'sampling'"),
         (["kv_transfer"], r"lacks export_size\(\), export_blocks\(\), import_blocks\(\), info.fingerprint"),
     ],

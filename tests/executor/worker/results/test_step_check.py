@@ -1,24 +1,34 @@
-"""An engine that leaves out logits or logprobs fails that request, and no caller reads stale memory."""
+"""An engine that leaves out logits, hidden states or logprobs fails that request, and no caller reads stale memory."""
+
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from grpc import StatusCode
 
-from tailrace import LLM, RequestError, SamplingParams
+from tailrace import LLM, AdditionalModelOutput, RequestError, SamplingParams
 from tailrace_executor.engine import logprob_rows
-from tailrace_tools.bench.null_engine import NullEngine
+from tests.engines import EchoEngine
 from tests.serving import serving
 
 pytestmark = pytest.mark.warm_start
 
-FIRST_ONLY, UNWRITTEN, HALF_WRITTEN, TOO_WIDE, TOO_FEW, TOO_MANY, UNANNOUNCED = range(1, 8)
+FIRST_ONLY, UNWRITTEN, HALF_WRITTEN, TOO_WIDE, TOO_FEW, TOO_MANY, UNANNOUNCED, NO_HIDDEN_STATES = range(1, 9)
+HIDDEN, HIDDEN_OF_OUTPUT = (
+    {"additional_model_outputs": [AdditionalModelOutput("hidden_states", each)]} for each in (True, False)
+)
 
 
-class CarelessEngine(NullEngine):
+class CarelessEngine(EchoEngine):
     """A prompt's first token chooses the mistake."""
 
+    def add(self, request):
+        if request.prompt[0] == NO_HIDDEN_STATES:
+            request = replace(request, context_hidden_states=None, generation_hidden_states=None)
+        super().add(request)
+
     def write_logits(self, rows, tokens):
-        if tokens[0] == UNWRITTEN:
+        if abs(tokens[0]) == UNWRITTEN:
             rows.next_rows(len(tokens))
         elif tokens[0] == HALF_WRITTEN:
             memory = np.frombuffer(rows.next_rows(len(tokens)), np.uint8)
@@ -46,7 +56,7 @@ class CarelessEngine(NullEngine):
 def llm(request):
     engine = "tests.executor.worker.results.test_step_check:CarelessEngine"
     with (
-        serving("--model", "none", "--engine", engine, "--skip-tokenizer-init") as server,
+        serving("--model", "{}", "--engine", engine, "--skip-tokenizer-init") as server,
         LLM.connect(server.address, transport=request.param) as llm,
     ):
         yield llm
@@ -60,6 +70,10 @@ def llm(request):
         (UNWRITTEN, {"return_generation_logits": True}, "took rows for return_generation_logits, and left them"),
         (UNWRITTEN, {"return_context_logits": True}, "took rows for return_context_logits, and left them"),
         (HALF_WRITTEN, {"return_context_logits": True, "logits_dtype": "float16"}, "left them unwritten"),
+        (NO_HIDDEN_STATES, HIDDEN, "ignores additional_model_outputs with gather_context"),
+        (NO_HIDDEN_STATES, HIDDEN_OF_OUTPUT, "ignores additional_model_outputs$"),
+        (UNWRITTEN, HIDDEN, "took rows for additional_model_outputs with gather_context, and left them"),
+        (UNWRITTEN, HIDDEN_OF_OUTPUT, "took rows for additional_model_outputs, and left them"),
         (TOO_WIDE, {"logprobs": 1}, "gave rows that do not fit logprobs=1"),
         (TOO_WIDE, {"prompt_logprobs": 1}, "gave rows that do not fit prompt_logprobs=1"),
         (TOO_FEW, {"prompt_logprobs": 1}, "gave only 39 of 40 rows for prompt_logprobs"),
@@ -73,6 +87,7 @@ def test_the_request_fails_and_its_neighbour_does_not(llm, mistake, options, cau
         bad.result(20)
     assert caught.value.code == StatusCode.FAILED_PRECONDITION
     assert bad.outputs[0].length == (mistake == FIRST_ONLY) and bad.context_logits is None
+    assert bad.outputs[0].additional_context_outputs is None
     assert good.result(20).outputs[0].token_ids == [100] * 3
 
 

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import secrets
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import orjson
@@ -144,7 +144,9 @@ class Generation:
 
     def _whole(self) -> Completion:
         choices = (writer.step() for writers in self._writers.values() for writer in writers)
-        return self._wrap([choice for choice in choices if choice]) | {"usage": self._usage()}
+        whole = self._wrap([choice for choice in choices if choice]) | {"usage": self._usage()}
+        _add_weight_version(whole, self._writers)
+        return whole
 
     async def _stream(self, stream: EventStream) -> None:
         with self._running():
@@ -161,17 +163,19 @@ class Generation:
                         if self._has_only_text and not result.finished and (choice := writers[0].with_text(_GAP)):
                             # A speed-up for each token: waking a task resumes every coroutine on its stack, and a
                             # new task's stack is short.
-                            await asyncio.create_task(_relay_text(result, self._event(choice), stream))
+                            await asyncio.create_task(_relay_text(result, self._event(choice, result), stream))
         usage = event(self._envelope | {"usage": self._usage()}) if self._body.stream_options.include_usage else b""
         await stream.write(usage + b"data: [DONE]\n\n")
 
     def _events(self, writers: list[ChoiceWriter]) -> bytes:
-        return b"".join([self._event(choice) for each in writers for choice in each.chunks()])
+        return b"".join([self._event(choice, each.result) for each in writers for choice in each.chunks()])
 
-    def _event(self, choice: Choice) -> bytes:
+    def _event(self, choice: Choice, result: RequestOutput) -> bytes:
         chunk, options = self._wrap([choice]), self._body.stream_options
         if options.include_usage:
             chunk["usage"] = self._usage() if options.continuous_usage_stats else None
+        if choice["finish_reason"]:
+            _add_weight_version(chunk, [result])
         return event(chunk)
 
     @contextlib.contextmanager
@@ -219,6 +223,11 @@ class Generation:
             total_tokens=prompt + generated,
             prompt_tokens_details={"cached_tokens": sum(result.cached_tokens for result in self._writers)},
         )
+
+
+def _add_weight_version(completion: Completion, results: Iterable[RequestOutput]) -> None:
+    if versions := [version for result in results if (version := result.weight_version) is not None]:
+        completion["weight_version"] = max(versions)
 
 
 async def _relay_text(result: RequestOutput, template: bytes, stream: EventStream) -> None:

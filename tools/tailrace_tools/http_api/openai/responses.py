@@ -72,6 +72,7 @@ class Completion(TypedDict):
     model: str
     choices: list[Choice]
     usage: NotRequired[Usage | None]
+    weight_version: NotRequired[int]  # In a stream, only a chunk with a finish_reason has it.
     prompt_token_ids: NotRequired[list[int]]
     prompt_logprobs: NotRequired[list[dict[str, RankedLogprob] | None]]
 

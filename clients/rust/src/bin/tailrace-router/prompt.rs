@@ -52,7 +52,9 @@ impl Prompt {
         if let Some(kept) = params.truncate_prompt_tokens.and_then(|kept| usize::try_from(kept).ok()) {
             tokens.drain(..tokens.len().saturating_sub(kept));
         }
-        let needs_prompt_logits = params.return_context_logits || params.prompt_logprobs.is_some();
+        let needs_prompt_logits = params.return_context_logits
+            || params.prompt_logprobs.is_some()
+            || params.additional_model_outputs.iter().any(|output| output.gather_context);
         // A negative start counts from the end. Every request needs the last position's logits, to sample from.
         let start = if needs_prompt_logits { params.prompt_logits_start() } else { -1 };
         let distance = start.unsigned_abs() as usize;
@@ -82,7 +84,7 @@ impl Prompt {
 
 #[cfg(test)]
 mod tests {
-    use tailrace::v1::SamplingParams;
+    use tailrace::v1::{AdditionalModelOutput, SamplingParams};
 
     use super::*;
 
@@ -102,6 +104,12 @@ mod tests {
         let from = |start| SamplingParams { prompt_logits_start: Some(start), ..scored.clone() };
         assert_eq!(prompt(&[1, 2, 3, 4], "", from(2)).reusable(), [1, 2]);
         assert_eq!(prompt(&[1, 2, 3, 4], "", from(-3)).reusable(), [1]);
+        let hidden = |gather_context| SamplingParams {
+            additional_model_outputs: vec![AdditionalModelOutput { name: "hidden_states".into(), gather_context }],
+            ..Default::default()
+        };
+        assert!(prompt(&[1, 2, 3, 4], "", hidden(true)).reusable().is_empty());
+        assert_eq!(prompt(&[1, 2, 3, 4], "", hidden(false)).reusable(), [1, 2, 3]);
     }
 
     #[test]
