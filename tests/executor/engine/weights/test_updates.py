@@ -1,5 +1,6 @@
 """Weight updates and sleep on the torch engine, in this process. An updated engine must equal a restarted one."""
 
+import random
 import shutil
 
 import psutil
@@ -7,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from tailrace_executor.engine import SequenceRequest, SleepPart, WeightTensor
+from tailrace_executor.engine import BeamOptions, SequenceRequest, SleepPart, WeightTensor
 from tailrace_executor.engine.model.rounding import quantize
 from tailrace_executor.engine.routes.kernels.library import load, usable_builds
 from tailrace_executor.engine.routes.kernels.linear import Packer
@@ -186,6 +187,44 @@ def test_a_running_sequence_goes_on_with_no_block_of_the_old_weights(trained, dr
     assert steps[0].kv_events[0].HasField("created") and {step.weight_version for step in steps} == {7}
     expected = reference_answer(load_reference(new), PROMPTS[0] + early, COUNT - len(early))[0]
     assert [token for step in steps for token in step.tokens] == expected
+
+
+def settle(engine):
+    engine.set_paused(True)
+    steps = []
+    while not engine.is_settled:
+        steps.append(engine.step())
+    return steps
+
+
+@pytest.mark.usefixtures("quick_triton")
+@pytest.mark.parametrize(("family", "kernels"), [("mistral", "auto"), ("qwen3_next", "auto"), ("llama", "triton")])
+def test_each_token_is_that_of_its_version_whenever_updates_and_sleeps_come(family, kernels, tmp_path):
+    """They come within prompts, while outputs wait with their prompt's logits, and while a step is in flight."""
+    folders = [save_tiny_model(family, tmp_path / "old"), str(tmp_path / "new")]
+    train(*folders)
+    references, pick = [load_reference(folder) for folder in folders], random.Random(family)
+    engine = make_engine(folders[0], kernels=kernels, max_batch_size=3, max_num_tokens=24)
+    tokens = {number: list(PROMPTS[number // 4]) for number in range(6)}
+    for number, prompt in tokens.items():
+        engine.add(SequenceRequest(number, list(prompt), 4, group=number // 4, index=number % 4))
+    for index in range(2):
+        engine.add(SequenceRequest(8 + index, [5, 6], 4, group=8, index=index, beam_search=BeamOptions(width=2)))
+    version, finished = 0, set()
+    while len(finished) < 8:
+        steps = [engine.step() for _ in range(pick.randrange(1, 6))] + settle(engine)
+        for step in steps:
+            assert not step.failed and step.weight_version == version
+            finished |= step.finished.keys()
+            for number, token in zip(step.ids, step.tokens, strict=True):
+                if number in tokens:
+                    assert [token] == reference_answer(references[version % 2], tokens[number], 1)[0]
+                    tokens[number].append(token)
+        engine.sleep(set(pick.sample(list(SleepPart), pick.randrange(3))))
+        engine.update_weights(engine.check_weights(folders[(version := version + 1) % 2]), version)
+        engine.wake_up(set(SleepPart))
+        engine.set_paused(False)
+    assert version > 3 and engine.step().stats.used_blocks == 0
 
 
 @pytest.mark.parametrize("options", [{}, {"quantization": "int8"}, {"kernels": "torch"}])
