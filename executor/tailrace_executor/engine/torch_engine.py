@@ -73,7 +73,7 @@ class TorchEngine:
             max_prompt_rows=runner.max_prompt_rows,
             chunked=config.enable_chunked_prefill,
             prepare=self._adapters.prepare,
-            has_images=self._images.features.are_ready if self._images else None,
+            ask_for_images=self._images.features.are_ready if self._images else None,
         )
         self._transfers = BlockTransfers(cache, self._scheduler, runner.vocab_size)
         self._samplers: dict[int, SamplerState] = {}  # By sequence id.

@@ -1,6 +1,6 @@
-"""Runs a vision tower a slice of time at once, so that the steps of other sequences go on between the slices.
+"""Runs a vision tower in short slices of time, so that the steps of other sequences go on between the slices.
 
-The tower runs in a greenlet, which it can leave before any of its layers. A second thread would need a second team
+The tower runs in a greenlet, which it can leave between any two operations. A second thread would need a second team
 of OpenMP threads, and once there are more of those than cores, every kernel waits longer for its team.
 """
 
@@ -23,7 +23,7 @@ class Encoder:
         self._tower = tower
         self._job = greenlet.greenlet()
         self._deadline = 0.0
-        tower.before_each_layer(self._pause_if_due)
+        tower.pause_with(self._pause_if_due)
 
     def start(self, image: PromptImage) -> None:
         self.image, self._job = image, greenlet.greenlet(lambda: self._tower.encode(image.inputs))

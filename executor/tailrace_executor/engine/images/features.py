@@ -23,8 +23,8 @@ class Features:
         self._encoding: Key | None = None
         self._encoded: OrderedDict[Key, Tensor] = OrderedDict()  # Least recently used first.
         self._held: dict[int, set[Key]] = {}  # By sequence id, whether or not they are encoded yet.
-        # What sequences have asked for since the last slice. The scheduler asks in turn, so the order is fair.
-        self._wanted: dict[Key, PromptImage] = {}
+        self._wanted: dict[int, dict[Key, PromptImage]] = {}  # By client: what it has asked for since the last slice.
+        self._line: list[int] = []  # Clients take turns, an image each. The first is the one that was served last.
 
     @property
     def has_work(self) -> bool:
@@ -35,7 +35,8 @@ class Features:
         needed = {(request.cache_salt, each.digest): each for each in request.images if each.positions[-1] >= start}
         self._held[request.id] = set(needed)
         missing = {key: image for key, image in needed.items() if key not in self._encoded}
-        self._wanted |= missing
+        if missing:
+            self._wanted.setdefault(request.client, {}).update(missing)
         return not missing
 
     def of(self, request: SequenceRequest, image: PromptImage) -> Tensor:
@@ -63,9 +64,8 @@ class Features:
         wanted, self._wanted = self._wanted, {}
         if self._encoding and not self._holders(self._encoding):
             self._stop()
-        if not self._encoding and (key := next(filter(self._holders, wanted), None)):
-            self._encoding = key
-            self._encoder.start(wanted[key])
+        if not self._encoding:
+            self._start_next(wanted)
         if not (key := self._encoding):
             return {}
         try:
@@ -78,6 +78,15 @@ class Features:
         self._encoded[key] = features
         self._stop()
         return {}
+
+    def _start_next(self, wanted: dict[int, dict[Key, PromptImage]]) -> None:
+        newcomers = [client for client in wanted if client not in self._line]
+        self._line = [client for client in (*self._line[1:], *newcomers, *self._line[:1]) if client in wanted]
+        for client in self._line:
+            if key := next(filter(self._holders, wanted[client]), None):
+                self._encoding = key
+                self._encoder.start(wanted[client][key])
+                return
 
     def _check_length(self, features: Tensor) -> None:
         assert self._encoder.image

@@ -35,9 +35,9 @@ class Groups(NamedTuple):
 
 
 def group_layers(shapes: Sequence[LayerShape], max_seq_len: int, may_split: bool) -> Groups:
-    """A single group that frees nothing, unless the layers have one size, and some have one window that matters.
+    """Groups sliding and full layers apart, if all have one KV shape and the sliding ones share a window.
 
-    Without `may_split`, the layers must also fit one group.
+    Otherwise there is one group, which frees nothing. Without `may_split`, any full layer has that result too.
     """
     windows = [shape.window if shape.window and shape.window < max_seq_len else 0 for shape in shapes]
     sizes = {(shape.kv_heads, shape.key_size, shape.value_size) for shape in shapes}
@@ -67,7 +67,7 @@ class CacheLayout(NamedTuple):
         return 4 * sum(math.prod(state.history) + math.prod(state.matrix) for state in self.states)
 
     def pick_block_size(self, asked: int, itemsize: int, max_seq_len: int) -> int:
-        """Every block has a slot of recurrent state. Where that is large, blocks must be long, or it would be all."""
+        """Every block has a slot of recurrent state. Blocks are lengthened until that no longer dominates their memory."""
         size = asked
         while size < max_seq_len and self.state_bytes() > _STATE_PER_KV * size * self.token_bytes(itemsize):
             size *= 2

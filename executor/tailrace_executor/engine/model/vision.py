@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from tailrace_executor.engine.model import tower_pieces
 from tailrace_executor.engine.model.stock_model import text_modules
 
 
@@ -44,11 +45,20 @@ class VisionTower:
         self.image_token_id: int = module.config.image_token_id
         self.attends_both_ways = self._family.attends_both_ways
         for_text = set(text_modules(module).values())
-        self._layers = [each for each in module.modules() if each not in for_text and not each._modules]
+        self._modules = [each for each in module.modules() if each not in for_text and each is not module]
+        for each in self._modules:
+            # These return a transposed view. Every residual sum would inherit its strides, and every norm copy it.
+            if type(each).__name__ in ("Idefics3VisionEmbeddings", "SiglipVisionEmbeddings"):
+                each.register_forward_hook(lambda module, inputs, output: output.contiguous())
 
-    def before_each_layer(self, call: Callable[[], None]) -> None:
-        for layer in self._layers:
-            layer.register_forward_pre_hook(lambda *_: call())
+    def pause_with(self, pause: Callable[[], None]) -> None:
+        """`encode` will call it before each layer, and on a CPU also between the pieces of a large one."""
+        for each in self._modules:
+            if not each._modules:
+                each.register_forward_pre_hook(lambda *_: pause())
+        if self._device.type == "cpu":
+            self._model.set_attn_implementation({"vision_config": tower_pieces.ATTENTION})
+            tower_pieces.split_operations(self._modules, pause)
 
     def arithmetic(self) -> torch.autocast:
         """The context in which to run `encode`."""

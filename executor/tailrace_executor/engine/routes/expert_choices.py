@@ -60,7 +60,7 @@ class ExpertChoices:
         return call
 
     def _settle(self, rows: list[int] | slice, name: str, module: object, call: _Call) -> _Call:
-        """A module of experts is not told how close the calls were, so their number must tell."""
+        """The router's scores are not visible here, so other choices count as rounding only while they are few."""
         x, experts, weights = call
         theirs = _Choices(*(each[rows] for each in self._recorded[name]))
         is_tipped = (experts[:, :, None] != theirs.experts[:, None]).all(2)

@@ -58,11 +58,11 @@ class Scheduler:
         max_prompt_rows: int,
         chunked: bool = True,
         prepare: Callable[[Sequence], Readiness] = lambda sequence: Readiness.READY,
-        has_images: Callable[[SequenceRequest, int], bool] | None = None,
+        ask_for_images: Callable[[SequenceRequest, int], bool] | None = None,
     ) -> None:
         """`max_prompt_rows` bounds the prompt logits of a step, which take far more memory than tokens.
 
-        `has_images` says whether a sequence's images are encoded, from the given position on.
+        `ask_for_images` says whether a sequence's images are encoded, from the given position on, and queues any others.
         """
         self.pool = pool
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
@@ -75,7 +75,7 @@ class Scheduler:
         self._max_prompt_rows = max_prompt_rows
         self._chunked = chunked
         self._prepare = prepare
-        self._has_images = has_images
+        self._ask_for_images = ask_for_images
         self._turns = Turns()
 
     def add(self, request: SequenceRequest, two_way: Collection[range] = ()) -> None:
@@ -178,7 +178,7 @@ class Scheduler:
             if readiness is not Readiness.READY:
                 continue
             if shared := self.shared_prompts.offered_to(sequence):
-                if shared.table:  # Otherwise it keeps its place.
+                if shared.table:  # Otherwise it waits, and its slot in the batch is kept for it.
                     self._fork(sequence, shared, victim, shares, batch)
                 free_slots = max(free_slots - 1, 0)
                 continue
@@ -187,7 +187,7 @@ class Scheduler:
             hits, first_miss = self.pool.match(sequence.table, sequence.tokens, reusable)
             cached = len(hits) * self.pool.tokens_per_block
             if (first_miss is not None and first_miss in being_computed) or self._lacks_images(sequence, cached):
-                free_slots = max(free_slots - 1, 0)  # It keeps its place.
+                free_slots = max(free_slots - 1, 0)  # No later sequence may take its slot in the batch.
                 continue
             if not self._chunked and self.running and length - cached > budget.tokens:
                 break
@@ -208,7 +208,8 @@ class Scheduler:
                 being_computed.add(first_miss)
 
     def _lacks_images(self, sequence: Sequence, start: int) -> bool:
-        return bool(self._has_images and sequence.request.images and not self._has_images(sequence.request, start))
+        ask, request = self._ask_for_images, sequence.request
+        return bool(ask and request.images and not ask(request, start))
 
     def _budgets_for_starting(self, prefills: list[Sequence]) -> defaultdict[int, StepBudget]:
         """By client, what a step would have left after that client's running prompts, if no other had any.

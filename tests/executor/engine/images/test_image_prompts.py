@@ -6,6 +6,7 @@ import pytest
 
 from tailrace_executor.engine import BeamOptions, Capability, SequenceRequest
 from tailrace_executor.engine.images import encoder, features
+from tailrace_executor.engine.model import tower_pieces
 from tailrace_executor.engine.model.vision import VisionTower
 from tailrace_executor.engine.routes.kernels.library import usable_builds
 from tailrace_rpc.errors import RequestError
@@ -133,6 +134,31 @@ def test_other_sequences_get_tokens_while_an_image_is_encoded(models, monkeypatc
     assert [step.ids for step in steps[:COUNT]] == [[1]] * COUNT and not any(step.blocked for step in steps)
     inputs = reference_inputs("idefics3", prompt, images)
     assert results[0][0] == reference_answer(load_vision_reference(models["idefics3"]), prompt, COUNT, inputs)[0]
+
+
+def test_a_large_layer_is_run_in_pieces_with_steps_between_them(models, solved, monkeypatch):
+    family, prompts, images, answers = solved
+    monkeypatch.setattr(encoder, "_SLICE_SECONDS", 0)
+    whole = run(make_engine(models[family]), prompts[:1], images=images)[1]
+    monkeypatch.setattr(tower_pieces, "_PRODUCTS_PER_THREAD", 0)  # One row in each piece.
+    queries, attend = set(), tower_pieces.sdpa_attention_forward
+    monkeypatch.setattr(
+        tower_pieces, "sdpa_attention_forward", lambda *x, **y: queries.add(x[1].shape[2]) or attend(*x, **y)
+    )
+    results, steps = run(make_engine(models[family]), prompts[:1], images=images)
+    assert queries == {1} and len(steps) > 4 * len(whole)
+    assert_close(results[0][2], answers[0][2])
+
+
+def test_clients_take_turns_with_an_image_each(models, encodings):
+    engine = make_engine(models["llava"])
+    for client, parts in enumerate([(TEXT, 1, 2, 3, 4, 5), (TEXT, 6)]):
+        prompt, images = image_prompt("llava", *parts)
+        engine.add(SequenceRequest(client, prompt, 1, images=images, client=client))
+        engine.step()
+    while not (step := engine.step()).ids:
+        pass
+    assert step.ids == [1] and len(encodings) <= 3
 
 
 def test_an_abort_stops_the_encoder(models, monkeypatch):
