@@ -1,12 +1,15 @@
 """Image files as cameras and editors save them."""
 
+import base64
 import struct
 import zlib
+from urllib.parse import quote
 
 import numpy as np
 import pytest
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, ImageOps
 
+from tailrace_rpc.images.payloads import decode_data_url
 from tailrace_rpc.images.reading import open_file, to_rgb
 from tests.tiny_processors import file_of, picture
 
@@ -20,6 +23,11 @@ def rotated(kind):
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     return file_of(UPRIGHT.transpose(Image.Transpose.ROTATE_90), kind, exif=exif)
+
+
+def with_resolution_as_text():
+    tags = struct.pack("<HHHIHHHHI4sI", 2, 0x112, 3, 1, 6, 0, 0x11A, 2, 3, b"72", 0)
+    return file_of(UPRIGHT.transpose(Image.Transpose.ROTATE_90), "JPEG", exif=b"Exif\0\0II*\0\x08\0\0\0" + tags)
 
 
 def with_clear_corner():
@@ -40,6 +48,8 @@ GOOD = {
     "progressive JPEG": (file_of(UPRIGHT, "JPEG", progressive=True), UPRIGHT),
     "rotated JPEG": (rotated("JPEG"), UPRIGHT),
     "rotated WebP": (rotated("WEBP"), UPRIGHT),
+    "rotated, with an odd tag": (with_resolution_as_text(), UPRIGHT),
+    **{f"{kind} with bad EXIF": (file_of(UPRIGHT, kind, exif=b"not a TIFF"), UPRIGHT) for kind in ("PNG", "WEBP")},
     "CMYK": (file_of(UPRIGHT.convert("CMYK"), "JPEG"), UPRIGHT),
     "JPEG with a preview": (file_of(UPRIGHT, "MPO", save_all=True, append_images=[picture()]), UPRIGHT),
     "alpha": (file_of(with_clear_corner()), UPRIGHT),
@@ -76,3 +86,25 @@ def test_a_bad_file_is_refused_by_name(name):
     file, words = BAD[name]
     with pytest.raises(ValueError, match=words):
         to_rgb(open_file(file))
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_each_orientation_turns_as_pillow_turns_it(orientation):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = orientation
+    file = file_of(UPRIGHT, exif=exif)
+    np.testing.assert_array_equal(to_rgb(open_file(file)), ImageOps.exif_transpose(open_file(file)))
+
+
+@pytest.mark.parametrize("mode", ["I", "F"])
+def test_a_mode_with_no_fixed_range_is_refused(mode):
+    with pytest.raises(ValueError, match=f"its mode {mode} does not say which value is white"):
+        to_rgb(GREY.convert(mode))
+
+
+def test_a_data_url_may_be_wrapped_or_quoted_and_has_no_other_characters():
+    head, file = b"data:image/png;base64,", bytes(range(256))
+    for text in (base64.encodebytes(file), quote(base64.b64encode(file), safe="").encode()):
+        assert decode_data_url(head + text) == file
+    with pytest.raises(ValueError, match="not valid base64"):
+        decode_data_url(head + base64.urlsafe_b64encode(b"\xff" * 3 + file))

@@ -39,6 +39,8 @@ class ProcessorOptions:
                 raise _invalid(name, f"an object with {' or '.join(size)}", value)
         if size == self._size:
             return arguments
+        if "max_pixels" in given and size["shortest_edge"] == self._size["shortest_edge"]:
+            size["shortest_edge"] = min(size.values())  # The model's own least size gives way.
         if size.get("shortest_edge", 0) > size["longest_edge"]:
             raise RequestError(f"in mm_processor_kwargs, the least size must not exceed the greatest: {size}")
         return arguments | {"size": size}

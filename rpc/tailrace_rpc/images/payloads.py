@@ -4,6 +4,7 @@ import binascii
 import contextlib
 import re
 from collections.abc import Iterator
+from urllib.parse import unquote_to_bytes
 
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.inference_pb2 import Image
@@ -34,7 +35,7 @@ def decode_data_url(url: bytes) -> bytes:
     if not (head := _DATA_URL_HEAD.match(url)):
         raise ValueError("it must be a data: URL of the form data:image/png;base64,...")
     try:
-        return binascii.a2b_base64(memoryview(url)[head.end() :])
+        return binascii.a2b_base64(unquote_to_bytes(url[head.end() :]).translate(None, b" \t\r\n"), strict_mode=True)
     except binascii.Error as error:
         raise ValueError(f"its data: URL is not valid base64 ({error})") from None
 

@@ -151,6 +151,13 @@ BAD_PROMPTS = [
 ]
 
 
+def test_a_chat_may_mention_the_placeholder_unless_it_has_images(llm):
+    text = {"type": "text", "text": "What is <image>?"}
+    assert llm.chat([{"role": "user", "content": [text]}], ONE).finished
+    with pytest.raises(RequestError, match="a message's text must not have <image>"):
+        llm.chat([{"role": "user", "content": [text, {"type": "image_pil", "image_pil": PICTURE}]}], ONE)
+
+
 def test_a_bad_prompt_fails_alone_by_name(llm):
     with pytest.raises(BatchError) as caught:
         llm.generate([each for each, _ in BAD_PROMPTS] + [prompt(FILE)], ONE, use_tqdm=False)
@@ -344,6 +351,7 @@ def test_the_loader_pairs_prompts_with_media(folder):
     text, both = load(modality="mixture_text_image", media=["", [path, path]], image_data_format="pil")
     assert text == {"prompt": "user:a;bot:"} and both["prompt"] == "user:<image><image>b;bot:"
     assert [image.tobytes() for image in both["multi_modal_data"]["image"]] == [PICTURE.tobytes()] * 2
+    assert load(modality="image", prompts=["a"], media=path)[0]["prompt"] == "user:<image>a;bot:"
     with pytest.raises(ValueError, match="1 entries for 2 prompts"):
         load(modality="image", media=[path])
     with pytest.raises(ValueError, match="'video' is not supported"):

@@ -17,7 +17,7 @@ OPTIONS = {
     "idefics3": [{"do_image_splitting": False}] * 2,
     "gemma3": [{"do_pan_and_scan": True}] * 2,
     "mistral3": [{"size": {"longest_edge": 16}}] * 2,
-    "qwen2_5_vl": [{"max_pixels": 256}, SMALLER],
+    "qwen2_5_vl": [{"max_pixels": 32}, {"size": {"shortest_edge": 32, "longest_edge": 32}}],  # Below its least size.
     "qwen3_vl": [{"size": {"longest_edge": 256}}, SMALLER],
 }
 

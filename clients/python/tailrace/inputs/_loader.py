@@ -45,7 +45,7 @@ def default_multimodal_input_loader(
         raise ValueError("mm_embeddings is not supported; pass the images as media")
     if image_data_format not in ("pt", "pil"):
         raise ValueError(f"image_data_format must be pt or pil, not {image_data_format!r}")
-    groups = [_as_list(entry) for entry in media or ()]
+    groups = [_as_list(entry) for entry in _as_list(media)]
     if len(prompts) == 1:
         groups = [[source for group in groups for source in group]]
     if len(groups) != len(prompts):

@@ -51,12 +51,13 @@ class PromptImages:
         parts = sum(part.image for message in request.chat.messages for part in message.parts)
         if request.HasField("chat") and parts != count:
             raise RequestError(f"the chat has {parts} image parts, and the request has {count} images")
-        if not self._processor:
+        if not self._processor or (request.HasField("chat") and not count):  # A chat may just mention a placeholder.
             return text, []
         placeholder = self._processor.placeholder
         if (places := text.count(placeholder)) != count:
+            advice = f"; beside images, a message's text must not have {placeholder}" if parts else ""
             raise RequestError(
-                f"the request has {count} images, and its prompt has {places} {placeholder} placeholders"
+                f"the request has {count} images, and its prompt has {places} {placeholder} placeholders{advice}"
             )
         if not count:
             return text, []
