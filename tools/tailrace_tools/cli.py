@@ -12,6 +12,7 @@ from tailrace_tools.bench.datapath.transfer import transfer
 from tailrace_tools.bench.datapath.transport import transport
 from tailrace_tools.bench.gpu.command import gpu
 from tailrace_tools.bench.jobs.adapters import adapters
+from tailrace_tools.bench.jobs.deterministic import deterministic
 from tailrace_tools.bench.jobs.distill import distill
 from tailrace_tools.bench.jobs.guided import guided
 from tailrace_tools.bench.jobs.images import images
@@ -95,6 +96,7 @@ for command in (
     images,
     processors,
     speculation,
+    deterministic,
 ):
     bench.add_command(command)
 for command in (transport, transfer, postprocess, watchers, routing, neighbours, http_bench):

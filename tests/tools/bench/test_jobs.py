@@ -18,6 +18,7 @@ pytestmark = pytest.mark.warm_start
         ("guided --schemas s.jsonl --max-tokens 2", "A step of up to 1 requests"),
         ("processors --requests 2 --max-tokens 2", "A logits processor that does nothing"),
         ("speculation --requests 2 --max-tokens 3 --task batch", "with NGram speculation"),
+        ("deterministic --dataset d.jsonl", "largest gap"),
         ("watchers --dataset d.jsonl --watchers 2", "cost"),
         ("transfer --transfer-backend ucx --mib 1 --prompt-tokens 9", "handoff, ms"),
         (f"scoring --model {GPT2} --questions 1 --shots 1 --batch-size 2", "hf, batch 2"),
@@ -27,6 +28,6 @@ def test_it_runs(tiny_llama, tmp_path, arguments, title):
     (tmp_path / "d.jsonl").write_text(json.dumps({"input_ids": [5, 6], "output_tokens": 2}))
     (tmp_path / "s.jsonl").write_text('{"schema": {"not": {}}}\n{"schema": {}}')
     name, *flags = arguments.split()
-    model = GPT2 if name in ("adapters", "guided", "speculation", "watchers") else tiny_llama
+    model = GPT2 if name in ("adapters", "guided", "speculation", "deterministic", "watchers") else tiny_llama
     result = tailrace("bench", name, "--model", model, "--rounds", 1, *flags, cwd=tmp_path)
     assert result.returncode == 0 and title in result.stdout, result.stderr

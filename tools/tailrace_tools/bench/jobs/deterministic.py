@@ -1,6 +1,7 @@
 """`tailrace bench deterministic`: what bit-exact logits cost, and how far logprobs differ without them."""
 
 import secrets
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -41,7 +42,7 @@ def deterministic(model: str, quantization: str | None, datasets: tuple[Path, ..
     print_table("Logprobs as sampled and as scored", ["worker", "largest gap"], gaps)
 
 
-def _run(llm: LLM, prompts: list[str | list[int]], params: list[SamplingParams]) -> None:
+def _run(llm: LLM, prompts: list[str | Sequence[int]], params: list[SamplingParams]) -> None:
     llm.generate(prompts, params, use_tqdm=False, cache_salt=secrets.token_hex(8))
 
 
