@@ -28,6 +28,6 @@ def test_it_runs(tiny_llama, tmp_path, arguments, title):
     (tmp_path / "d.jsonl").write_text(json.dumps({"input_ids": [5, 6], "output_tokens": 2}))
     (tmp_path / "s.jsonl").write_text('{"schema": {"not": {}}}\n{"schema": {}}')
     name, *flags = arguments.split()
-    model = GPT2 if name in ("adapters", "guided", "speculation", "deterministic", "watchers") else tiny_llama
+    model = GPT2 if name in ("adapters", "guided", "speculation", "watchers") else tiny_llama
     result = tailrace("bench", name, "--model", model, "--rounds", 1, *flags, cwd=tmp_path)
     assert result.returncode == 0 and title in result.stdout, result.stderr

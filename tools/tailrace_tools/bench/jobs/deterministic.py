@@ -26,7 +26,7 @@ def deterministic(model: str, quantization: str | None, datasets: tuple[Path, ..
     The gap is the largest difference between a sampled token's logprob, and that of the same token in a prompt.
     """
     rows_of = {path.name: read_rows(path) for path in datasets}
-    load, lines = partial(LLM, model, quantization=quantization), []
+    load, lines = partial(LLM, model, quantization=quantization, skip_tokenizer_init=True), []
     with load() as default, load(deterministic=True) as exact:
         workers = {"default": default, "deterministic": exact}
         for llm in workers.values():
