@@ -4,6 +4,7 @@ import copy
 import gc
 import json
 import pickle
+import threading
 
 import pytest
 import torch
@@ -93,6 +94,30 @@ def test_what_cannot_work_is_refused_by_name(llm):
             llm.generate(PROMPT, SamplingParams(**options))
     with pytest.raises(RequestError, match="additional_model_outputs does not combine with disaggregated_params"):
         llm.generate(PROMPT, SamplingParams(**WITH_PROMPT), disaggregated_params=DisaggregatedParams("context_only"))
+
+
+def test_across_an_update_each_row_is_from_the_weights_that_its_version_names(server, reference):
+    trained = copy.deepcopy(reference)
+    for parameter in trained.parameters():
+        parameter.mul_(1.2)
+    is_updated = threading.Event()
+
+    def go_slowly_until_the_update(*_):
+        is_updated.wait(0.2)
+
+    params = SamplingParams(max_tokens=100, ignore_eos=True, logits_processor=go_slowly_until_the_update, **OUTPUT_ONLY)
+    with LLM.connect(server.address) as llm:
+        result = next(llm.generate_async(PROMPT, params, streaming=True))
+        try:
+            llm.update_weights(trained.state_dict(), mode="keep", weight_version=5)
+            is_updated.set()
+            (output,) = result.result(60).outputs
+        finally:
+            llm.update_weights(reference.state_dict(), mode="abort", weight_version=0)
+    assert output.weight_versions[0] == 0 and output.weight_versions[-1] == result.weight_version == 5
+    expected = {0: expected_of(reference, output)[1], 5: expected_of(trained, output)[1]}
+    for index, (row, version) in enumerate(zip(hidden_of(output)[1], output.weight_versions, strict=True)):
+        assert_close(row, expected[version][index])
 
 
 def tokens_of(rows):
