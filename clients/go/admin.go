@@ -17,6 +17,12 @@ var adminMethods = map[string]bool{
 	pb.Control_InitWorker_FullMethodName:       true,
 	pb.Control_ResetPrefixCache_FullMethodName: true,
 	pb.Control_Shutdown_FullMethodName:         true,
+	pb.Control_UpdateWeights_FullMethodName:    true,
+	pb.Control_StageWeights_FullMethodName:     true,
+	pb.Control_PauseGeneration_FullMethodName:  true,
+	pb.Control_ResumeGeneration_FullMethodName: true,
+	pb.Control_Sleep_FullMethodName:            true,
+	pb.Control_WakeUp_FullMethodName:           true,
 }
 
 // signUnary is the interceptor that sends unary admin methods as signed calls.

@@ -47,7 +47,9 @@ def derive(file: str | None, scopes: str, key_file: str | None) -> None:
 def token(scopes: str | None, ttl: int, key_file: str | None) -> None:
     """Print a token: the `authorization` header of a gRPC call, or an API key for HTTP."""
     if scopes is not None and "admin" in parse_scopes(scopes):
-        raise click.UsageError("admin methods take no token; use `tailrace init`, `reset-cache` or `shutdown`")
+        raise click.UsageError(
+            "admin methods take no token; use `tailrace init`, `reset-cache` or `shutdown`, or `sign`"
+        )
     click.echo(auth.make_token(scopes, key_file=key_file, ttl=ttl))
 
 

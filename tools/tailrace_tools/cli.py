@@ -5,7 +5,7 @@ from typing import Any
 import click
 
 from tailrace import TailraceError
-from tailrace_tools import admin
+from tailrace_tools import admin, training
 from tailrace_tools.bench.accuracy.command import accuracy
 from tailrace_tools.bench.datapath.postprocess import postprocess
 from tailrace_tools.bench.datapath.transfer import transfer
@@ -18,6 +18,7 @@ from tailrace_tools.bench.jobs.guided import guided
 from tailrace_tools.bench.jobs.images import images
 from tailrace_tools.bench.jobs.processors import processors
 from tailrace_tools.bench.jobs.scoring import scoring
+from tailrace_tools.bench.jobs.update import update
 from tailrace_tools.bench.peers.compare import compare
 from tailrace_tools.bench.serving.http import http_bench
 from tailrace_tools.bench.serving.neighbours import neighbours
@@ -30,6 +31,7 @@ from tailrace_tools.datasets.synthetic import dataset
 from tailrace_tools.generate import generate
 from tailrace_tools.http_api.command import http
 from tailrace_tools.serve import serve
+from tailrace_tools.sign import sign
 from tailrace_tools.top import top
 
 
@@ -77,9 +79,15 @@ for command in (
     top,
     admin.key,
     admin.token,
+    sign,
     admin.init,
     admin.reset_cache,
     admin.shutdown,
+    training.update_weights,
+    training.pause,
+    training.resume,
+    training.sleep,
+    training.wakeup,
 ):
     main.add_command(command)
 for command in (
@@ -97,6 +105,7 @@ for command in (
     processors,
     speculation,
     deterministic,
+    update,
 ):
     bench.add_command(command)
 for command in (transport, transfer, postprocess, watchers, routing, neighbours, http_bench):

@@ -103,6 +103,7 @@ def _view(samples: list[_Sample], address: str) -> RenderableType:
     table.add_row("First token", f"{1000 * totals.time_to_first_token.sum / max(first_tokens, 1):,.0f} ms on average")
     table.add_row("Last step", f"{stats.iter_latency_ms:,.1f} ms, {format_bytes(stats.cpu_mem_usage)} resident")
     state = WorkerState.Name(info.state).removeprefix("WORKER_STATE_").lower()
+    state += ", paused" * info.training.paused + ", asleep" * bool(info.training.sleeping)
     finished = ", ".join(f"{count:,} {reason}" for reason, count in sorted(totals.finished.items()))
     heading = Text(
         f"{info.model} at {address}: {state}, {info.device}, {info.quantization or info.dtype}\n", style="bold"

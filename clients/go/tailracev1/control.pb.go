@@ -2720,19 +2720,19 @@ func (x *LastRequest) GetRequestId() uint64 {
 // Gives new values to some or all of the model's parameters.
 type UpdateWeightsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
+	// What happens to unfinished requests, once the weights have passed their checks. Default: wait.
+	Mode PauseMode `protobuf:"varint,1,opt,name=mode,proto3,enum=tailrace.v1.PauseMode" json:"mode,omitempty"`
+	// The version to give the weights, below 2^63. Default: the present version plus 1.
+	WeightVersion *uint64 `protobuf:"varint,2,opt,name=weight_version,json=weightVersion,proto3,oneof" json:"weight_version,omitempty"`
+	// Unset for a caller with no same-host data path.
+	After *LastRequest `protobuf:"bytes,3,opt,name=after,proto3" json:"after,omitempty"`
 	// Where the new values are. Required.
 	//
 	// Types that are valid to be assigned to Source:
 	//
 	//	*UpdateWeightsRequest_Folder
 	//	*UpdateWeightsRequest_Staged
-	Source isUpdateWeightsRequest_Source `protobuf_oneof:"source"`
-	// What happens to unfinished requests, once the weights have passed their checks. Default: wait.
-	Mode PauseMode `protobuf:"varint,3,opt,name=mode,proto3,enum=tailrace.v1.PauseMode" json:"mode,omitempty"`
-	// The version to give the weights, below 2^63. Default: the present version plus 1.
-	WeightVersion *uint64 `protobuf:"varint,4,opt,name=weight_version,json=weightVersion,proto3,oneof" json:"weight_version,omitempty"`
-	// Unset for a caller with no same-host data path.
-	After         *LastRequest `protobuf:"bytes,5,opt,name=after,proto3" json:"after,omitempty"`
+	Source        isUpdateWeightsRequest_Source `protobuf_oneof:"source"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2767,6 +2767,27 @@ func (*UpdateWeightsRequest) Descriptor() ([]byte, []int) {
 	return file_tailrace_v1_control_proto_rawDescGZIP(), []int{26}
 }
 
+func (x *UpdateWeightsRequest) GetMode() PauseMode {
+	if x != nil {
+		return x.Mode
+	}
+	return PauseMode_PAUSE_MODE_UNSPECIFIED
+}
+
+func (x *UpdateWeightsRequest) GetWeightVersion() uint64 {
+	if x != nil && x.WeightVersion != nil {
+		return *x.WeightVersion
+	}
+	return 0
+}
+
+func (x *UpdateWeightsRequest) GetAfter() *LastRequest {
+	if x != nil {
+		return x.After
+	}
+	return nil
+}
+
 func (x *UpdateWeightsRequest) GetSource() isUpdateWeightsRequest_Source {
 	if x != nil {
 		return x.Source
@@ -2792,39 +2813,18 @@ func (x *UpdateWeightsRequest) GetStaged() *StagedWeights {
 	return nil
 }
 
-func (x *UpdateWeightsRequest) GetMode() PauseMode {
-	if x != nil {
-		return x.Mode
-	}
-	return PauseMode_PAUSE_MODE_UNSPECIFIED
-}
-
-func (x *UpdateWeightsRequest) GetWeightVersion() uint64 {
-	if x != nil && x.WeightVersion != nil {
-		return *x.WeightVersion
-	}
-	return 0
-}
-
-func (x *UpdateWeightsRequest) GetAfter() *LastRequest {
-	if x != nil {
-		return x.After
-	}
-	return nil
-}
-
 type isUpdateWeightsRequest_Source interface {
 	isUpdateWeightsRequest_Source()
 }
 
 type UpdateWeightsRequest_Folder struct {
 	// A folder of .safetensors files on the worker's host.
-	Folder string `protobuf:"bytes,1,opt,name=folder,proto3,oneof"`
+	Folder string `protobuf:"bytes,4,opt,name=folder,proto3,oneof"`
 }
 
 type UpdateWeightsRequest_Staged struct {
 	// Tensors in a staging, which this call uses up.
-	Staged *StagedWeights `protobuf:"bytes,2,opt,name=staged,proto3,oneof"`
+	Staged *StagedWeights `protobuf:"bytes,5,opt,name=staged,proto3,oneof"`
 }
 
 func (*UpdateWeightsRequest_Folder) isUpdateWeightsRequest_Source() {}
@@ -3837,12 +3837,12 @@ const file_tailrace_v1_control_proto_rawDesc = "" +
 	"\rattachment_id\x18\x01 \x01(\tR\fattachmentId\x12\x1d\n" +
 	"\n" +
 	"request_id\x18\x02 \x01(\x04R\trequestId\"\x8b\x02\n" +
-	"\x14UpdateWeightsRequest\x12\x18\n" +
-	"\x06folder\x18\x01 \x01(\tH\x00R\x06folder\x124\n" +
-	"\x06staged\x18\x02 \x01(\v2\x1a.tailrace.v1.StagedWeightsH\x00R\x06staged\x12*\n" +
-	"\x04mode\x18\x03 \x01(\x0e2\x16.tailrace.v1.PauseModeR\x04mode\x12*\n" +
-	"\x0eweight_version\x18\x04 \x01(\x04H\x01R\rweightVersion\x88\x01\x01\x12.\n" +
-	"\x05after\x18\x05 \x01(\v2\x18.tailrace.v1.LastRequestR\x05afterB\b\n" +
+	"\x14UpdateWeightsRequest\x12*\n" +
+	"\x04mode\x18\x01 \x01(\x0e2\x16.tailrace.v1.PauseModeR\x04mode\x12*\n" +
+	"\x0eweight_version\x18\x02 \x01(\x04H\x01R\rweightVersion\x88\x01\x01\x12.\n" +
+	"\x05after\x18\x03 \x01(\v2\x18.tailrace.v1.LastRequestR\x05after\x12\x18\n" +
+	"\x06folder\x18\x04 \x01(\tH\x00R\x06folder\x124\n" +
+	"\x06staged\x18\x05 \x01(\v2\x1a.tailrace.v1.StagedWeightsH\x00R\x06stagedB\b\n" +
 	"\x06sourceB\x11\n" +
 	"\x0f_weight_version\"c\n" +
 	"\rStagedWeights\x12\x1d\n" +
@@ -3997,9 +3997,9 @@ var file_tailrace_v1_control_proto_depIdxs = []int32{
 	6,  // 18: tailrace.v1.Attached.info:type_name -> tailrace.v1.WorkerInfo
 	7,  // 19: tailrace.v1.Heartbeat.training:type_name -> tailrace.v1.TrainingState
 	6,  // 20: tailrace.v1.GetWorkerInfoResponse.info:type_name -> tailrace.v1.WorkerInfo
-	29, // 21: tailrace.v1.UpdateWeightsRequest.staged:type_name -> tailrace.v1.StagedWeights
-	1,  // 22: tailrace.v1.UpdateWeightsRequest.mode:type_name -> tailrace.v1.PauseMode
-	27, // 23: tailrace.v1.UpdateWeightsRequest.after:type_name -> tailrace.v1.LastRequest
+	1,  // 21: tailrace.v1.UpdateWeightsRequest.mode:type_name -> tailrace.v1.PauseMode
+	27, // 22: tailrace.v1.UpdateWeightsRequest.after:type_name -> tailrace.v1.LastRequest
+	29, // 23: tailrace.v1.UpdateWeightsRequest.staged:type_name -> tailrace.v1.StagedWeights
 	30, // 24: tailrace.v1.StagedWeights.tensors:type_name -> tailrace.v1.StagedTensor
 	7,  // 25: tailrace.v1.UpdateWeightsResponse.state:type_name -> tailrace.v1.TrainingState
 	1,  // 26: tailrace.v1.PauseGenerationRequest.mode:type_name -> tailrace.v1.PauseMode

@@ -43,10 +43,9 @@ def _read_declared(engine: Engine, declared: object) -> set[Capability]:
         raise LoadError("the engine declares the capability images, but lacks info.image_token_id")
     if Capability.HIDDEN_STATES in capabilities and getattr(engine.info, "hidden_size", 0) <= 0:
         raise LoadError("the engine declares the capability hidden_states, but lacks info.hidden_size")
-    if Capability.WEIGHT_UPDATES in capabilities and (
-        missing := [name for name in _TRAINABLE_MEMBERS if not hasattr(engine, name)]
-    ):
-        raise LoadError(f"the engine declares the capability weight_updates, but lacks {', '.join(missing)}")
+    # An engine that wraps the torch engine may pass its `info` on without these, and must still load.
+    if not all(hasattr(engine, name) for name in _TRAINABLE_MEMBERS):
+        capabilities.discard(Capability.WEIGHT_UPDATES)
     if Capability.KV_TRANSFER in capabilities:
         missing = [f"{name}()" for name in _BLOCK_MOVER_METHODS if not hasattr(engine, name)]
         if not engine.info.fingerprint:

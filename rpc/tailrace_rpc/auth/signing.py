@@ -38,6 +38,12 @@ def sign_call(key: Key, instance_id: str, method: str, body: bytes, now: int, no
     return f"Bearer {claims}.{_mac(key.signing_key(), claims, instance_id, method, digest)}"
 
 
+def is_signed_call(header: str | None) -> bool:
+    """Whether the header has that form. It verifies nothing."""
+    match = _HEADER.fullmatch(header or "")
+    return bool(match and match["form"] == "call")
+
+
 @dataclass(frozen=True)
 class Grant:
     """What a verified header allows."""

@@ -141,9 +141,16 @@ class Channel:
     def call(self, method: Method[In, Out], request: In, timeout: float = CALL_SECONDS) -> Out:
         return self._call(method, request, timeout, None, False)
 
-    def start(self, method: Method[In, Out], request: In, timeout: float | None) -> "grpc.Future[Out]":
-        """Starts a unary call, which goes on whether or not the caller keeps the future."""
+    def start(
+        self, method: Method[In, Out], request: In, timeout: float | None, header: str | None = None
+    ) -> "grpc.Future[Out]":
+        """Starts a unary call, which goes on whether or not the caller keeps the future.
+
+        `header` is someone else's credential for this call, to send in place of the channel's own.
+        """
         body, metadata = self.sign(method, request)
+        if header is not None:
+            metadata = (("authorization", header),)
         with _as_request_error():
             stub: Any = self._channel.unary_unary(method.path, None, method.response.FromString)
             future: grpc.Future[Out] = stub.future(body, timeout, metadata)

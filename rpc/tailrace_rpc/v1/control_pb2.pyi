@@ -1647,33 +1647,33 @@ class UpdateWeightsRequest(_message.Message):
 
     DESCRIPTOR: _descriptor.Descriptor
 
-    FOLDER_FIELD_NUMBER: _builtins.int
-    STAGED_FIELD_NUMBER: _builtins.int
     MODE_FIELD_NUMBER: _builtins.int
     WEIGHT_VERSION_FIELD_NUMBER: _builtins.int
     AFTER_FIELD_NUMBER: _builtins.int
-    folder: _builtins.str
-    """A folder of .safetensors files on the worker's host."""
+    FOLDER_FIELD_NUMBER: _builtins.int
+    STAGED_FIELD_NUMBER: _builtins.int
     mode: Global___PauseMode.ValueType
     """What happens to unfinished requests, once the weights have passed their checks. Default: wait."""
     weight_version: _builtins.int
     """The version to give the weights, below 2^63. Default: the present version plus 1."""
-    @_builtins.property
-    def staged(self) -> Global___StagedWeights:
-        """Tensors in a staging, which this call uses up."""
-
+    folder: _builtins.str
+    """A folder of .safetensors files on the worker's host."""
     @_builtins.property
     def after(self) -> Global___LastRequest:
         """Unset for a caller with no same-host data path."""
 
+    @_builtins.property
+    def staged(self) -> Global___StagedWeights:
+        """Tensors in a staging, which this call uses up."""
+
     def __init__(
         self,
         *,
-        folder: _builtins.str = ...,
-        staged: Global___StagedWeights | None = ...,
         mode: Global___PauseMode.ValueType = ...,
         weight_version: _builtins.int | None = ...,
         after: Global___LastRequest | None = ...,
+        folder: _builtins.str = ...,
+        staged: Global___StagedWeights | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_weight_version", b"_weight_version", "after", b"after", "folder", b"folder", "source", b"source", "staged", b"staged", "weight_version", b"weight_version"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.warm_start
         ("deterministic --dataset d.jsonl", "largest gap"),
         ("watchers --dataset d.jsonl --watchers 2", "cost"),
         ("transfer --transfer-backend ucx --mib 1 --prompt-tokens 9", "handoff, ms"),
+        ("update --updates 2 --restarts 1 --cache-tokens 9 --skip-tokenizer-init", "everything asleep"),
         (f"scoring --model {GPT2} --questions 1 --shots 1 --batch-size 2", "hf, batch 2"),
     ],
 )
@@ -29,5 +30,6 @@ def test_it_runs(tiny_llama, tmp_path, arguments, title):
     (tmp_path / "s.jsonl").write_text('{"schema": {"not": {}}}\n{"schema": {}}')
     name, *flags = arguments.split()
     model = GPT2 if name in ("adapters", "guided", "speculation", "watchers") else tiny_llama
-    result = tailrace("bench", name, "--model", model, "--rounds", 1, *flags, cwd=tmp_path)
+    flags += [] if name == "update" else ["--rounds", 1]
+    result = tailrace("bench", name, "--model", model, *flags, cwd=tmp_path)
     assert result.returncode == 0 and title in result.stdout, result.stderr

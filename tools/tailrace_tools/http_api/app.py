@@ -6,8 +6,9 @@ from starlette.convertors import PathConvertor, register_url_convertor
 from starlette.routing import Route, Router
 
 from tailrace_rpc import VERSION
+from tailrace_tools.http_api import training
 from tailrace_tools.http_api.backend import Backend, Call
-from tailrace_tools.http_api.endpoint import ANY_SCOPE, OPEN, Endpoint, EndpointApp
+from tailrace_tools.http_api.endpoint import ADMIN, ANY_SCOPE, OPEN, Endpoint, EndpointApp
 from tailrace_tools.http_api.errors import ApiError
 from tailrace_tools.http_api.metrics import Metrics
 from tailrace_tools.http_api.openai import lookups
@@ -37,6 +38,8 @@ def api_endpoints(metrics: Metrics) -> list[Endpoint]:
         Endpoint("POST", "/detokenize", "generate", lookups.detokenize),
         Endpoint("POST", "/v1/chat/completions/render", "generate", lookups.render_chat),
         Endpoint("POST", "/v1/completions/render", "generate", lookups.render_completions),
+        *(Endpoint("POST", path, ADMIN, handler) for path, handler in training.ADMIN_ROUTES.items()),
+        Endpoint("GET", "/training_state", ANY_SCOPE, training.get_state),
         Endpoint("GET", "/health", OPEN, health),
         Endpoint("GET", "/version", ANY_SCOPE, version),
         Endpoint("GET", "/metrics", "stats", metrics.scrape),

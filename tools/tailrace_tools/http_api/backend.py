@@ -10,16 +10,18 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from grpc import StatusCode
+from grpc import RpcError, StatusCode
 
 from tailrace import LLM, LoRARequest, RequestError, RequestOutput
 from tailrace._connection.proxy import Proxy
 from tailrace._result_parts.reply_parser import delimiters_without_tools, load_templates
 from tailrace_rpc.auth.keys import load_key
-from tailrace_rpc.auth.signing import Verifier
+from tailrace_rpc.auth.signing import Verifier, is_signed_call
 from tailrace_rpc.control import methods
+from tailrace_rpc.control.channel import call_error
+from tailrace_rpc.control.methods import In, Method, Out
 from tailrace_rpc.errors import describe
-from tailrace_rpc.v1.control_pb2 import WorkerInfo
+from tailrace_rpc.v1.control_pb2 import GetWorkerInfoRequest, TrainingState, WorkerInfo
 from tailrace_rpc.v1.telemetry_pb2 import FetchStatsRequest, FetchStatsResponse
 from tailrace_tools.http_api import threads
 from tailrace_tools.http_api.errors import ApiError
@@ -68,8 +70,7 @@ class Backend:
         """Returns the name of the token's tenant."""
         if self._llm and (key := self._llm._proxy.channel.key) is not self._key:  # A restart may bring a new key.
             self._key, self._verifier = key, Verifier(key, "")
-        # `tailrace token` prints the word Bearer, and OpenAI's clients add their own.
-        header = header and re.sub(r"^(?:bearer +)+", "Bearer ", header, flags=re.IGNORECASE)
+        header = _with_one_bearer(header)
         try:
             self._verifier.verify(header, "", b"", time.time()).require(scope)
         except RequestError as error:
@@ -79,6 +80,33 @@ class Backend:
                 ) from None
             raise
         return hashlib.sha256(str(header).encode()).hexdigest()[:16]
+
+    def signed_call(self, header: str | None) -> str:
+        """For an admin route: refuses any other kind of credential. Only the worker can verify the signature."""
+        if (header := _with_one_bearer(header)) and is_signed_call(header):
+            return header
+        self.authorize(header, None)
+        raise ApiError(403, "admin routes take a signed call, not a token; `tailrace sign` prints one")
+
+    async def relay(self, method: Method[In, Out], request: In, signature: str) -> Out:
+        """Calls the worker with the caller's credential, and never this process's. Cancelling it cancels the call."""
+        proxy = (await self.worker()).proxy
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        call = proxy.channel.start(method, request, None, signature)
+        call.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
+        try:
+            await done.wait()
+            return call.result()
+        except RpcError as error:
+            proxy.ledger.check_alive()
+            raise call_error(error) from None
+        finally:
+            call.cancel()
+
+    async def fetch_info(self) -> WorkerInfo:
+        """Unlike `Worker.info`, which is from when this process attached, it is up to date."""
+        proxy = (await self.worker()).proxy
+        return (await threads.BACKEND.run(proxy.call, methods.GET_WORKER_INFO, GetWorkerInfoRequest())).info
 
     async def worker(self) -> "Worker":
         """Raises while there is none."""
@@ -98,15 +126,14 @@ class Backend:
             and await threads.BACKEND.run(proxy.channel.is_ready, _PROBE_SECONDS)
         )
 
-    async def fetch_stats(self) -> tuple[WorkerInfo, FetchStatsResponse] | None:
+    async def fetch_stats(self) -> tuple[WorkerInfo, TrainingState, FetchStatsResponse] | None:
         """None while there is no worker, and for one that keeps no stats or will not give them."""
         if self._llm is None or "stats" not in self._key.scopes:
             return None
         proxy, request = self._llm._proxy, FetchStatsRequest(latest=True)
         with contextlib.suppress(RequestError):
-            return proxy.info, await threads.BACKEND.run(
-                proxy.channel.call, methods.FETCH_STATS, request, _PROBE_SECONDS
-            )
+            page = await threads.BACKEND.run(proxy.channel.call, methods.FETCH_STATS, request, _PROBE_SECONDS)
+            return proxy.info, proxy.training, page
         return None
 
     def model_name(self, info: WorkerInfo) -> str:
@@ -159,6 +186,11 @@ class Backend:
         self._load_parser(llm._proxy.info)
 
 
+def _with_one_bearer(header: str | None) -> str | None:
+    """`tailrace token` prints the word Bearer, and OpenAI's clients add their own."""
+    return header and re.sub(r"^(?:bearer +)+", "Bearer ", header, flags=re.IGNORECASE)
+
+
 class Worker(NamedTuple):
     """The attachment of the moment."""
 
@@ -202,3 +234,4 @@ class Call(NamedTuple):
     backend: Backend
     tenant: str
     path_params: dict[str, str]
+    signature: str = ""  # On an admin route: the `authorization` header, which is yet to be verified.

@@ -19,14 +19,15 @@ from tailrace_tools.http_api.openai.requests import Body
 
 MAX_BODY_BYTES = 2 * MAX_REQUEST_BYTES  # JSON is longer than the worker's encoding.
 MAX_DATA_URL_BYTES = MAX_IMAGE_BYTES * 4 // 3  # A body with messages may have this much more, in data: URLs.
-OPEN, ANY_SCOPE = "open", "any"
+MAX_ADMIN_BODY_BYTES = 1 << 16  # It is read before the caller's signature is verified.
+OPEN, ANY_SCOPE, ADMIN = "open", "any", "admin"
 _CLIENT_LEFT = 499  # nginx's status for it. Only the metrics see it.
 
 
 class Endpoint(NamedTuple):
     method: str
     path: str
-    scope: str  # What the token must have: one of a key's scopes, ANY_SCOPE or OPEN.
+    scope: str  # What the token must have: one of a key's scopes, ANY_SCOPE or OPEN. ADMIN needs a signed call.
     # It takes a `Call`, and the body if it has such a parameter. It returns JSON data, `Events` or a `Response`.
     handler: Callable[..., Awaitable[Any]]
 
@@ -56,13 +57,15 @@ class EndpointApp:
 
     async def _answer(self, request: Request, send: Send) -> int:
         """Returns the status. It raises only if it has sent nothing, or if the caller has gone."""
-        endpoint, tenant = self._endpoint, ""
-        if endpoint.scope != OPEN:  # Before the body, so that a stranger's costs no memory.
+        endpoint, tenant, signature = self._endpoint, "", ""
+        if endpoint.scope == ADMIN:
+            signature = self._backend.signed_call(request.headers.get("authorization"))
+        elif endpoint.scope != OPEN:  # Before the body, so that a stranger's costs no memory.
             needed = None if endpoint.scope == ANY_SCOPE else endpoint.scope
             tenant = self._backend.authorize(request.headers.get("authorization"), needed)
         body = [endpoint.body_type.parse(await self._read_body(request))] if endpoint.body_type else []
         async with _until_disconnect(request.receive):
-            answer = await endpoint.handler(Call(self._backend, tenant, request.path_params), *body)
+            answer = await endpoint.handler(Call(self._backend, tenant, request.path_params, signature), *body)
             if isinstance(answer, Events):
                 return await EventStream(send).run(answer)
         response = answer if isinstance(answer, Response) else _json(answer)
@@ -70,7 +73,8 @@ class EndpointApp:
         return response.status_code
 
     async def _read_body(self, request: Request) -> bytes:
-        most, message = MAX_BODY_BYTES, f"the body has more than {MAX_BODY_BYTES} bytes"
+        most = MAX_ADMIN_BODY_BYTES if self._endpoint.scope == ADMIN else MAX_BODY_BYTES
+        message = f"the body has more than {most} bytes"
         if self._endpoint.body_type and "messages" in self._endpoint.body_type.model_fields:
             most += MAX_DATA_URL_BYTES
             message += f" besides its images, or more than {most} in all"
@@ -88,7 +92,14 @@ class EndpointApp:
             raise ApiError(408, f"the body took more than {self._client_timeout:g} s to arrive") from None
         if len(body) > MAX_BODY_BYTES and len(body) - _data_url_bytes(body) > MAX_BODY_BYTES:
             raise too_large
-        return bytes(body)
+        return _with_query(bytes(body), request) if self._endpoint.scope == ADMIN else bytes(body)
+
+
+def _with_query(body: bytes, request: Request) -> bytes:
+    """An admin route needs no body, and its fields may be in the query instead, as in vLLM's `/pause?mode=keep`."""
+    if body and request.query_params:
+        raise ApiError(400, "give the fields in the body or in the query, and not in both")
+    return body or orjson.dumps(dict(request.query_params))
 
 
 def _data_url_bytes(body: bytearray) -> int:

@@ -19,6 +19,7 @@ _STATUSES = {
     StatusCode.PERMISSION_DENIED: 403,
     StatusCode.NOT_FOUND: 404,
     StatusCode.RESOURCE_EXHAUSTED: 413,  # Unless the queue is full, the request alone is too large.
+    StatusCode.UNIMPLEMENTED: 501,  # An admin route, in front of a router.
     StatusCode.UNAVAILABLE: 503,
     StatusCode.DEADLINE_EXCEEDED: 503,
     StatusCode.DATA_LOSS: 503,

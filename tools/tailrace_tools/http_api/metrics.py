@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, disable_created
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 from starlette.responses import Response
 
-from tailrace_rpc.v1.control_pb2 import WorkerInfo
+from tailrace_rpc.v1.control_pb2 import TrainingState, WorkerInfo
 from tailrace_rpc.v1.telemetry_pb2 import FetchStatsResponse, IterationStats, Totals
 from tailrace_tools.http_api.backend import Backend, Call
 
@@ -73,10 +73,13 @@ class Metrics:
     def collect(self) -> list[Metric]:
         return self._of_worker
 
-    def _read(self, info: WorkerInfo, page: FetchStatsResponse) -> Iterator[Metric]:
+    def _read(self, info: WorkerInfo, training: TrainingState, page: FetchStatsResponse) -> Iterator[Metric]:
         self._restarts.inc(self._instance_id not in ("", info.instance_id))
         self._instance_id = info.instance_id
         yield _gauge("tailrace_worker_info", "Always 1. Names the worker instance.", 1, instance_id=info.instance_id)
+        yield _gauge("tailrace_weight_version", "The version of the weights that serve.", training.weight_version)
+        yield _gauge("tailrace_paused", "1 while generation is paused, and otherwise 0.", training.paused)
+        yield _gauge("tailrace_asleep", "1 while anything sleeps, and otherwise 0.", bool(training.sleeping))
         yield from _from_totals(page.totals)
         step = page.stats[-1] if page.stats else IterationStats()
         for name, field, description in _STEP_COUNTERS:

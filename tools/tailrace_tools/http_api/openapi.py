@@ -7,9 +7,15 @@ from starlette.responses import Response
 from starlette.routing import compile_path
 
 from tailrace_rpc import VERSION
-from tailrace_tools.http_api.endpoint import ANY_SCOPE, OPEN, Endpoint
+from tailrace_tools.http_api.endpoint import ADMIN, ANY_SCOPE, OPEN, Endpoint
 from tailrace_tools.http_api.errors import ErrorBody
 from tailrace_tools.http_api.event_stream import Events
+
+_NEEDS = {
+    OPEN: "no token",
+    ANY_SCOPE: "a token of any scope",
+    ADMIN: "a signed call with the admin scope in place of a token; `tailrace sign` prints one",
+}
 
 
 def describe_api(endpoints: list[Endpoint]) -> dict[str, Any]:
@@ -32,7 +38,7 @@ def describe_api(endpoints: list[Endpoint]) -> dict[str, Any]:
         content = {"text/plain": {}} if answer is Response else json_of(answer)
         if _streams(endpoint):
             content["text/event-stream"] = {}
-        needs = {OPEN: "no token", ANY_SCOPE: "a token of any scope"}.get(endpoint.scope, f"the {endpoint.scope} scope")
+        needs = _NEEDS.get(endpoint.scope, f"the {endpoint.scope} scope")
         operation: dict[str, Any] = {
             "summary": endpoint.handler.__doc__,
             "description": f"It needs {needs}.",
@@ -46,7 +52,8 @@ def describe_api(endpoints: list[Endpoint]) -> dict[str, Any]:
             },
         }
         if endpoint.body_type:
-            operation["requestBody"] = {"required": True, "content": json_of(endpoint.body_type)}
+            is_required = endpoint.scope != ADMIN  # An admin route's fields may be in the query.
+            operation["requestBody"] = {"required": is_required, "content": json_of(endpoint.body_type)}
         paths[path] = {endpoint.method.lower(): operation}
     return {
         "openapi": "3.1.0",

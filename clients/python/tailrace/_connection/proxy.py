@@ -7,7 +7,7 @@ import logging
 import math
 import signal
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import NoReturn, Protocol
 
@@ -63,6 +63,7 @@ class Proxy:
         self.channel = channel
         self.ledger = AttachmentLedger(earlier_requests)
         self.llm_was_collected = False  # Once true, the attachment ends when its last request has finished.
+        self.on_closed: list[Callable[[], object]] = []  # Called on the watcher thread, once all is torn down.
         self._child = child
         self._aborts = AbortSender(channel)
         self._name = f"the worker (pid {child.pid})" if child else f"the worker at {channel.address}"
@@ -246,6 +247,8 @@ class Proxy:
                 self.ledger.vocabulary.finish_fetch()
             self._close_channel_and_worker()
             atexit.unregister(self.shutdown)
+            for callback in self.on_closed:
+                callback()
 
     def _end(self, reason: str, *, orderly: bool = False) -> None:
         with self.ledger.lock:

@@ -40,7 +40,13 @@ class Stager:
         mapped = self._mapped
         if mapped is None or mapped[0] != staging.area_id:
             mapped = self._mapped = (staging.area_id, _map(proxy, staging))
+            if self._unmap not in proxy.on_closed:
+                proxy.on_closed.append(self._unmap)
         return _place(staging, weights, lambda weight, offset: weight.copy_to(mapped[1], offset))
+
+    def _unmap(self) -> None:
+        """A worker that has exited has freed no pages, so they last as long as this mapping."""
+        self._mapped = None
 
 
 def _map(proxy: Proxy, staging: StageWeightsResponse) -> mmap.mmap:

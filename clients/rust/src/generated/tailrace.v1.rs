@@ -675,16 +675,16 @@ pub struct LastRequest {
 #[derive(Clone, PartialEq, ::prost::Message)]
 pub struct UpdateWeightsRequest {
     /// What happens to unfinished requests, once the weights have passed their checks. Default: wait.
-    #[prost(enumeration = "PauseMode", tag = "3")]
+    #[prost(enumeration = "PauseMode", tag = "1")]
     pub mode: i32,
     /// The version to give the weights, below 2^63. Default: the present version plus 1.
-    #[prost(uint64, optional, tag = "4")]
+    #[prost(uint64, optional, tag = "2")]
     pub weight_version: ::core::option::Option<u64>,
     /// Unset for a caller with no same-host data path.
-    #[prost(message, optional, tag = "5")]
+    #[prost(message, optional, tag = "3")]
     pub after: ::core::option::Option<LastRequest>,
     /// Where the new values are. Required.
-    #[prost(oneof = "update_weights_request::Source", tags = "1, 2")]
+    #[prost(oneof = "update_weights_request::Source", tags = "4, 5")]
     pub source: ::core::option::Option<update_weights_request::Source>,
 }
 /// Nested message and enum types in `UpdateWeightsRequest`.
@@ -693,10 +693,10 @@ pub mod update_weights_request {
     #[derive(Clone, PartialEq, ::prost::Oneof)]
     pub enum Source {
         /// A folder of .safetensors files on the worker's host.
-        #[prost(string, tag = "1")]
+        #[prost(string, tag = "4")]
         Folder(::prost::alloc::string::String),
         /// Tensors in a staging, which this call uses up.
-        #[prost(message, tag = "2")]
+        #[prost(message, tag = "5")]
         Staged(super::StagedWeights),
     }
 }

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
@@ -73,6 +74,15 @@ def split_with_a_cut(model, backend):
         run("ip link set far up", there)
         output, expected = begin(7)
         assert output.result().outputs[0].token_ids == expected
+
+        if backend != "torch":  # An update makes this process import torch, which is too slow to do twice.
+            return
+        # With the last norm at zero, all logits tie. The other worker still has the old weights.
+        assert context.update_weights({"model.norm.weight": np.zeros(32, "float32")}) == 1
+        output, expected = begin(8)
+        assert expected == [0] * 8
+        with pytest.raises(RequestError, match="the context worker's model is"):
+            output.result()
 
 
 def ranks_with_a_cut(model, expected):

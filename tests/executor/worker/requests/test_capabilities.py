@@ -20,6 +20,7 @@ from tailrace_executor.engine import Capability, EngineInfo
 from tailrace_executor.worker.capabilities import capabilities_of
 from tailrace_rpc.sampling_options import RULES
 from tests.executor.engine.model.test_models import make_engine
+from tests.helpers import scripted_llm
 from tests.serving import serving
 
 pytestmark = pytest.mark.warm_start
@@ -95,6 +96,18 @@ def test_adapters_and_split_requests_are_refused_by_name(bare):
     assert_refused(bare, "disaggregated_params", "kv_transfer", disaggregated_params=split)
 
 
+def test_updates_pauses_and_sleep_are_refused_by_name(bare):
+    updates = (lambda: bare.update_weights({}), lambda: bare.update_weights("folder"))
+    for call in (*updates, bare.pause_generation, bare.resume_generation, bare.sleep, bare.wakeup):
+        with pytest.raises(RequestError, match="needs the capability weight_updates"):
+            call()
+
+
+def test_an_engine_that_is_not_deterministic_does_not_load_when_that_is_asked_for():
+    with pytest.raises(LoadError, match="does not support deterministic"):
+        scripted_llm(deterministic=True)
+
+
 @pytest.mark.parametrize(
     "options",
     [
@@ -140,8 +153,9 @@ def test_an_engine_may_have_an_object_of_its_own_as_info():
 
 
 def test_an_engine_that_wraps_the_torch_engine_still_chooses_by_those_two_fields(tiny_llama):
-    info = make_engine(tiny_llama).info
-    for_text = set(Capability) - {Capability.IMAGES}
+    engine = make_engine(tiny_llama)
+    assert capabilities_of(engine) == set(Capability) - {Capability.IMAGES}
+    info, for_text = engine.info, capabilities_of(engine) - {Capability.WEIGHT_UPDATES}  # A wrapper lacks its methods.
     assert capabilities_of(SimpleNamespace(info=info)) == for_text
     narrowed = SimpleNamespace(info=replace(info, takes_adapters=False, fingerprint=""))
     assert capabilities_of(narrowed) == for_text - {Capability.ADAPTERS, Capability.KV_TRANSFER}

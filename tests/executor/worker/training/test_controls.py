@@ -1,7 +1,9 @@
 """Weight updates, pauses and sleep, on a real worker with a tiny model. Most tests share one worker."""
 
 import contextlib
+import json
 import os
+import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -11,15 +13,19 @@ import numpy as np
 import psutil
 import pytest
 import torch
+from click.testing import CliRunner
 from grpc import StatusCode
 
-from tailrace import LLM, DisaggregatedParams, RequestError, SamplingParams
+from tailrace import LLM, DisaggregatedParams, EngineDeadError, RequestError, SamplingParams
+from tailrace_executor.transfer.sender import Sender
 from tailrace_rpc.auth.keys import default_key_file, load_key, write_key
 from tailrace_rpc.control import methods
 from tailrace_rpc.v1 import control_pb2 as pb
+from tailrace_tools.cli import main
 from tests.helpers import CacheCopy, script, second_half, wait_until
-from tests.serving import serving
+from tests.serving import need_tool
 from tests.tiny_models import assert_close, load_reference, save_tiny_model
+from tests.tools.http_api.servers import error_of, serving_http, token
 
 pytestmark = pytest.mark.warm_start
 
@@ -44,22 +50,17 @@ def models(tmp_path_factory):
     return SimpleNamespace(folder=folder, old=old, new=new, new_folder=new_folder)
 
 
-def flags(models):
-    return [
-        "--model",
-        models.folder,
-        "--skip-tokenizer-init",
-        "--tokens-per-block",
-        4,
-        "--kv-cache-max-tokens",
-        400_000,
-    ]
-
-
 @pytest.fixture(scope="module")
-def server(models):
-    with serving(*flags(models), "--stall-timeout", 2, "--deterministic") as server:
-        yield server
+def api(models, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config") / "serve.yaml"
+    config.write_text("deterministic: true\nstall_timeout: 3\ntokens_per_block: 4\nkv_cache_max_tokens: 400000")
+    with serving_http("--model", models.folder, "--skip-tokenizer-init", "--config", config) as api:
+        yield api
+
+
+@pytest.fixture
+def server(api):
+    return api.server
 
 
 @pytest.fixture
@@ -68,6 +69,12 @@ def llm(server, models):
         llm.wakeup()
         llm.resume_generation()
         llm.update_weights(models.folder, mode="abort", weight_version=0)
+        yield llm
+
+
+@pytest.fixture
+def remote(server):
+    with LLM.connect(server.address, transport="grpc") as llm:
         yield llm
 
 
@@ -224,6 +231,16 @@ def test_a_pause_that_aborts_does_not_queue_behind_an_update_that_waits(llm, mod
     assert update.result() == 1 and earlier.result().outputs[0].finish_reason == "cancelled"
 
 
+def test_a_waiting_update_ends_when_its_llm_is_shut_down(llm, server, models, threads):
+    request = running(llm, ENDLESS)
+    with LLM.connect(server.address) as trainer:
+        update = threads.submit(trainer.update_weights, models.new.state_dict())
+        later = until_requests_are_held(llm)
+    with pytest.raises(EngineDeadError, match="shut down"):
+        update.result(20)
+    assert all(is_greedy_for(models.old, later.result(20))) and not request.finished
+
+
 def test_abort_cancels_running_requests(llm, models):
     request = running(llm, ENDLESS)
     llm.update_weights(models.new.state_dict(), mode="abort")
@@ -232,12 +249,15 @@ def test_abort_cancels_running_requests(llm, models):
 
 @pytest.mark.parametrize("paused_first", [False, True])
 def test_keep_goes_on_with_the_new_weights(paused_first, llm, models):
-    request = running(llm, SamplingParams(max_tokens=1500, ignore_eos=True))
+    request = running(llm, ENDLESS)
     if paused_first:
         llm.pause_generation("keep")
     llm.update_weights(models.new.state_dict(), mode="wait" if paused_first else "keep")
     assert llm.info.paused == paused_first
     llm.resume_generation()
+    assert_serves(llm, models.new)
+    llm.generate(PROMPT, SamplingParams(max_tokens=20, ignore_eos=True))  # The kept request runs beside it.
+    request.abort()
     switch = is_greedy_for(models.old, request.result()).index(False)
     assert switch > 0 and all(is_greedy_for(models.new, request)[switch:])
 
@@ -323,15 +343,15 @@ def test_an_update_fails_split_requests_that_have_no_blocks_yet(llm, models):
     assert not any(request.finished for request in batch)
 
 
-def test_a_pause_holds_requests_and_is_no_stall(llm, models):
+def test_a_pause_holds_requests_and_is_no_stall(llm, remote, models):
     kept = running(llm, ENDLESS)
     llm.pause_generation("keep")
-    held, aborted = (llm.generate_async(PROMPT, SHORT) for _ in range(2))
+    held, aborted = (client.generate_async(PROMPT, SHORT) for client in (remote, llm))
     generated = llm.get_totals()["generatedTokens"]
     aborted.abort()
     assert aborted.result(20).outputs[0].finish_reason == "cancelled"
     with pytest.raises(TimeoutError):
-        held.result(1.25 * llm.info.limits["stall_timeout"])
+        held.result(1.2 * llm.info.limits["stall_timeout"])
     assert llm.info.paused and llm.get_totals()["generatedTokens"] == generated
     llm.resume_generation()
     assert all(is_greedy_for(models.old, held.result(20))) and not kept.finished and not llm.info.paused
@@ -361,14 +381,15 @@ def test_a_pause_waits_for_a_logits_processor(llm, models, threads):
     assert is_greedy_for(models.old, request.result())[0] and all(is_greedy_for(models.new, request)[1:])
 
 
-def test_requests_fail_by_name_while_anything_sleeps(llm, models):
+def test_requests_fail_by_name_while_anything_sleeps(llm, remote, models):
     kept = running(llm, LONG)
     llm.sleep(mode="keep")
     assert llm.info.sleeping == ("kv_cache", "model")
     llm.wakeup("kv_cache")
-    with pytest.raises(RequestError, match=r"asleep \(model\)") as refusal:
-        llm.generate(PROMPT, SHORT)
-    assert refusal.value.code == StatusCode.UNAVAILABLE
+    for client in (llm, remote):
+        with pytest.raises(RequestError, match=r"asleep \(model\)") as refusal:
+            client.generate(PROMPT, SHORT)
+        assert refusal.value.code == StatusCode.UNAVAILABLE
     llm.wakeup(["model_weights"])
     assert all(is_greedy_for(models.old, kept.result(20))) and len(kept.outputs[0].token_ids) == LONG.max_tokens
 
@@ -392,26 +413,104 @@ def test_every_call_needs_the_admin_scope(llm, server, models, tmp_path):
         assert_serves(guest, models.old)
 
 
+def command(*arguments, status=0):
+    """Runs `tailrace` in this process, and returns what it printed."""
+    result = CliRunner().invoke(main, list(map(str, arguments)))
+    assert result.exit_code == status, result.output
+    return result.output.strip()
+
+
+def test_the_commands(llm, server, models, monkeypatch):
+    monkeypatch.chdir(models.new_folder.parent)
+    update, request = ("update-weights", models.new_folder.name, server.address), running(llm, ENDLESS)
+    assert "no answer within --timeout" in command(*update, "--timeout", 0.2, status=1)
+    assert_serves(llm, models.old)
+    assert command("pause", server.address) == "The worker is paused, with weight version 0."
+    assert request.result(20).outputs[0].finish_reason == "cancelled"
+    assert "paused and asleep (kv_cache)," in command("sleep", server.address, "--tag", "kv_cache")
+    assert "weight version 5." in command(*update, "--weight-version", 5)
+    assert "is paused," in command("wakeup", server.address)
+    assert command("resume", server.address) == "The worker is serving, with weight version 5."
+    assert_serves(llm, models.new)
+
+
+def test_the_http_routes_relay_a_signed_call(llm, api, models):
+    instance = api.http.get("/training_state").json()["instance_id"]
+
+    def sign(route, **body):
+        return {"authorization": command("sign", route, json.dumps(body), "--instance-id", instance)}
+
+    def post(route, **body):
+        return api.http.post(route, headers=sign(route, **body), json=body)
+
+    state = {"instance_id": instance, "weight_version": 0, "paused": True, "sleeping": []}
+    keep = sign("/pause", mode="keep")
+    assert "wrong signature" in error_of(api.http.post("/pause", headers=keep), 401)["message"]
+    assert api.http.post("/pause?mode=keep", headers=keep).json() == state
+    assert "used before" in error_of(api.http.post("/pause?mode=keep", headers=keep), 401)["message"]
+    assert "signed call" in error_of(api.http.post("/resume", headers={"authorization": token()}), 403)["message"]
+    assert api.http.get("/training_state").json() == state and api.metrics()["tailrace_paused"] == 1
+    assert not post("/resume").json()["paused"]
+
+    assert post("/release_memory").json()["sleeping"] == ["kv_cache", "model"]
+    assert "asleep" in error_of(api.post(prompt=PROMPT), 503)["message"] and api.metrics()["tailrace_asleep"] == 1
+    assert post("/resume_memory", tags=["kv_cache"]).json()["sleeping"] == ["model"]
+    assert "safetensors" in error_of(post("/update_weights", folder=f"{models.folder}/none"), 400)["message"]
+    assert post("/update_weights", folder=str(models.new_folder), weight_version=3).json()["weight_version"] == 3
+    assert api.metrics()["tailrace_weight_version"] == 3
+    assert_serves(llm, models.new)
+    assert "mode" in command("sign", "/pause", '{"mode": "later"}', status=2)
+
+
+def test_an_http_caller_that_leaves_ends_its_update(llm, api, models):
+    body, request = json.dumps({"folder": str(models.new_folder)}), running(llm, ENDLESS)
+    header = command("sign", "/update_weights", body, "--connect", api.server.address)
+    with api.connect() as connection:
+        head = f"POST /update_weights HTTP/1.1\r\nhost: x\r\nauthorization: {header}\r\ncontent-length: {len(body)}"
+        connection.sendall(f"{head}\r\n\r\n{body}".encode())
+        later = until_requests_are_held(llm)
+    assert all(is_greedy_for(models.old, later.result(20))) and not request.finished
+
+
+def test_grpcurl_makes_signed_calls(llm, server, models):
+    def grpcurl(method, **fields):
+        method, body = f"tailrace.v1.Control/{method}", json.dumps(fields)
+        header = "authorization: " + command("sign", method, body, "--connect", server.address)
+        call = [need_tool("grpcurl"), "-plaintext", "-H", header, "-d", body, server.address, method]
+        return json.loads(subprocess.run(call, stdout=subprocess.PIPE, check=True, timeout=60).stdout)["state"]
+
+    assert grpcurl("Sleep", tags=["model"], mode="PAUSE_MODE_ABORT")["sleeping"] == ["model"]
+    state = grpcurl("UpdateWeights", folder=str(models.new_folder), mode="PAUSE_MODE_KEEP", weight_version=9)
+    assert state["weightVersion"] == "9"
+    assert_serves(llm, models.new)
+
+
+def test_a_caller_on_another_host_is_told_that_the_worker_needs_a_transfer_host():
+    with pytest.raises(RequestError, match="serve it with --transfer-host"):  # It is raised before any connection.
+        Sender(SimpleNamespace(address="10.77.0.2:7001"), pb.StageWeightsResponse(transfer_host="127.0.0.1"))
+
+
 def test_deterministic_reaches_the_engine(llm):
     assert llm.info.deterministic
 
 
 def test_two_ranks_take_an_update_and_give_their_memory_back(tmp_path):
     sizes = {"hidden_size": 256, "head_dim": 128, "intermediate_size": 8192, "initializer_range": 0.02}
-    model = load_reference(save_tiny_model("llama", tmp_path, **sizes, max_position_embeddings=512))
+    model = load_reference(save_tiny_model("llama", tmp_path, **sizes, max_position_embeddings=4096))
     # Each rank then has 26 MB of weights, and 17 MB of cache.
     options = {"tensor_parallel_size": 2, "skip_tokenizer_init": True, "key_file": default_key_file()}
     load_key()
-    with LLM(tmp_path, **options, kv_cache_config={"max_tokens": 8192}) as llm:
+    with LLM(tmp_path, **options, transfer_backend="ucx", kv_cache_config={"max_tokens": 8192}) as llm:
 
         def resident():
             return np.array([psutil.Process(pid).memory_info().rss for pid in llm.info.pids]) / 1e6
 
-        with torch.no_grad():
-            for parameter in model.parameters():
-                parameter.add_(0.02 * torch.randn_like(parameter))
-        llm.update_weights(model.named_parameters())
-        assert_serves(llm, model)
+        with LLM.connect(llm.info.address, transport="grpc") as remote:
+            for trainer in (llm, remote):
+                for parameter in model.parameters():
+                    parameter.data.add_(0.02 * torch.randn_like(parameter))
+                trainer.update_weights(model.named_parameters())
+                assert_serves(llm, model)
         llm.sleep("kv_cache")  # This also frees what is not the cache's, so that the next sleep frees the cache alone.
         llm.wakeup()
         llm.generate([[token] * 250 for token in range(32)], SamplingParams(max_tokens=1), use_tqdm=False)
@@ -422,7 +521,15 @@ def test_two_ranks_take_an_update_and_give_their_memory_back(tmp_path):
         assert all(awake - without_cache > 12) and all(without_cache - resident() > 20)
         llm.wakeup()
         assert_serves(llm, model)
-        llm.sleep()  # Shutting down must work then too.
+
+        kept = llm.generate_async(PROMPT, SamplingParams(max_tokens=4000, ignore_eos=True))
+        llm.sleep(mode="keep")
+        llm.update_weights({NORM: model.model.norm.weight})
+        assert staged_bytes("self")
+        llm._proxy.call(methods.SHUTDOWN, pb.ShutdownRequest(drain=True, drain_timeout=200))
+        with pytest.raises(RequestError, match="shutting down"):  # A drain does not wait for a sleeping worker.
+            kept.result(20)
+    assert not staged_bytes("self")
 
 
 def test_a_drain_ends_a_pause_and_finishes_its_requests(llm, server, models):
