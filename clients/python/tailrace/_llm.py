@@ -164,7 +164,7 @@ class LLM(LogReader, TrainingCalls):
             wait: How many seconds the worker has to come up and load its model.
             reconnect: When the worker goes or detaches this client, fail the requests in flight with
                 `EngineDeadError`, and then keep trying to attach to whichever worker is at `address`.
-            reconnect_timeout: How many seconds `generate`, `chat`, `generate_iter` and `reset_prefix_cache` wait for
+            reconnect_timeout: How many seconds `generate`, `chat`, `generate_iter` and the admin calls wait for
                 that, before they raise `EngineDeadError`. Other calls that need the worker raise it at once.
             batched_logits_processor: Edits the logits of requests that set `apply_batched_logits_processor`.
         """

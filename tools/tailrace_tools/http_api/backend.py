@@ -92,8 +92,12 @@ class Backend:
         """Calls the worker with the caller's credential, and never this process's. Cancelling it cancels the call."""
         proxy = (await self.worker()).proxy
         loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def on_done(_: object) -> None:
+            loop.call_soon_threadsafe(done.set)
+
         call = proxy.channel.start(method, request, None, signature)
-        call.add_done_callback(lambda _: loop.call_soon_threadsafe(done.set))
+        call.add_done_callback(on_done)
         try:
             await done.wait()
             return call.result()
