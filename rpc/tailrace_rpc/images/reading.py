@@ -92,7 +92,7 @@ def _reading() -> Iterator[None]:
         yield
     except UnidentifiedImageError:
         raise ValueError(
-            "it is not a JPEG, PNG, WebP or GIF file; convert an image to one of those (video and audio are not supported)"
+            "it is not a JPEG, PNG, WebP or GIF file; convert it to one of those (video and audio are not supported)"
         ) from None
     except Image.DecompressionBombError:
         raise ValueError(f"it has too many pixels; max_image_pixels is {MAX_IMAGE_PIXELS}") from None

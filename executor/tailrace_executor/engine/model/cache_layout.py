@@ -67,7 +67,7 @@ class CacheLayout(NamedTuple):
         return 4 * sum(math.prod(state.history) + math.prod(state.matrix) for state in self.states)
 
     def pick_block_size(self, asked: int, itemsize: int, max_seq_len: int) -> int:
-        """Every block has a slot of recurrent state. Blocks are lengthened until that no longer dominates their memory."""
+        """Every block has a slot of recurrent state. Blocks grow until that no longer dominates their memory."""
         size = asked
         while size < max_seq_len and self.state_bytes() > _STATE_PER_KV * size * self.token_bytes(itemsize):
             size *= 2

@@ -62,7 +62,7 @@ class Scheduler:
     ) -> None:
         """`max_prompt_rows` bounds the prompt logits of a step, which take far more memory than tokens.
 
-        `ask_for_images` says whether a sequence's images are encoded, from the given position on, and queues any others.
+        `ask_for_images` says whether a sequence's images are encoded, from the given position on, and queues the rest.
         """
         self.pool = pool
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()

@@ -106,7 +106,8 @@ class UpdateCheck:
         stacks = find_stacks(self._model, self._names, stored) if experts else {}
         for name, stack in stacks.items():
             for number, read in enumerate(stack.open()):
-                assert isinstance(weight := read(), Tensor)
+                weight = read()
+                assert isinstance(weight, Tensor)
                 yield f"{name}.{number}.weight", weight
         for given, tensor in named:
             name, is_one_of_many = (given, False) if given in self._shapes else self._names.name_in_model(given)

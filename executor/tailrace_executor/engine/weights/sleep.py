@@ -15,7 +15,7 @@ _PIECE_BYTES = 64 << 20  # What is written or read between two reports of progre
 
 
 class Sleeper:
-    """The memory behind some tensors. Call the methods in order. `save` may be left out, if the contents do not matter."""
+    """The memory behind some tensors. Call the methods in order. Leave `save` out if the contents do not matter."""
 
     def __init__(self, tensors: Iterable[Tensor], progress: Callable[[], None]) -> None:
         storages = {each.untyped_storage().data_ptr(): each.untyped_storage() for each in tensors}.values()

@@ -44,7 +44,7 @@ def decoded_and_prefilled(folder, options, seed, threads, adapter=None):
     """Pairs of logits and logprobs: as decoded in a busy engine, and as prefilled alone. Also the busy steps."""
     pick = random.Random(seed)
     shared = [pick.randrange(3, 12) for _ in range(290)]
-    prompts = [shared[: pick.randrange(1, 60)] + [pick.randrange(VOCAB)] for _ in range(4)] + [shared[:245], shared]
+    prompts = [[*shared[: pick.randrange(1, 60)], pick.randrange(VOCAB)] for _ in range(4)] + [shared[:245], shared]
     drafts = {"decoding_type": "NGram", "draft_len_schedule": {8: 3}}
     cache = {"tokens_per_block": pick.choice([4, 16]), "max_tokens": 336}
     busy = make_engine(
