@@ -90,6 +90,8 @@ class ModelState:
         if problem := self._on_all_ranks(sleeper.save) if part == SleepPart.WEIGHTS else "":
             return problem
         sleeper.release()
+        if self._group:  # The caller may use the memory as soon as rank 0 returns, so wait for every rank.
+            self._group.all_gather(0)
         self._asleep[part] = sleeper
         return ""
 
