@@ -16,7 +16,7 @@ HELD_OUT_TOPICS = ["lakes", "cheese", "bicycles", "whales", "poetry", "candles"]
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--student", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--teacher", default="HuggingFaceTB/SmolLM2-360M-Instruct")
-parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--steps", type=int, default=15)
 parser.add_argument("--learning-rate", type=float, default=3e-5)
 args = parser.parse_args()
 
@@ -26,11 +26,14 @@ def chats(topics):
     return [[system, {"role": "user", "content": task.format(topic)}] for topic in topics for task in TASKS]
 
 
-def reverse_kl(prompts, seed):
-    """KL(student ‖ teacher) over the whole vocabulary, averaged over the tokens that the student samples."""
+def sample(prompts, seed):
     params = [SamplingParams(max_tokens=16, temperature=1.0, seed=seed + row) for row in range(len(prompts))]
-    samples = sampler.chat(prompts, params, use_tqdm=False)
-    # Position p predicts token p + 1. So the rows start at the prompt's last token, and the last sample is no input.
+    return sampler.chat(prompts, params, use_tqdm=False)
+
+
+def reverse_kl(samples):
+    """KL(student || teacher) over the whole vocabulary, averaged over the positions of the sampled tokens."""
+    # Position p predicts token p + 1. So the rows start at the prompt's last token, and omit the last token sampled.
     rows = [each.prompt_token_ids + each.outputs[0].token_ids[:-1] for each in samples]
     starts = [len(each.prompt_token_ids) - 1 for each in samples]
 
@@ -50,9 +53,8 @@ def reverse_kl(prompts, seed):
 
 
 @torch.no_grad()
-def report(when):
-    kl = reverse_kl(chats(HELD_OUT_TOPICS), seed=0)
-    print(f"held-out KL {when}: {kl:.3f}")
+def report(when, samples):
+    print(f"held-out KL {when}: {reverse_kl(samples):.3f}")
 
 
 student = AutoModelForCausalLM.from_pretrained(args.student, dtype=torch.float32)
@@ -61,12 +63,14 @@ optimizer = torch.optim.Adam(student.parameters(), lr=args.learning_rate, fused=
 teacher_head = AutoModelForCausalLM.from_pretrained(args.teacher).get_output_embeddings().float().requires_grad_(False)
 
 with LLM(args.student) as sampler, LLM(args.teacher) as teacher:
-    report("before")
+    held_out = sample(chats(HELD_OUT_TOPICS), seed=0)
+    report("before", held_out)
     for step in range(1, args.steps + 1):
-        loss = reverse_kl(random.Random(step).sample(chats(TOPICS), 8), seed=1000 * step)
+        loss = reverse_kl(sample(random.Random(step).sample(chats(TOPICS), 8), seed=1000 * step))
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         version = sampler.update_weights(student.named_parameters())
         print(f"step {step:2}: KL {loss.item():.3f}, weight version {version}")
-    report("after")
+    report("after, on the same samples", held_out)  # This one has no sampling noise in its difference from the first.
+    report("after, on new samples", sample(chats(HELD_OUT_TOPICS), seed=0))

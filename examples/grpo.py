@@ -1,4 +1,4 @@
-"""Teaches a model to avoid the letter e. TRL's GRPOTrainer trains all its weights, and Tailrace makes the rollouts."""
+"""Teaches a model to write digits. TRL's GRPOTrainer trains all its weights, and Tailrace makes the rollouts."""
 
 import argparse
 import os
@@ -16,12 +16,12 @@ from trl import GRPOConfig, GRPOTrainer
 from tailrace import LLM, SamplingParams
 
 SUBJECTS = ["My cat", "A tall man", "Our town", "This old mill", "That band", "His boat", "Your aunt", "A small bird"]
-PROMPTS = [f"{subject} {verb}" for subject in SUBJECTS for verb in ("is", "was", "has", "can")]
+PROMPTS = [f"{subject} {verb}" for subject in SUBJECTS for verb in ("is", "has", "needs", "costs")]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--steps", type=int, default=20)
-parser.add_argument("--learning-rate", type=float, default=3e-5)
+parser.add_argument("--steps", type=int, default=15)
+parser.add_argument("--learning-rate", type=float, default=5e-5)
 parser.add_argument("--compare-every", type=int, default=5, help="steps between comparisons with TRL's own generation")
 args = parser.parse_args()
 seconds = {"weight sync": [], "Tailrace's rollout": [], "TRL's generation": []}
@@ -29,8 +29,8 @@ gaps = []
 
 
 def reward(completions, trainer_state, **_):
-    """The share of each completion's words that have no e."""
-    shares = [statistics.fmean(["e" not in word for word in text.lower().split()] or [0]) for text in completions]
+    """The share of each completion's characters that are digits."""
+    shares = [sum(map(str.isdigit, text)) / max(len(text), 1) for text in completions]
     print(f"step {trainer_state.global_step + 1:2}: reward {statistics.fmean(shares):.2f}  {completions[0]!r}")
     return shares
 
@@ -91,6 +91,7 @@ with LLM(args.model, dtype="float32") as llm, tempfile.TemporaryDirectory() as f
         output_dir=folder,
         max_steps=args.steps,
         learning_rate=args.learning_rate,
+        lr_scheduler_type="constant",
         per_device_train_batch_size=16,
         num_generations=8,
         max_completion_length=16,

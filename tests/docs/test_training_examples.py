@@ -1,6 +1,7 @@
 """The examples of docs/training.md, each in a process of its own, with tiny models."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -35,9 +36,10 @@ def numbers(pattern, output):
 
 
 def save_word_model(folder, **changes):
-    """A random model whose tokens are words. Half have an e, and the rest are mostly those of the examples' prompts."""
-    words = ["<pad>", "<unk>", "<end>", "is", "was", "has", "can", "My", "A", "Describe", "Tell", "Why", "Write"]
-    words += [f"{'ae'[number % 2]}{number}" for number in range(VOCAB - len(words))]
+    """A random model whose tokens are words. A few are from the examples' prompts, and half of the rest are numbers."""
+    words = ["<pad>", "<unk>", "<end>", "is", "has", "needs", "costs", "My", "A", "Describe", "Tell", "Why", "Write"]
+    spellings = zip(itertools.product("0123456789", repeat=3), itertools.product("abcdefghij", repeat=3), strict=True)
+    words += ["".join(word) for pair in spellings for word in pair][: VOCAB - len(words)]
     inner = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, unk_token="<unk>"))
     inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, pad_token="<pad>", unk_token="<unk>", eos_token="<end>")
@@ -60,8 +62,8 @@ def test_on_policy_distillation_lowers_the_kl(tmp_path):
     student, teacher = save_word_model(tmp_path / "student"), save_word_model(tmp_path / "teacher", hidden_size=48)
     options = ["--student", student, "--teacher", teacher, "--steps", 20, "--learning-rate", 0.01]
     output = run_example("distill_on_policy.py", *options)
-    before, after = numbers("held-out KL (?:before|after):", output)
-    assert 0 < after < 0.7 * before, output
+    before, *after = numbers("held-out KL .*:", output)
+    assert len(after) == 2 and all(0 < each < 0.7 * before for each in after), output
     assert numbers("weight version", output) == list(range(1, 21))
 
 
@@ -69,7 +71,7 @@ def test_a_model_is_at_no_distance_from_itself_as_teacher(tmp_path):
     """This fails if the teacher's rows are out of step with the student's, or are not what its head takes."""
     model = save_word_model(tmp_path)
     output = run_example("distill_on_policy.py", "--student", model, "--teacher", model, "--steps", 0)
-    assert numbers("held-out KL (?:before|after):", output) == [0, 0]
+    assert numbers("held-out KL .*:", output) == [0, 0, 0]
 
 
 def watch(program):
