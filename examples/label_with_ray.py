@@ -48,7 +48,7 @@ with mock.patch("ray._private.node.Node.start_api_server"):
     threads = max(len(os.sched_getaffinity(0)) // args.actors, 1)
     ray.init(address="local", include_dashboard=False, num_cpus=args.actors * threads + 1)
 
-reviews = ray.data.read_text(str(args.source.resolve())).repartition(4 * args.actors)
+reviews = ray.data.read_text(str(args.source.resolve()), encoding="utf-8-sig").repartition(4 * args.actors)
 labelled = reviews.map_batches(
     Labeller,
     fn_constructor_args=[args.model],

@@ -24,7 +24,7 @@ if not torch.cuda.is_available():  # Triton reads this as it is imported. Its ke
 SLOWEST = (
     *("rust", "ranks", "faults", "two_hosts", "install", "examples", "split", "feeds", "serve", "throughput"),
     *("accuracy", "lifetime", "connect", "data_plane", "commands", "jobs", "kernels", "lm_eval", "postprocess"),
-    *("models", "compiled", "launches", "generation"),
+    *("training_examples", "controls", "updates", "models", "compiled", "launches", "generation"),
 )
 
 

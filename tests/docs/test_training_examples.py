@@ -95,7 +95,7 @@ def test_ray_labels_as_one_worker_does_on_loopback_and_leaves_no_worker(tmp_path
     tokenizer.save_pretrained(tmp_path / "model")
     model = save_tiny_model("llama", tmp_path / "model", vocab_size=len(tokenizer))
     texts, too_long = [f"I give it {grade}" for grade in string.ascii_uppercase], "word " * 300
-    (tmp_path / "in.txt").write_text("\n".join([*texts, too_long]))
+    (tmp_path / "in.txt").write_text("\r\n".join([*texts, too_long]), "utf-8-sig")  # As Notepad saves it.
 
     command = [sys.executable, ROOT / "examples/label_with_ray.py", "in.txt", "out", "--model", model]
     with running(*command, cwd=tmp_path) as program:
