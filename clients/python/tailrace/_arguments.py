@@ -44,11 +44,13 @@ FOR_LLM: Advice = {
     "distributed_executor_backend": "leave it out; the worker starts its own ranks",
     "quant_config": 'use quantization="int8" or "int4"; a quantized checkpoint needs no option',
     "load_format": "leave it out; Tailrace tells the format from the files, and a GGUF file can be the model",
+    "enable_sleep_mode": "leave it out; sleep() needs no option",
     "mm_processor_kwargs": "pass it with each request: to chat, or in a prompt's dict",
     "limit_mm_per_prompt": "leave it out; the limit is fixed, and is in llm.info.limits",
     "allowed_local_media_path": "leave it out; this process reads an image's path, and the worker opens nothing",
     "kv_cache_dtype": "use kv_cache_config=KvCacheConfig(dtype=...)",
 }
+FOR_SLEEP: Advice = {"level": "leave it out, or use tags=['kv_cache']; sleep always keeps the weights' values"}
 FOR_SPECULATION: Advice = {
     **dict.fromkeys(("speculative_model_dir", "model"), "use speculative_model"),
     "num_speculative_tokens": "use max_draft_len",
@@ -114,7 +116,7 @@ FOR_CHAT: Advice = {
 }
 
 
-def explain_unknown(advice: Advice) -> Callable[[F], F]:
+def explain_unknown(advice: Advice, name: str = "") -> Callable[[F], F]:
     """Decorates a function. Its signature stays as it is, and arguments are looked at only after a TypeError."""
 
     def decorate(function: F) -> F:
@@ -124,10 +126,10 @@ def explain_unknown(advice: Advice) -> Callable[[F], F]:
                 return function(*args, **kwargs)
             except TypeError:
                 known = inspect.signature(function).parameters.keys() - {"self", "cls"}
-                unknown = [_describe(name, known, advice) for name in kwargs if name not in known]
+                unknown = [_describe(given, known, advice) for given in kwargs if given not in known]
                 if not unknown:
                     raise
-            raise TypeError(f"{function.__qualname__}() got {', and '.join(unknown)}")
+            raise TypeError(f"{name or function.__qualname__}() got {', and '.join(unknown)}")
 
         return cast(F, call)
 

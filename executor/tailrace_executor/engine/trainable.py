@@ -12,7 +12,8 @@ from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.model.experts import state_by_expert
 from tailrace_executor.engine.parallel.group import Command, Group
 from tailrace_executor.engine.runner import Runner
-from tailrace_executor.engine.weights.incoming import DTYPES, NewWeight, UpdateCheck, as_tensors, read_folder
+from tailrace_executor.engine.weights.folders import read_folder
+from tailrace_executor.engine.weights.incoming import DTYPES, NewWeight, UpdateCheck, as_tensors
 from tailrace_executor.engine.weights.sleep import Sleeper
 from tailrace_executor.memory import release_free_memory
 from tailrace_rpc.errors import RequestError, describe

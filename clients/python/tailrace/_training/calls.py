@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import grpc
 
+from tailrace._arguments import FOR_SLEEP, explain_unknown
 from tailrace._connection.link import Link
 from tailrace._connection.proxy import Proxy
 from tailrace._training.staging import Stager
@@ -70,6 +71,7 @@ class TrainingCalls:
         """Ends the pause, if there is one."""
         _call(self._link.live(wait=True), methods.RESUME_GENERATION, pb.ResumeGenerationRequest())
 
+    @explain_unknown(FOR_SLEEP, "LLM.sleep")
     def sleep(self, tags: Tags = None, *, mode: Mode = "wait") -> None:
         """Gives memory back to the system, until `wakeup`. Meanwhile new requests fail with the code UNAVAILABLE.
 

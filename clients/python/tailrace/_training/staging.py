@@ -45,7 +45,7 @@ class Stager:
         return _place(staging, weights, lambda weight, offset: weight.copy_to(mapped[1], offset))
 
     def _unmap(self) -> None:
-        """A worker that has exited has freed no pages, so they last as long as this mapping."""
+        """Once the worker has exited, only this mapping keeps the pages in memory."""
         self._mapped = None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,15 +15,17 @@ from tailrace_executor.engine.sampling.logprobs import Logprobs, add_rows, compu
 from tailrace_executor.engine.sampling.sampler import Sampled
 from tailrace_executor.engine.sampling.step_logits import StepLogits
 from tailrace_executor.engine.scheduling.sequence import Chunk, Sequence
+from tailrace_rpc.logprobs import LogprobRows
 
 
 class _Share(NamedTuple):
     """One sequence's part of a `Logprobs`."""
 
-    sequence_id: int
+    sequence: Sequence
     of_prompt: bool
     rows: slice
     top: int
+    ends_prompt: bool = False
 
 
 class SampledStep:
@@ -75,10 +78,9 @@ class SampledStep:
         on_host = iter(self._wait())
         for _, shares in self._logprobs:
             logprobs = Logprobs(next(on_host), next(on_host), next(on_host))
-            for sequence_id, of_prompt, rows, top in shares:
-                if sequence_id not in self.aborted:
-                    table = output.prompt_logprobs if of_prompt else output.logprobs
-                    add_rows(table, sequence_id, logprobs.select(rows, top))
+            for share in shares:
+                if share.sequence.request.id not in self.aborted:
+                    _give(share, logprobs.select(share.rows, share.top), output)
         tokens = [] if self.tokens is None else next(on_host).tolist()
         return [(sequence, tokens[row]) for sequence, row in self._sampled()]
 
@@ -90,7 +92,7 @@ class SampledStep:
         shares: list[_Share] = []
         for row, chunk in enumerate(sampling):
             if (top := chunk.sequence.request.logprobs) is not None:
-                shares.append(_Share(chunk.sequence.request.id, False, slice(len(rows), len(rows) + 1), top))
+                shares.append(_Share(chunk.sequence, False, slice(len(rows), len(rows) + 1), top))
                 rows.append(row)
         if rows:
             index = upload(rows, logits.device)
@@ -105,4 +107,16 @@ class SampledStep:
             following = torch.cat([following, self.tokens[row : row + 1]])
         if len(following):  # A row that is held has no token yet, and is scored later.
             logprobs = self.prompt_logprobs[chunk] = compute_logprobs(logits[: len(following)], following, top)
-            self._logprobs.append((logprobs, [_Share(request.id, True, slice(None), top)]))
+            self._logprobs.append((logprobs, [_Share(chunk.sequence, True, slice(None), top, chunk.is_last)]))
+
+
+def _give(share: _Share, rows: LogprobRows, output: StepOutput) -> None:
+    """A prompt's rows wait for its last, since a weight update before that has them all computed again."""
+    sequence = share.sequence
+    if not share.of_prompt:
+        add_rows(output.logprobs, sequence.request.id, rows)
+        return
+    sequence.prompt_logprobs.append(rows)
+    if share.ends_prompt:
+        add_rows(output.prompt_logprobs, sequence.request.id, np.concatenate(sequence.prompt_logprobs))
+        sequence.prompt_logprobs.clear()

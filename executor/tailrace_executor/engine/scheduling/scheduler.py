@@ -112,10 +112,12 @@ class Scheduler:
     def preempt_all(self) -> None:
         """Takes every block back, so that nothing which was computed so far is used again."""
         assert not (self.kept or self.receiving)
-        self.shared_prompts.release_blocks()
+        self.shared_prompts.start_over()
         shares = self._shares()
         for sequence in reversed(list(self.running.values())):
             self._preempt(sequence, shares, Batch())
+        for sequence in self.waiting.values():
+            sequence.drop_partial_scores()
 
     def commit(self, chunk: Chunk) -> None:
         """Notes that a chunk was computed. Its sampled token, if any, is appended afterwards."""

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tailrace_executor.engine.api import SequenceRequest
 from tailrace_executor.engine.scheduling.block_pool import BlockTable
+from tailrace_rpc.logprobs import LogprobRows
 
 
 class Sequence:
@@ -22,10 +23,12 @@ class Sequence:
         self.computed = 0  # How many tokens have their keys and values in its blocks.
         self.cached_tokens: int | None = None  # Prompt tokens that hit the prefix cache. None until it starts.
         self.needs_adapter_slot = request.adapter is not None  # False once it holds one of the `max_loras`.
-        # The first position whose logits are still wanted. From there on, tokens must be computed even if cached.
         self.has_prompt_regions = bool(request.context_logits or request.context_hidden_states)
         scores_prompt = self.has_prompt_regions or request.prompt_logprobs is not None
-        self.next_logit_position = request.prompt_logits_start if scores_prompt else self.prompt_length - 1
+        self._first_logit_position = request.prompt_logits_start if scores_prompt else self.prompt_length - 1
+        # The first position whose logits are still wanted. From there on, tokens must be computed even if cached.
+        self.next_logit_position = self._first_logit_position
+        self.prompt_logprobs: list[LogprobRows] = []  # Those of a prompt that is only partly computed.
         self.draft: list[int] = []  # Within a step: guesses at its next tokens, which run after its chunk.
         # In a beam search this sequence holds only the prompt, and these go on from it. They share its request.
         self.beams: list[Sequence] = []
@@ -53,6 +56,14 @@ class Sequence:
         if not self.beams:
             return len(self.table.blocks)
         return len(set(self.table.blocks).union(*(beam.table.blocks for beam in self.beams)))
+
+    def drop_partial_scores(self) -> None:
+        """If its prompt is only partly computed, that is scored again from the start."""
+        if self.next_logit_position < self.prompt_length:
+            self.next_logit_position = self._first_logit_position
+            self.prompt_logprobs.clear()
+            for region in filter(None, (self.request.context_logits, self.request.context_hidden_states)):
+                region.filled_bytes = 0
 
     def continued(self, token: int, table: BlockTable) -> "Sequence":
         """A beam that has one more token. `table` is a fork of this sequence's."""

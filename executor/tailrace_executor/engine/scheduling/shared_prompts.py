@@ -72,6 +72,11 @@ class SharedPrompts:
             self._start_over(group)
         return bool(groups)
 
+    def start_over(self) -> None:
+        """Gives up every prompt, whether it is computed or on the way."""
+        for group in list(self._by_group):
+            self._start_over(group)
+
     def _withdraw(self, sequence: Sequence, shared: SharedPrompt) -> None:
         shared.unstarted.discard(sequence)
         if not shared.unstarted:

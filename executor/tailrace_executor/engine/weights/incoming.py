@@ -1,8 +1,7 @@
 """Checks the tensors of a weight update, and gives them the names of the model's slots. Nothing is changed here."""
 
 import difflib
-import glob
-import os
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 import xxhash
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from tailrace_executor.engine.api import WeightTensor
@@ -26,6 +24,9 @@ from tailrace_rpc.errors import RequestError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PIECE_BYTES = 1 << 19  # Small enough to stay in a core's cache while it is read three times.
+# What DDP, torch.compile, FSDP and activation checkpointing put into the names of a model that they wrap.
+_WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
+_PEFT = re.compile(r"^base_model\.model\.|\.lora_[AB]\.")
 
 
 class NewWeight(NamedTuple):
@@ -44,25 +45,6 @@ def as_tensors(given: Sequence[WeightTensor]) -> list[tuple[str, Tensor]]:
     return named
 
 
-def read_folder(folder: str, progress: Callable[[], None]) -> list[tuple[str, Tensor]]:
-    """Copies of the tensors, so that a trainer which overwrites the files cannot change them once they are checked."""
-    paths = sorted(glob.glob(os.path.join(glob.escape(folder), "*.safetensors")))
-    if not paths:
-        raise RequestError(f"{folder!r} is not a folder with .safetensors files on the worker's host")
-    named = []
-    for path in paths:
-        try:
-            if (size := os.path.getsize(path)) > available_memory():
-                raise RequestError(f"the worker has too little memory to read {path} ({format_bytes(size)})")
-            with safe_open(path, "pt") as file:
-                for name in file.keys():  # noqa: SIM118 (it is no dict)
-                    named.append((name, file.get_tensor(name).clone()))
-                    progress()
-        except (OSError, SafetensorError) as error:
-            raise RequestError(f"cannot read {path}: {error}") from None
-    return named
-
-
 class UpdateCheck:
     def __init__(self, meta_model: Any, slots: WeightSlots, unused: Collection[str]) -> None:
         """`unused` names the checkpoint's tensors that the model has no place for. An update may have them too."""
@@ -72,7 +54,7 @@ class UpdateCheck:
 
     def check(self, named: list[tuple[str, Tensor]], progress: Callable[[], None]) -> dict[str, NewWeight]:
         """By the name of a slot. Raises a RequestError that names the first tensor with a fault."""
-        pairs = list(self._by_slot([(name, _as_floats(name, tensor)) for name, tensor in named]))
+        pairs = list(self._by_slot([(_WRAPPERS.sub("", name), _as_floats(name, each)) for name, each in named]))
         if not pairs:
             raise RequestError("the update has no weights")
         distinct = {_identity(tensor): tensor for _, tensor in pairs}  # A state dict lists a tied weight twice.
@@ -125,6 +107,8 @@ class UpdateCheck:
         if name not in self._shapes:
             similar = difflib.get_close_matches(given[:200], self._shapes, 1)
             advice = f"; did you mean {similar[0]!r}?" if similar else ""
+            if _PEFT.search(given):
+                advice = "; that is a name of peft's, so merge the adapter first, or serve it with a LoRARequest"
             raise RequestError(f"the model has no parameter {given[:200]!r}{advice}")
         if is_one_of_many:
             raise RequestError(f"{given} is a part of {name}; give all of its parts in their own shapes, or it whole")

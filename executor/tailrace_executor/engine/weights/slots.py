@@ -23,7 +23,7 @@ from tailrace_executor.engine.routes.kernels.rewriting import PackedBias, Packed
 
 
 class Holder(Protocol):
-    """One copy of a parameter. The new values must be held as exactly as `dtype` would hold them."""
+    """One copy of a parameter. `write` must keep at least the precision of `dtype`."""
 
     def tensors(self) -> list[Tensor]:
         """The memory that is worth giving back during a sleep."""

@@ -127,7 +127,8 @@ class TrainingControls:
         self.resume()
 
     def _must_wait_for(self, request: Request) -> bool:
-        # A held request keeps its images' memory until the call ends, so one that needs the room might never start.
+        # Requests at the gate keep their images' memory until the call ends. So if this request is still waiting
+        # for such memory, it might never start.
         return request.is_unfinished and not (self._gate.holds_images and request.id in request.account.unplanned)
 
     def _go_on(self) -> None:
@@ -142,7 +143,7 @@ class TrainingControls:
             self._stats.changed = True  # So that the loop steps, even if the last step was blocked.
 
     def _end_split_requests(self, why: str) -> None:
-        """Their blocks would be of the old weights, or gone. One that has its blocks already is computed again."""
+        """Fails those that have yet to hand blocks over or receive them: the blocks would be stale, or gone."""
         self._kv_transfer.leases.end_all(f"has ended at the context worker: {why}")
         error = RequestError(f"the worker dropped this split request: {why}", StatusCode.ABORTED)
         for request in self._gate.earlier():

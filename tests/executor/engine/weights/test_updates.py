@@ -7,6 +7,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from tailrace_executor.engine import BeamOptions, SequenceRequest, SleepPart, WeightTensor
 from tailrace_executor.engine.model.rounding import quantize
@@ -15,7 +16,8 @@ from tailrace_executor.engine.routes.kernels.linear import Packer
 from tailrace_executor.engine.routes.kernels.rewriting import PackedRows
 from tailrace_rpc.errors import RequestError
 from tests.executor.engine.model.test_models import COUNT, make_engine, run, some_prompts
-from tests.tiny_models import PRECISIONS, assert_close, load_reference, reference_answer, save_tiny_model
+from tests.executor.engine.routes.test_bit_exact import finish, region
+from tests.tiny_models import PRECISIONS, VOCAB, assert_close, load_reference, reference_answer, save_tiny_model
 from tests.tiny_vision_models import image_prompt, load_vision_reference, save_tiny_vision_model
 
 PROMPTS = some_prompts([40, 9])
@@ -133,7 +135,8 @@ def trained(tmp_path_factory):
     ("change", "cause"),
     [
         ({"model.layers.0.mlp.up_prj.weight": torch.ones(48, 32)}, "no parameter.*did you mean.*up_proj"),
-        ({"module.model.norm.weight": torch.ones(32)}, "no parameter 'module.model"),
+        ({"policy.model.norm.weight": torch.ones(32)}, "no parameter 'policy.model"),
+        ({"base_model.model.model.norm.weight": torch.ones(32)}, "a name of peft's, so merge the adapter"),
         ({"model.norm.weight": torch.ones(33)}, r"shape \[33\], and must have \[32\]"),
         ({"model.norm.weight": torch.ones(32).long()}, "is int64"),
         ({"model.norm.weight": torch.tensor([1.0] * 31 + [-torch.inf])}, "norm.weight has a value that is not finite"),
@@ -160,6 +163,53 @@ def test_a_folder_that_cannot_be_read_is_named(trained, tmp_path):
     path.write_bytes(path.read_bytes()[:-9])
     with pytest.raises(RequestError, match=r"cannot read .*a\.safetensors"):
         engine.check_weights(str(tmp_path))
+
+
+def test_a_folder_must_hold_one_whole_checkpoint(trained, tmp_path):
+    old, new, _ = trained
+    engine, model = make_engine(old), load_reference(new)
+    model.save_pretrained(tmp_path, max_shard_size="30KB")
+    save_file({"lm_head.lora_A.weight": torch.ones(2, 32)}, tmp_path / "adapter_model.safetensors")
+    update(engine, str(tmp_path))
+    assert torch.equal(logits_of(engine), logits_of(make_engine(new)))
+    *_, last = shards = sorted(tmp_path.glob("model-*"))
+    last.unlink()
+    with pytest.raises(RequestError, match=f"lacks shard {len(shards)} of {len(shards)}"):
+        engine.check_weights(str(tmp_path))
+    shutil.copy(f"{old}/model.safetensors", tmp_path)
+    with pytest.raises(RequestError, match=r"two checkpoints, model\.safetensors and model-00001-of"):
+        engine.check_weights(str(tmp_path))
+    with pytest.raises(RequestError, match="pass the folder that holds it"):
+        engine.check_weights(f"{old}/model.safetensors")
+    model.save_pretrained(tmp_path)  # It leaves the shards' index behind.
+    assert engine.check_weights(str(tmp_path))
+
+
+def test_names_may_be_those_of_a_wrapped_model(trained):
+    old, new, _ = trained
+    engine, model = make_engine(old), load_reference(new)
+    model.model.layers[0] = checkpoint_wrapper(model.model.layers[0])
+    wrapped = torch.nn.ModuleDict({"module": torch.compile(model, backend="eager")})
+    update(engine, {name: each.detach() for name, each in wrapped.named_parameters()})
+    assert torch.equal(logits_of(engine), logits_of(make_engine(new)))
+
+
+def test_a_prompt_that_an_update_interrupts_is_scored_with_the_new_weights_alone(trained):
+    old, new, weights = trained
+
+    def scores(engine, interrupt):
+        logits, hidden = torch.zeros(40, VOCAB), torch.zeros(40, 32)
+        regions = {"context_logits": region(logits), "context_hidden_states": region(hidden)}
+        for index in range(3):
+            options = {"group": 0, "index": index, "prompt_logprobs": 1} | ({} if index else regions)
+            engine.add(SequenceRequest(index, PROMPTS[0], 1, **options))
+        if interrupt:
+            assert not any(engine.step().prompt_logprobs for _ in range(2)) and logits.any()
+            update(engine, weights)
+        return finish(engine, 3)[1], logits.tolist(), hidden.tolist()
+
+    options = {"max_num_tokens": 8, "deterministic": True}
+    assert scores(make_engine(old, **options), True) == scores(make_engine(new, **options), False)
 
 
 def test_the_fingerprint_follows_the_weights_and_not_how_they_came(trained):
