@@ -87,8 +87,9 @@ class TrainingControls:
         self._publish()
 
     def resume(self) -> None:
-        self._is_paused = False
-        self._publish()
+        if self._is_paused:
+            self._is_paused = False
+            self._publish()
         self._go_on()
 
     def update(self, checked: Any, version: int) -> None:

@@ -79,12 +79,13 @@ def test_a_precision_that_does_not_exist_is_refused(tiny_llama, options, cause):
 
 @pytest.mark.parametrize("precision", ["bfloat16", "int8", "int4"])
 def test_the_probe_finds_a_kernel_that_is_off_by_less_than_rounding_could_hide(tiny_llama, monkeypatch, precision):
-    real = Packer.pack
+    real = Packer.merge
 
-    def pack(self, matrix, bias=None, *, gated=False):
-        return real(self, matrix, torch.full((len(matrix),), 0.02) if gated else bias, gated=gated)
+    def merge(self, parts, *, gated=False):
+        spoiled = [part._replace(bias=torch.full((len(part.weight),), 0.02)) for part in parts]
+        return real(self, spoiled if gated else parts, gated=gated)
 
-    monkeypatch.setattr(Packer, "pack", pack)
+    monkeypatch.setattr(Packer, "merge", merge)
     with pytest.raises(LoadError, match=r"differ from separate runs, by 0\.0"):
         make_engine(tiny_llama, kernels=usable_builds()[-1], **PRECISIONS[precision])
 

@@ -114,9 +114,16 @@ def test_a_lower_precision_stays_near_transformers_with_the_same_weights(saved, 
     engine = make_engine(saved[family], kernels=kernels, **{"dtype": "auto"} | PRECISIONS[precision] | CHUNKED)
     formats = {Format.BFLOAT16 if each == Format.BFLOAT16_PAIRS else each for each in formats_of(engine)}
     assert formats == (set() if kernels == "torch" else {Format[precision.upper()]})
-    ours, theirs = all_logits(engine, load_rounded_mixture(saved[family], precision))
-    # Rounding gives a few tokens another expert. The rest must be as near as a dense model's.
-    assert (ours - theirs).std(1).quantile(0.75) < 0.04 * theirs.std()
+    reference = load_rounded_mixture(saved[family], precision)
+    ours, theirs = all_logits(engine, reference)
+    # Rounding gives some tokens another expert: more without VNNI, where the activations for int8 have a bit less.
+    share = 0.5 if precision == "int8" and kernels in ("portable", "avx2", "avx512") else 0.75
+    assert (ours - theirs).std(1).quantile(share) < 0.04 * theirs.std()
+    if "quantization" in PRECISIONS[precision] and kernels != "torch":
+        engine.reset_prefix_cache()
+        with packed_experts(engine)[0]._packer.without_rounding():
+            ours, theirs = all_logits(engine, reference)
+        assert (ours - theirs).std(1).quantile(0.9) < 0.004 * theirs.std()
 
 
 @pytest.mark.parametrize(

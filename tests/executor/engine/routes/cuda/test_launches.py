@@ -136,10 +136,11 @@ def test_scoring_advances_by_thousands_of_tokens_a_step(load, gpu):
 
 def test_the_cache_leaves_room_for_the_largest_step(load):
     cache = load(kv_cache_config={"free_gpu_memory_fraction": 1.0})._runner.cache
-    size = cache.num_blocks * cache.tokens_per_block * cache.token_bytes
+    token_bytes = cache.export_size(1)
+    size = cache.num_blocks * cache.tokens_per_block * token_bytes
     assert FREE_BYTES - STEP_BYTES - (1 << 30) < size <= FREE_BYTES - STEP_BYTES
     with pytest.raises(LoadError, match=r"too little memory: a KV cache .* a step 3\.5 GiB"):
-        load(kv_cache_config={"max_tokens": (FREE_BYTES - (1 << 30)) // cache.token_bytes})
+        load(kv_cache_config={"max_tokens": (FREE_BYTES - (1 << 30)) // token_bytes})
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4"])
