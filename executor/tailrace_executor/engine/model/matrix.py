@@ -49,8 +49,11 @@ class Quantized:
         return len(self.codes)
 
     def __getitem__(self, rows: slice | Tensor) -> "Quantized":
-        offsets = None if self.offsets is None else self.offsets[rows]
-        return replace(self, codes=self.codes[rows], scales=self.scales[rows], offsets=offsets)
+        def select(tensor: Tensor) -> Tensor:  # Indexing with a tensor would copy a number at a time.
+            return tensor[rows] if isinstance(rows, slice) else tensor.index_select(0, rows)
+
+        offsets = None if self.offsets is None else select(self.offsets)
+        return replace(self, codes=select(self.codes), scales=select(self.scales), offsets=offsets)
 
     def unpacked_codes(self) -> Tensor:
         """One code in each byte."""

@@ -1,6 +1,7 @@
 """Checks the tensors of a weight update, and gives them the names of the model's slots. Nothing is changed here."""
 
 import difflib
+import math
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from tailrace_executor.memory import available_memory, format_bytes
 from tailrace_rpc.errors import RequestError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-_PIECE_BYTES = 1 << 19  # Small enough to stay in a core's cache while it is read three times.
+_PIECE_BYTES = 2 << 20  # It stays in the cache while it is read three times. Smaller ones fight over the GIL.
 # What DDP, torch.compile, FSDP and activation checkpointing put into the names of a model that they wrap.
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _PEFT = re.compile(r"^base_model\.model\.|\.lora_[AB]\.")
@@ -39,7 +40,7 @@ def as_tensors(given: Sequence[WeightTensor]) -> list[tuple[str, Tensor]]:
     named = []
     for name, dtype, shape, data in given:
         kind = getattr(torch, dtype, None)
-        if not isinstance(kind, torch.dtype) or not data or len(data) != kind.itemsize * np.prod(shape, dtype=object):
+        if not isinstance(kind, torch.dtype) or not data or len(data) != kind.itemsize * math.prod(shape):
             raise RequestError(f"{name} has {len(data)} bytes, which do not make a tensor of {list(shape)} in {dtype}")
         named.append((name, torch.frombuffer(data, dtype=kind).view(tuple(shape))))
     return named
@@ -63,7 +64,7 @@ class UpdateCheck:
         for own_name, tensor in pairs:
             name = self._slots.ties.get(own_name, own_name)
             digest, largest = summaries[_identity(tensor)]
-            if not np.isfinite(largest):
+            if not math.isfinite(largest):
                 raise RequestError(f"{own_name} has a value that is not finite")
             if largest > self._slots.largest_value(name):
                 raise RequestError(f"{own_name} has a value of {largest:g}, too large for this worker's precision")
@@ -81,9 +82,13 @@ class UpdateCheck:
     def _shapes(self) -> dict[str, torch.Size]:
         return {name: each.shape for name, each in self._model.state_dict().items() if torch.is_tensor(each)}
 
+    @cached_property
+    def _expert_stacks(self) -> set[str]:
+        return {f"{name}.{stack}" for name in plain_experts(self._model) for stack in STACKS}
+
     def _by_slot(self, named: list[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """Names may be the model's or its checkpoint's. A checkpoint often has a tensor for each expert."""
-        experts = {f"{name}.{stack}" for name in plain_experts(self._model) for stack in STACKS}
+        experts = self._expert_stacks
         stored = [StoredTensor(name, each.dtype, tuple(each.shape), each.detach) for name, each in named]
         stacks = find_stacks(self._model, self._names, stored) if experts else {}
         for name, stack in stacks.items():
@@ -128,11 +133,14 @@ def _identity(tensor: Tensor) -> object:
 
 def _summarize(tensors: list[Tensor], progress: Callable[[], None]) -> Iterator[tuple[bytes, float]]:
     """Each tensor's digest, and its largest magnitude. Both libraries release the GIL."""
-    bits = [each.contiguous().view(-1).view(getattr(torch, f"int{8 * each.itemsize}")).numpy() for each in tensors]
+    bits = [each.contiguous().view(getattr(torch, f"int{8 * each.itemsize}")).numpy().ravel() for each in tensors]
+    summaries = []
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for tensor, (digest, largest) in zip(tensors, pool.map(_read_bits, bits), strict=True):
+        for summary in pool.map(_read_bits, bits):  # Any other work here would keep the GIL from the threads.
+            summaries.append(summary)
             progress()
-            yield digest, torch.from_numpy(largest).view(tensor.dtype).item()
+    for tensor, (digest, largest) in zip(tensors, summaries, strict=True):
+        yield digest, torch.frombuffer(largest, dtype=tensor.dtype).item()
 
 
 def _read_bits(signed: np.ndarray[Any, Any]) -> tuple[bytes, np.ndarray[Any, Any]]:

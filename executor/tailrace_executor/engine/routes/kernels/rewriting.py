@@ -1,6 +1,7 @@
 """Changes the weights of a packed linear layer in place. The layer may be several merged ones."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -55,7 +56,7 @@ class PackedRows:
         """A layer that cannot hold every number of `dtype` becomes float32 for good."""
         linear = self.linear
         assert tuple(values.shape) == (self.stop - self.first, linear.inputs)  # C checks nothing.
-        sources = _sources(linear, self.first, self.stop)
+        sources = self._sources
         if isinstance(values, Quantized):
             _write_quantized(linear, values, sources)
             return
@@ -64,6 +65,10 @@ class PackedRows:
         values = values.contiguous()
         rows = structs.NewRows(address(values), address(sources), len(sources), FLOAT_FORMATS[values.dtype])
         linear.packer.library.store_rows(linear.struct, rows)
+
+    @cached_property
+    def _sources(self) -> Tensor:
+        return _sources(self.linear, self.first, self.stop)
 
 
 def _sources(linear: PackedLinear, first: int, stop: int) -> Tensor:
@@ -100,5 +105,5 @@ def _write_quantized(linear: PackedLinear, values: Quantized, sources: Tensor) -
         new = arrange(values, rows.clamp(min=0), format)
         if rows.min() < 0:
             mask = arrange(bits, (rows >= 0).long(), format)
-            new = new & mask | linear.panels[panels] & ~mask
-        linear.panels[panels] = new
+            new = new & mask | linear.panels.index_select(0, panels) & ~mask
+        linear.panels.numpy()[panels.numpy()] = new.numpy()  # torch would copy them a byte at a time.
