@@ -9,7 +9,7 @@ from tailrace_shm.writer import default_size, sealed_memory
 
 
 class StagingArea:
-    """The worker's side. It is sparse. Both sides keep it mapped, since faulting a page in is slower than copying it."""
+    """The worker's side. It is sparse. Both sides keep it mapped, since a page fault costs more than a copy."""
 
     def __init__(self) -> None:
         self.id = secrets.token_hex(16)

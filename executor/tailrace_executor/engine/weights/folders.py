@@ -1,5 +1,6 @@
 """Reads the tensors of a weight update from a folder that a trainer has saved."""
 
+import os
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -17,24 +18,24 @@ _SHARD = re.compile(r"model-(\d{1,6})-of-(\d{1,6})\.safetensors")
 def read_folder(folder: str, progress: Callable[[], None]) -> list[tuple[str, Tensor]]:
     """Copies of the tensors, so that a trainer which overwrites the files cannot change them once they are checked."""
     named = []
-    try:
-        for path in _weight_files(path := Path(folder)):
+    for path in _weight_files(Path(folder)):
+        try:
             if (size := path.stat().st_size) > available_memory():
                 raise RequestError(f"the worker has too little memory to read {path} ({format_bytes(size)})")
             with safe_open(path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118 (it is no dict)
                     named.append((name, file.get_tensor(name).clone()))
                     progress()
-    except (OSError, SafetensorError) as error:
-        raise RequestError(f"cannot read {path}: {error}") from None
+        except (OSError, SafetensorError) as error:
+            raise RequestError(f"cannot read {path}: {error}") from None
     return named
 
 
 def _weight_files(folder: Path) -> list[Path]:
     """Those that `save_pretrained` wrote, or else all. Its index is no guide, since it comes last and can be stale."""
-    paths = sorted(folder.glob("*.safetensors"))
+    paths = sorted(folder.glob("*.safetensors")) if os.path.isdir(folder) else []
     if not paths:
-        advice = "; pass the folder that holds it" if folder.is_file() else ""
+        advice = "; pass the folder that holds it" if os.path.isfile(folder) else ""
         raise RequestError(f"{str(folder)!r} is not a folder with .safetensors files on the worker's host{advice}")
     single = [path for path in paths if path.name == _SINGLE_FILE]
     shards = {path: match for path in paths if (match := _SHARD.fullmatch(path.name))}
