@@ -30,7 +30,7 @@ def borrow_bytecode(venv):
         compiled = Path(getattr(module, "__dict__", {}).get("__cached__") or "")
         if compiled.is_relative_to(ours) and compiled.exists():
             copy = theirs / compiled.relative_to(ours)
-            if copy.parent.parent.exists():
+            if copy.parent.parent.exists() and not copy.exists():  # A few wheels come with bytecode.
                 copy.parent.mkdir(exist_ok=True)
                 shutil.copyfile(compiled, copy)
 
