@@ -82,7 +82,11 @@ def find_parts(model: StockModel) -> LlamaParts | None:
     embedding = body.embed_tokens.matrix if isinstance(body.embed_tokens, CompactModule) else body.embed_tokens.weight
     layers, head = map(_read_layer, body.layers), weights_of(module.lm_head)
     name = next(name for name, each in module.named_modules() if each is body.layers)
-    rotary = partial(_for_both_halves, body.rotary_emb) if body.config.model_type == "gpt_oss" else body.rotary_emb
+    rotary = body.rotary_emb
+    if body.config.model_type == "gpt_oss":
+        rotary = partial(_for_both_halves, rotary)
+    elif hasattr(rotary, "mrope_section"):
+        rotary = partial(_for_three_axes, rotary)
     return LlamaParts(embedding, rotary, layers, body.norm.weight, body.norm.variance_epsilon, head, name)
 
 
@@ -111,6 +115,11 @@ def _for_both_halves(rotary_embedding: Any, hidden: Tensor, positions: Tensor) -
     """gpt-oss's module gives the factors for half a head, where Llama's repeats them."""
     cos, sin = rotary_embedding(hidden, positions)
     return torch.cat([cos, cos], -1), torch.cat([sin, sin], -1)
+
+
+def _for_three_axes(rotary_embedding: Any, hidden: Tensor, positions: Tensor) -> Any:
+    """Text has the same position on each axis of Qwen's M-RoPE. Older releases of transformers must be told so."""
+    return rotary_embedding(hidden, positions.expand(3, -1, -1))
 
 
 def _experts_of(mlp: Any) -> Any:
