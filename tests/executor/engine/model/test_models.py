@@ -157,7 +157,7 @@ def test_llama4_is_refused_alike_in_every_dtype(dtype, tmp_path, monkeypatch):
     with pytest.raises(LoadError, match="chunked_attention"):
         make_engine(save_tiny_model("llama4_text", tmp_path, attention_chunk_size=4), dtype=dtype)
 
-    unchunked = {"attention_chunk_size": None, "no_rope_layers": [1, 0]}
+    unchunked = {"no_rope_layers": [1, 0], "layer_types": ["full_attention"] * 2}
     folder = save_tiny_model("llama4_text", tmp_path, floor_scale=64, **unchunked)
     for limits in ({}, {"max_seq_len": 63}, {"max_num_tokens": 63}):
         with pytest.raises(LoadError, match=r"attn_temperature_tuning.*below 64"):
