@@ -140,7 +140,7 @@ class EditableLogits:
 
 
 class LogitsRows:
-    """Room in shared memory for rows of logits. Each row is written once, in order."""
+    """Room in shared memory for rows of logits, written in order. After a weight update, a prompt may begin anew."""
 
     def __init__(self, memory: memoryview, row_bytes: int, dtype: str = "float32") -> None:
         self.dtype = dtype  # torch's name for it, such as "bfloat16".

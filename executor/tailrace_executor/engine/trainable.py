@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property
 
 import torch
 from grpc import StatusCode
@@ -34,8 +35,6 @@ class ModelState:
         self._progress = progress
         self._slots = runners[0].slots
         self._check = UpdateCheck(checkpoint.meta_model, self._slots, runners[0].unused_tensors)
-        self._shapes = {name: each.shape for name, each in state_by_expert(checkpoint.meta_model).items()}
-        self._names = list(self._shapes)  # A command gives a weight's name as its index here.
         self._digests: dict[str, bytes] = {}  # Of each weight that has been updated.
         self._asleep: dict[SleepPart, Sleeper] = {}
 
@@ -85,6 +84,16 @@ class ModelState:
             self._slots.write(name, self._group.receive_tensor(torch.empty(self._shapes[name], dtype=dtype)))
         else:
             (self._sleep if command == Command.SLEEP else self._wake_up)(_PARTS[arguments[0]])
+
+    @cached_property
+    def _shapes(self) -> dict[str, torch.Size]:
+        """Only an update with several ranks needs them."""
+        return {name: each.shape for name, each in state_by_expert(self._checkpoint.meta_model).items()}
+
+    @cached_property
+    def _names(self) -> list[str]:
+        """A command gives a weight's name as its index here."""
+        return list(self._shapes)
 
     def _sleep(self, part: SleepPart) -> str:
         sleeper = Sleeper((tensor for runner in self._runners for tensor in _tensors(runner, part)), self._progress)

@@ -15,7 +15,7 @@ import time
 from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 from tailrace_rpc.errors import EngineDeadError, TailraceError
 from tailrace_rpc.limits import ITEM_BYTES, MAX_LOGPROBS, MAX_N
@@ -40,6 +40,9 @@ class Memory(Protocol):
 
     def mark_filled(self, size: int) -> None: ...
     def view(self, size: int) -> Any: ...
+
+
+Matrix = Literal["logits", "hidden_states"]  # Also the fields of GenerateResponse that take a LogitsChunk.
 
 
 class LogitsBuffer:
@@ -165,6 +168,13 @@ class RequestState:
         if self.context_hidden_states:
             for output in self.outputs:
                 output.context_hidden_states = self.context_hidden_states
+
+    def buffer(self, matrix: Matrix, index: int | None) -> LogitsBuffer | None:
+        """That of output `index`, or of the prompt for None."""
+        if index is None:
+            return self.context_logits if matrix == "logits" else self.context_hidden_states
+        output = self.outputs[index]
+        return output.logits if matrix == "logits" else output.hidden_states
 
 
 def new_output(params: SamplingParams, on_update: list[Waiter]) -> OutputState:

@@ -165,10 +165,7 @@ class RemoteTransport:
         ledger, kind = self._ledger, response.WhichOneof("event")
         if kind in ("logits", "hidden_states"):
             chunk = getattr(response, kind)
-            if chunk.HasField("index"):
-                buffer = getattr(state.outputs[chunk.index], kind)
-            else:
-                buffer = state.context_logits if kind == "logits" else state.context_hidden_states
+            buffer = state.buffer(kind, chunk.index if chunk.HasField("index") else None)
             assert buffer and isinstance(buffer.memory, _PrivateMemory)
             buffer.memory.map.write(chunk.data)
             return

@@ -1,7 +1,8 @@
 """Runs a vision tower in short slices of time, so that the steps of other sequences go on between the slices.
 
-The tower runs in a greenlet, which it can leave between any two operations. A second thread would need a second team
-of OpenMP threads, and once there are more of those than cores, every kernel waits longer for its team.
+The tower runs in a greenlet, which it can leave before any layer, and on a CPU also within a large one. A second
+thread would need a second team of OpenMP threads, and once there are more of those than cores, every kernel waits
+longer for its team.
 """
 
 import time

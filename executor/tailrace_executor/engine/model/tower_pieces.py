@@ -37,7 +37,7 @@ def _multiply(module: Any, x: Tensor) -> Tensor:
 def _attend(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
-    """No tower is causal, so a query's result does not depend on its row."""
+    """Each piece of the queries attends to all the keys. That is right since no tower is causal."""
 
     def attend(part: slice) -> Tensor:
         mask = None if attention_mask is None else attention_mask[..., part, :]

@@ -146,7 +146,7 @@ class FusedRoute:
             addresses[first : first + len(output)] = _row_addresses(output)
         norm = self._final_norm.data_ptr()
         self._packer.library.run_head(self._head.struct, norm, self._epsilon, self._state, addresses.buffer_info()[0])
-        if step.hidden_states is not None:
+        if step.hidden_states is not None:  # `run_head` has left the output of the final norm in this scratch.
             step.hidden_states.view(-1).copy_(self._scratch[0].view(-1)[: step.hidden_states.numel()])
         return logits
 

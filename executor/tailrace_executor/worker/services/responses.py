@@ -3,16 +3,14 @@
 import asyncio
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
 
-from tailrace_rpc.datapath.ledger import Ledger, LogitsBuffer, OutputState, RequestState
+from tailrace_rpc.datapath.ledger import Ledger, LogitsBuffer, Matrix, OutputState, RequestState
 from tailrace_rpc.limits import PAGE_BYTES
 from tailrace_rpc.logprobs import to_message
 from tailrace_rpc.v1 import inference_pb2 as pb
 
 _ALREADY_SENT = pb.PostprocResult()  # Replaces a post-processor's result once that is sent, to free it.
 _ROWS_PER_MESSAGE = 256  # Tokens, or rows of logprobs, in one message.
-_Matrix = Literal["logits", "hidden_states"]  # The fields of GenerateResponse that take a LogitsChunk.
 
 
 @dataclass
@@ -36,7 +34,7 @@ class Responder:
         # The ids that the caller sent. If the worker's prompt differs, the state gets a new array.
         self._given_prompt = state.prompt_token_ids
         self._accepted = self._computed = False
-        self._matrices_wanted: list[_Matrix] = (
+        self._matrices_wanted: list[Matrix] = (
             ["logits", "hidden_states"] if state.outputs[0].hidden_dtype else ["logits"]
         )
         self._sent = [_Progress() for _ in state.outputs]
@@ -158,21 +156,15 @@ class Responder:
                     else pb.GenerateResponse(hidden_states=chunk)
                 )
 
-    def _buffer(self, matrix: _Matrix, index: int | None) -> LogitsBuffer | None:
-        if index is None:
-            return self._state.context_logits if matrix == "logits" else self._state.context_hidden_states
-        output = self._state.outputs[index]
-        return output.logits if matrix == "logits" else output.hidden_states
-
-    def _page_offsets(self, matrix: _Matrix, index: int | None, first_row: int, stop_row: int | None) -> range:
+    def _page_offsets(self, matrix: Matrix, index: int | None, first_row: int, stop_row: int | None) -> range:
         """Empty where the request did not ask for this matrix. With no `stop_row`, they go on to the last row."""
-        if not (buffer := self._buffer(matrix, index)):
+        if not (buffer := self._state.buffer(matrix, index)):
             return range(0)
         rows = buffer.max_rows if stop_row is None else stop_row
         return range(first_row * buffer.row_bytes, rows * buffer.row_bytes, PAGE_BYTES)
 
-    def _copy(self, matrix: _Matrix, index: int | None, start: int, stop: int) -> bytes:
-        buffer = self._buffer(matrix, index)
+    def _copy(self, matrix: Matrix, index: int | None, start: int, stop: int) -> bytes:
+        buffer = self._state.buffer(matrix, index)
         assert buffer
         return bytes(buffer.memory.view(stop)[start:].data)
 

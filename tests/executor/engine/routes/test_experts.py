@@ -271,7 +271,7 @@ def test_a_mixture_drafts_for_itself(saved):
 
 
 @pytest.mark.warm_start
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen2_moe"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral", "qwen2_moe"])
 def test_two_ranks_split_each_expert(saved, family):
     with LLM(saved[family], None, True, device="cpu", tensor_parallel_size=2, max_num_tokens=16) as llm:
         assert (llm.info.kernels, llm.info.fused) == (FASTEST, family in FUSED)

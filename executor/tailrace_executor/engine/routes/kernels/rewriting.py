@@ -16,12 +16,22 @@ _PIECE = 1 << 18  # Quantized weights that are arranged at a time.
 
 
 @dataclass(eq=False)
-class PackedBias:
-    """The rows from `first` up to `stop` of a packed layer's bias."""
+class _RowRange:
+    """The rows from `first` up to `stop` of the matrix that a layer was packed from."""
 
     linear: PackedLinear
     first: int
     stop: int
+
+    @cached_property
+    def sources(self) -> Tensor:
+        """For each [panel, vector, lane], its row counted from `first`, or -1 if that is not within the range."""
+        rows = self.linear.rows
+        return (rows - self.first).where((rows >= self.first) & (rows < self.stop), -1)
+
+
+class PackedBias(_RowRange):
+    """The bias of a range of a packed layer's rows."""
 
     def tensors(self) -> list[Tensor]:
         return []
@@ -31,17 +41,12 @@ class PackedBias:
 
     def write(self, values: Matrix, dtype: torch.dtype) -> None:
         assert isinstance(values, Tensor) and self.linear.packed_bias is not None
-        sources = _sources(self.linear, self.first, self.stop)
-        self.linear.packed_bias[sources >= 0] = values.float()[sources[sources >= 0]]
+        is_own = self.sources >= 0
+        self.linear.packed_bias[is_own] = values.float()[self.sources[is_own]]
 
 
-@dataclass(eq=False)
-class PackedRows:
-    """The rows from `first` up to `stop` of the matrix that a layer was packed from."""
-
-    linear: PackedLinear
-    first: int
-    stop: int
+class PackedRows(_RowRange):
+    """The weights of a range of a packed layer's rows."""
 
     def tensors(self) -> list[Tensor]:
         return [self.linear.panels]
@@ -54,9 +59,8 @@ class PackedRows:
 
     def write(self, values: Matrix, dtype: torch.dtype) -> None:
         """A layer that cannot hold every number of `dtype` becomes float32 for good."""
-        linear = self.linear
+        linear, sources = self.linear, self.sources
         assert tuple(values.shape) == (self.stop - self.first, linear.inputs)  # C checks nothing.
-        sources = self._sources
         if isinstance(values, Quantized):
             _write_quantized(linear, values, sources)
             return
@@ -65,15 +69,6 @@ class PackedRows:
         values = values.contiguous()
         rows = structs.NewRows(address(values), address(sources), len(sources), FLOAT_FORMATS[values.dtype])
         linear.packer.library.store_rows(linear.struct, rows)
-
-    @cached_property
-    def _sources(self) -> Tensor:
-        return _sources(self.linear, self.first, self.stop)
-
-
-def _sources(linear: PackedLinear, first: int, stop: int) -> Tensor:
-    """For each [panel, vector, lane], its row counted from `first`, or -1 if that is not within the range."""
-    return (linear.rows - first).where((linear.rows >= first) & (linear.rows < stop), -1)
 
 
 def _widen(linear: PackedLinear) -> None:
