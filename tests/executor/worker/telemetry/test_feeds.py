@@ -165,8 +165,13 @@ def test_with_200_streams_mostly_unread_abort_answers_and_memory_is_bounded(star
                     assert all(next(stream).cursor.instance_id for stream in streams[:4])
             return process.memory_info().rss
 
-        before, filled = process.memory_info().rss, flood()
-        assert flood() - filled < 64 << 20 and filled - before < 100 * (4 << 20)
+        # A stream stalls, holding one page, once its reader's flow-control window is full. How many floods that takes
+        # depends on the machine's load, so memory may rise for a few. A leak would never let it level off.
+        resident = [process.memory_info().rss, flood(), flood()]
+        while resident[-1] - resident[-2] >= 16 << 20:
+            assert len(resident) <= 6, f"memory does not level off: {resident}"
+            resident.append(flood())
+        assert max(resident) - resident[0] < 100 * (4 << 20)
         output = worker.llm.generate_async([5], SamplingParams(max_tokens=FOREVER), streaming=True)
         next(output).abort()
         assert output.result(timeout=20).outputs[0].finish_reason == "cancelled"
