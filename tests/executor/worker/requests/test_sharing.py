@@ -43,6 +43,11 @@ def wait_for_queue(llm, outputs):
     wait_until(lambda: (record := newest_stats(llm)) and record.num_queued_requests >= outputs)
 
 
+def wait_for_two_steps(llm):
+    now = newest_stats(llm).iter
+    wait_until(lambda: newest_stats(llm).iter >= now + 2)
+
+
 @pytest.fixture(scope="module")
 def server():
     flags = ["--max-batch-size", 4, "--post-processor=ending=tests.post_processors:whoami"]
@@ -88,9 +93,11 @@ def test_the_torch_engine_preempts_for_a_newcomer_and_the_preempted_lose_nothing
         assert not hog.get_totals()["preemptions"]
         shared = hog.generate_async([5, 6], params, streaming=True)
         next(shared)
-        assert all(newcomer.generate([7], ONE).finished for _ in range(3))
+        for _ in range(3):
+            wait_for_two_steps(hog)  # Until then, a slot may be free: the one that the last newcomer left.
+            assert newcomer.generate([7], ONE).finished
         assert [output.token_ids for output in shared.result().outputs] == alone
-        assert hog.get_totals()["preemptions"] >= 2  # One may have met a slot that was free anyway.
+        assert hog.get_totals()["preemptions"] >= 2  # One may have come just as an output ended.
 
 
 @pytest.mark.parametrize("transport", TRANSPORTS)
