@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
-from tailrace_executor.engine.model.rounding import quantize
+from tailrace_executor.engine.model.matrices.rounding import quantize
 
 VOCAB, WINDOW = 160, 8
 TEXT_SETTINGS = {

@@ -11,7 +11,8 @@ import pytest
 from grpc import StatusCode
 from tokenizers import Tokenizer, decoders, models, normalizers
 
-from tailrace import LLM, Logprob, PostprocParams, RequestError, SamplingParams, _vocabulary
+from tailrace import LLM, Logprob, PostprocParams, RequestError, SamplingParams
+from tailrace._result_parts import vocabulary
 from tailrace_executor.worker.services.vocabulary import VocabularyService, token_texts
 from tailrace_rpc.control import methods
 from tailrace_rpc.limits import PAGE_BYTES
@@ -35,14 +36,14 @@ def address(echo_servers):
 @pytest.fixture
 def gate(monkeypatch):
     """Holds every fetch of a vocabulary back until `gate.open` is set, and counts them."""
-    gate, fetch = SimpleNamespace(open=threading.Event(), fetches=0), _vocabulary._fetch_texts
+    gate, fetch = SimpleNamespace(open=threading.Event(), fetches=0), vocabulary._fetch_texts
 
     def held_back(channel):
         gate.fetches += 1
         assert gate.open.wait(60)
         return fetch(channel)
 
-    monkeypatch.setattr(_vocabulary, "_fetch_texts", held_back)
+    monkeypatch.setattr(vocabulary, "_fetch_texts", held_back)
     yield gate
     gate.open.set()
 
@@ -141,7 +142,7 @@ def test_a_fetch_that_fails_is_tried_again(address, monkeypatch):
         raise RequestError("a hiccup", StatusCode.UNAVAILABLE)
 
     with LLM.connect(address) as llm:
-        monkeypatch.setattr(_vocabulary, "_fetch_texts", fail)
+        monkeypatch.setattr(vocabulary, "_fetch_texts", fail)
         llm.generate("Water", SCORED)
         wait_until(lambda: not llm._proxy.ledger.vocabulary.is_fetching)
         assert texts(llm.generate("Water", SCORED).outputs[0].logprobs) == ["Water", "Water"]

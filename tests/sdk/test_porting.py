@@ -9,7 +9,8 @@ import pytest
 from grpc import StatusCode
 
 import tailrace
-from tailrace import LLM, EngineDeadError, KvCacheConfig, LoraConfig, RequestError, SamplingParams, _arguments, _params
+from tailrace import LLM, EngineDeadError, KvCacheConfig, LoraConfig, RequestError, SamplingParams, _params
+from tailrace._request_parts import arguments
 from tailrace_rpc.auth.keys import load_key, write_key
 from tailrace_rpc.control import methods
 from tests.helpers import scripted_llm
@@ -73,13 +74,13 @@ def test_other_type_errors_and_signatures_are_as_they_were():
 
 def test_no_advice_is_for_a_name_that_is_taken():
     for advice, function in [
-        (_arguments.FOR_LLM, LLM),
-        (_arguments.FOR_CONNECT, LLM.connect),
-        (_arguments.FOR_KV_CACHE, KvCacheConfig),
-        (_arguments.FOR_LORA, LoraConfig),
-        (_arguments.FOR_SAMPLING, SamplingParams),
-        (_arguments.FOR_GENERATE, LLM.generate),
-        (_arguments.FOR_CHAT, LLM.chat),
+        (arguments.FOR_LLM, LLM),
+        (arguments.FOR_CONNECT, LLM.connect),
+        (arguments.FOR_KV_CACHE, KvCacheConfig),
+        (arguments.FOR_LORA, LoraConfig),
+        (arguments.FOR_SAMPLING, SamplingParams),
+        (arguments.FOR_GENERATE, LLM.generate),
+        (arguments.FOR_CHAT, LLM.chat),
     ]:
         assert not set(advice) & set(inspect.signature(function).parameters)
 

@@ -14,7 +14,7 @@ from tailrace._params import (
     PostprocParams,
     SamplingParams,
 )
-from tailrace._processors import BatchedLogitsProcessor, LogitsProcessor
+from tailrace._request_parts.processors import BatchedLogitsProcessor, LogitsProcessor
 from tailrace._results import CompletionOutput, LogprobTensors, RequestOutput, Timings
 from tailrace._speculation import DraftTargetDecodingConfig, NGramDecodingConfig
 from tailrace._telemetry.monitor import Monitor

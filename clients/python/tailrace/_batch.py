@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from tailrace._connection.proxy import Proxy
 from tailrace._inputs import Options, build_request
-from tailrace._processors import Processors
+from tailrace._request_parts.processors import Processors
 from tailrace._results import RequestOutput
 from tailrace_rpc.datapath.ledger import RequestState
 from tailrace_rpc.errors import RequestError

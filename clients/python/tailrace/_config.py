@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from tailrace._arguments import FOR_KV_CACHE, FOR_LORA, explain_unknown_fields
 from tailrace._params import adapter_path, write_fields
+from tailrace._request_parts.arguments import FOR_KV_CACHE, FOR_LORA, explain_unknown_fields
 from tailrace._speculation import write_speculative_config
 from tailrace_rpc.auth.keys import StrPath
 from tailrace_rpc.limits import MAX_BEAM_WIDTH

@@ -14,8 +14,8 @@ from tailrace._params import (
     write_disaggregated_params,
     write_sampling_params,
 )
-from tailrace._processors import Processors, processors_of
-from tailrace._shapes import is_conversation, misplaced_conversation, misplaced_prompt
+from tailrace._request_parts.processors import Processors, processors_of
+from tailrace._request_parts.shapes import is_conversation, misplaced_conversation, misplaced_prompt
 from tailrace.inputs._writing import MEDIA_KEYS, images_of_prompt, write_images, write_parts
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.v1.inference_pb2 import Chat, GenerateRequest

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NoReturn, Self, cast, overload
 
-from tailrace._arguments import FOR_CHAT, FOR_CONNECT, FOR_GENERATE, FOR_LLM, explain_unknown
 from tailrace._batch import BatchError, run_row, run_rows, stream_rows
 from tailrace._config import KvCacheConfig, LoraConfig, check_unsupported, worker_config
 from tailrace._connection.launch import launch
@@ -28,6 +27,7 @@ from tailrace._inputs import (
 )
 from tailrace._lease_room import check_lease_room
 from tailrace._params import DisaggregatedParams, LoRARequest, PostprocParams, SamplingParams
+from tailrace._request_parts.arguments import FOR_CHAT, FOR_CONNECT, FOR_GENERATE, FOR_LLM, explain_unknown
 from tailrace._result_parts.copies import shallow_copy
 from tailrace._results import RequestOutput
 from tailrace._speculation import DraftTargetDecodingConfig, NGramDecodingConfig

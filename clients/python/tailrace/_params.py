@@ -10,8 +10,8 @@ from typing import Any
 
 from google.protobuf.message import Message
 
-from tailrace._arguments import FOR_SAMPLING, explain_unknown_fields
 from tailrace._guided import GuidedDecodingParams, write_guided_decoding
+from tailrace._request_parts.arguments import FOR_SAMPLING, explain_unknown_fields
 from tailrace_rpc.auth.keys import StrPath
 from tailrace_rpc.errors import RequestError
 from tailrace_rpc.sampling_options import RULES, SamplingOptions

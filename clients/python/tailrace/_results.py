@@ -12,10 +12,10 @@ from collections.abc import AsyncIterator, Callable, Generator, Iterator
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Self
 
-from tailrace._ledger import AttachmentLedger
 from tailrace._result_parts.completion import START, CompletionOutput, Progress
 from tailrace._result_parts.copies import request_to_pickle, shallow_copy
 from tailrace._result_parts.json_data import json_error, json_logits
+from tailrace._result_parts.ledger import AttachmentLedger
 from tailrace._result_parts.reply import Reply
 from tailrace._result_parts.tensors import LogprobTensors, logits_tensor
 from tailrace._result_parts.timings import Timings, timings_of

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-from tailrace._arguments import FOR_SPECULATION, explain_unknown_fields
 from tailrace._params import write_fields
+from tailrace._request_parts.arguments import FOR_SPECULATION, explain_unknown_fields
 from tailrace_rpc.auth.keys import StrPath
 from tailrace_rpc.v1.control_pb2 import SpeculativeConfig
 

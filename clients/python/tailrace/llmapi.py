@@ -4,7 +4,7 @@ from tailrace._config import KvCacheConfig, LoraConfig
 from tailrace._guided import GuidedDecodingParams
 from tailrace._llm import LLM
 from tailrace._params import AdditionalModelOutput, DisaggregatedParams, LoRARequest, SamplingParams
-from tailrace._processors import BatchedLogitsProcessor, LogitsProcessor
+from tailrace._request_parts.processors import BatchedLogitsProcessor, LogitsProcessor
 from tailrace._results import CompletionOutput, RequestOutput
 from tailrace._speculation import DraftTargetDecodingConfig, NGramDecodingConfig
 from tailrace_rpc.errors import RequestError

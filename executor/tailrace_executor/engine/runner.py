@@ -13,16 +13,17 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from tailrace_executor.engine.model import compact, llama_layout, sizing
+from tailrace_executor.engine.model import llama_layout, sizing
 from tailrace_executor.engine.model.cache_layout import CacheLayout, Groups, group_layers
 from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.model.fingerprint import fingerprint
 from tailrace_executor.engine.model.layers import LayerShape, Weights
 from tailrace_executor.engine.model.loading import load_model
+from tailrace_executor.engine.model.matrices import compact
 from tailrace_executor.engine.model.model_check import check_config, check_hybrid_options, check_layers, check_step_size
 from tailrace_executor.engine.model.precision import Precision, dtype_name, pick_precision
 from tailrace_executor.engine.model.stock_model import StockModel
-from tailrace_executor.engine.model.vision import VisionTower
+from tailrace_executor.engine.model.towers.families import VisionTower
 from tailrace_executor.engine.parallel import sharding
 from tailrace_executor.engine.parallel.group import Group, Place
 from tailrace_executor.engine.routes.fused import FusedRoute

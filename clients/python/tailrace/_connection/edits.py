@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 from grpc import StatusCode
 
 from tailrace._connection.call_queue import CallQueue
-from tailrace._ledger import AttachmentLedger
-from tailrace._processors import Processors
+from tailrace._request_parts.processors import Processors
+from tailrace._result_parts.ledger import AttachmentLedger
 from tailrace._result_parts.tensors import logits_tensor
 from tailrace_rpc.datapath.client import DataPathClient
 from tailrace_rpc.datapath.ledger import LogitsBuffer, RequestState

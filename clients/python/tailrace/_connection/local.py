@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from tailrace._connection.aborts import AbortSender
 from tailrace._connection.edits import LogitsEditor
-from tailrace._ledger import AttachmentLedger
+from tailrace._result_parts.ledger import AttachmentLedger
 from tailrace_rpc.control.channel import Channel
 from tailrace_rpc.datapath.client import DataPathClient
 from tailrace_rpc.datapath.ledger import RequestState

@@ -17,8 +17,8 @@ from tailrace._connection.aborts import AbortSender
 from tailrace._connection.diagnosis import detached_reason, worker_lives_on
 from tailrace._connection.local import LocalTransport
 from tailrace._connection.remote import RemoteTransport
-from tailrace._ledger import AttachmentLedger
-from tailrace._processors import Processors
+from tailrace._request_parts.processors import Processors
+from tailrace._result_parts.ledger import AttachmentLedger
 from tailrace_rpc.capabilities import Capability
 from tailrace_rpc.control import methods
 from tailrace_rpc.control.channel import CALL_SECONDS, Channel, Stream

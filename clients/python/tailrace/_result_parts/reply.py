@@ -5,7 +5,7 @@ import threading
 from typing import Any
 
 from tailrace._result_parts.reply_parser import Piece, ReplyParser, load_templates
-from tailrace._vocabulary import Vocabulary
+from tailrace._result_parts.vocabulary import Vocabulary
 from tailrace_rpc.datapath.ledger import OutputState, RequestState
 
 _TAIL_TOKENS = 64  # Far more than a chat template writes of a reply.

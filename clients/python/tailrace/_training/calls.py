@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import grpc
 
-from tailrace._arguments import FOR_SLEEP, explain_unknown
 from tailrace._connection.link import Link
 from tailrace._connection.proxy import Proxy
+from tailrace._request_parts.arguments import FOR_SLEEP, explain_unknown
 from tailrace._training.staging import Stager
 from tailrace._training.tensors import read_weights
 from tailrace_rpc.auth.keys import StrPath

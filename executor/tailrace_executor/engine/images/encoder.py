@@ -11,7 +11,7 @@ import greenlet
 from torch import Tensor
 
 from tailrace_executor.engine.api import PromptImage
-from tailrace_executor.engine.model.vision import VisionTower
+from tailrace_executor.engine.model.towers.families import VisionTower
 
 _SLICE_SECONDS = 0.03
 

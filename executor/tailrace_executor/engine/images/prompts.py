@@ -10,7 +10,7 @@ from tailrace_executor.engine.api import SequenceRequest
 from tailrace_executor.engine.devices import upload
 from tailrace_executor.engine.images.encoder import Encoder
 from tailrace_executor.engine.images.features import Features
-from tailrace_executor.engine.model.vision import VisionTower
+from tailrace_executor.engine.model.towers.families import VisionTower
 from tailrace_executor.engine.routes.step_input import ImageRows, StepInput
 from tailrace_executor.engine.scheduling.sequence import Chunk
 from tailrace_rpc.errors import RequestError, describe

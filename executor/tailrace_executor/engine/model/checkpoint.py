@@ -17,14 +17,14 @@ from transformers import (
 )
 from transformers.utils import ADAPTER_CONFIG_NAME, is_peft_available
 
-from tailrace_executor.engine.model.download import download_weights, progress_bar
+from tailrace_executor.engine.model.files.download import download_weights, progress_bar
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor, find_file, list_tensors
 from tailrace_executor.engine.model.formats import take_format
 from tailrace_executor.engine.model.formats.format import Format
 from tailrace_executor.engine.model.formats.gguf import Gguf
 from tailrace_executor.engine.model.mixers import Mixers
 from tailrace_executor.engine.model.stock_model import is_linear, text_modules, weights_of
-from tailrace_executor.engine.model.stored_tensors import StoredTensor, find_file, list_tensors
-from tailrace_executor.engine.model.vision import FAMILIES
+from tailrace_executor.engine.model.towers.families import FAMILIES
 from tailrace_executor.hub import as_load_error, hub_options
 from tailrace_rpc.errors import LoadError, describe
 from tailrace_rpc.gguf.location import find_files, is_gguf

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.nn import ModuleList, Parameter
 from transformers.activations import ACT2CLS
 
-from tailrace_executor.engine.model.compact import CompactLinear, Source
 from tailrace_executor.engine.model.layers import Weights
+from tailrace_executor.engine.model.matrices.compact import CompactLinear, Source
 from tailrace_executor.engine.model.stock_model import is_linear, text_modules, weights_of
 
 STACKS = ("gate_up_proj", "down_proj")

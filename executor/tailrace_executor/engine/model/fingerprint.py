@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.model.compact import CompactModule
 from tailrace_executor.engine.model.experts import state_by_expert
-from tailrace_executor.engine.model.matrix import Matrix, Quantized
+from tailrace_executor.engine.model.matrices.compact import CompactModule
+from tailrace_executor.engine.model.matrices.matrix import Matrix, Quantized
 from tailrace_executor.engine.model.stock_model import is_linear, weights_of
 
 # Keys of config.json that can differ between two copies of one model, or between two ways to load it.

@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from tailrace_executor.engine.model.matrix import Matrix
+from tailrace_executor.engine.model.matrices.matrix import Matrix
 
 # One layer's attention, called as attend(query, key, value, scaling, window, softcap, sinks).
 # It takes and returns tensors of [tokens, heads, head size].

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.model.compact import CompactModule
 from tailrace_executor.engine.model.experts import CompactExperts
 from tailrace_executor.engine.model.layers import Weights
-from tailrace_executor.engine.model.matrix import Matrix, can_stack
+from tailrace_executor.engine.model.matrices.compact import CompactModule
+from tailrace_executor.engine.model.matrices.matrix import Matrix, can_stack
 from tailrace_executor.engine.model.stock_model import StockModel, weights_of
 
 _MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3", "qwen2_5_vl_text", "qwen3_vl_text")

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.model.checkpoint import Checkpoint
-from tailrace_executor.engine.model.compact import CompactEmbedding, CompactLinear, Source
 from tailrace_executor.engine.model.experts import (
     STACKS,
     CompactExperts,
@@ -21,13 +20,20 @@ from tailrace_executor.engine.model.experts import (
     find_routers,
     plain_experts,
 )
-from tailrace_executor.engine.model.matrix import Matrix, Quantized
+from tailrace_executor.engine.model.files.stored_experts import (
+    Read,
+    StoredStack,
+    expand_stack,
+    find_stacks,
+    open_loaded,
+)
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.files.weight_check import WeightCheck
+from tailrace_executor.engine.model.matrices.compact import CompactEmbedding, CompactLinear, Source
+from tailrace_executor.engine.model.matrices.matrix import Matrix, Quantized
+from tailrace_executor.engine.model.matrices.rounding import quantize
 from tailrace_executor.engine.model.precision import Precision
-from tailrace_executor.engine.model.rounding import quantize
 from tailrace_executor.engine.model.stock_model import StockModel, is_linear, is_transposed, text_modules
-from tailrace_executor.engine.model.stored_experts import Read, StoredStack, expand_stack, find_stacks, open_loaded
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
-from tailrace_executor.engine.model.weight_check import WeightCheck
 from tailrace_executor.hub import as_load_error
 from tailrace_executor.memory import release_free_memory
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from tailrace_executor.engine.model.checkpoint import Checkpoint
-from tailrace_executor.engine.model.matrix import Kind
+from tailrace_executor.engine.model.matrices.matrix import Kind
 from tailrace_rpc.errors import LoadError
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 

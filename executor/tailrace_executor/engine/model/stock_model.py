@@ -11,8 +11,8 @@ from transformers import AttentionInterface
 from transformers.pytorch_utils import Conv1D
 
 from tailrace_executor.engine.devices import upload
-from tailrace_executor.engine.model.compact import CompactLinear
 from tailrace_executor.engine.model.layers import Attend, Recurrence, Weights
+from tailrace_executor.engine.model.matrices.compact import CompactLinear
 from tailrace_executor.engine.model.mixers import Mixers
 
 

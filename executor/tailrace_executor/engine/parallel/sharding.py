@@ -13,11 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.model import matrix
 from tailrace_executor.engine.model.checkpoint import Checkpoint
-from tailrace_executor.engine.model.compact import CompactLinear
 from tailrace_executor.engine.model.experts import CompactExperts, expert_shape, plain_experts
 from tailrace_executor.engine.model.layers import LayerShape
+from tailrace_executor.engine.model.matrices import matrix
+from tailrace_executor.engine.model.matrices.compact import CompactLinear
 from tailrace_executor.engine.model.stock_model import StockModel
 from tailrace_executor.engine.parallel.group import Group
 from tailrace_rpc.errors import LoadError

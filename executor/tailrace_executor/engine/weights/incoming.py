@@ -15,10 +15,10 @@ from torch import Tensor
 
 from tailrace_executor.engine.api import WeightTensor
 from tailrace_executor.engine.model.experts import STACKS, plain_experts
+from tailrace_executor.engine.model.files.stored_experts import find_stacks
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.files.weight_check import WeightCheck
 from tailrace_executor.engine.model.precision import dtype_name
-from tailrace_executor.engine.model.stored_experts import find_stacks
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
-from tailrace_executor.engine.model.weight_check import WeightCheck
 from tailrace_executor.engine.weights.slots import WeightSlots
 from tailrace_executor.memory import available_memory, format_bytes
 from tailrace_rpc.errors import RequestError

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from tailrace_executor.engine.model.compact import CompactModule
 from tailrace_executor.engine.model.experts import state_by_expert
 from tailrace_executor.engine.model.layers import Weights
-from tailrace_executor.engine.model.matrix import Kind, Matrix, Quantized
-from tailrace_executor.engine.model.rounding import quantize
+from tailrace_executor.engine.model.matrices.compact import CompactModule
+from tailrace_executor.engine.model.matrices.matrix import Kind, Matrix, Quantized
+from tailrace_executor.engine.model.matrices.rounding import quantize
 from tailrace_executor.engine.model.stock_model import is_transposed
 from tailrace_executor.engine.routes.kernels.linear import PackedLinear
 from tailrace_executor.engine.routes.kernels.rewriting import PackedBias, PackedRows

@@ -6,8 +6,8 @@ import pytest
 
 from tailrace_executor.engine import BeamOptions, Capability, SequenceRequest
 from tailrace_executor.engine.images import encoder, features
-from tailrace_executor.engine.model import tower_pieces
-from tailrace_executor.engine.model.vision import VisionTower
+from tailrace_executor.engine.model.towers import pieces
+from tailrace_executor.engine.model.towers.families import VisionTower
 from tailrace_executor.engine.routes.kernels.library import usable_builds
 from tailrace_rpc.errors import RequestError
 from tests.executor.engine.model.test_models import COUNT, ROUTES, make_engine, run
@@ -140,11 +140,9 @@ def test_a_large_layer_is_run_in_pieces_with_steps_between_them(models, solved, 
     family, prompts, images, answers = solved
     monkeypatch.setattr(encoder, "_SLICE_SECONDS", 0)
     whole = run(make_engine(models[family]), prompts[:1], images=images)[1]
-    monkeypatch.setattr(tower_pieces, "_PRODUCTS_PER_THREAD", 0)  # One row in each piece.
-    queries, attend = set(), tower_pieces.sdpa_attention_forward
-    monkeypatch.setattr(
-        tower_pieces, "sdpa_attention_forward", lambda *x, **y: queries.add(x[1].shape[2]) or attend(*x, **y)
-    )
+    monkeypatch.setattr(pieces, "_PRODUCTS_PER_THREAD", 0)  # One row in each piece.
+    queries, attend = set(), pieces.sdpa_attention_forward
+    monkeypatch.setattr(pieces, "sdpa_attention_forward", lambda *x, **y: queries.add(x[1].shape[2]) or attend(*x, **y))
     results, steps = run(make_engine(models[family]), prompts[:1], images=images)
     assert queries == {1} and len(steps) > 4 * len(whole)
     assert_close(results[0][2], answers[0][2])

@@ -6,8 +6,8 @@ import gguf
 import pytest
 import torch
 
-from tailrace_executor.engine.model.matrix import can_stack, from_codes, shard, stack
-from tailrace_executor.engine.model.rounding import quantize
+from tailrace_executor.engine.model.matrices.matrix import can_stack, from_codes, shard, stack
+from tailrace_executor.engine.model.matrices.rounding import quantize
 from tests.executor.engine.routes.test_kernels import random_quantized
 
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from tailrace_executor.engine.model.rounding import quantize
+from tailrace_executor.engine.model.matrices.rounding import quantize
 from tests.tiny_models import PRECISIONS, editing_weights, load_rounded, save_tiny_model
 
 _COMMON = {"num_key_value_heads": 2, "head_dim": 8, "num_experts_per_tok": 2}

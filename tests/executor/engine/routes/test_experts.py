@@ -12,7 +12,7 @@ from tailrace import LLM, LoadError
 from tailrace_executor.engine.model import loading, sizing
 from tailrace_executor.engine.model.checkpoint import Checkpoint
 from tailrace_executor.engine.model.experts import Clamp
-from tailrace_executor.engine.model.matrix import Quantized
+from tailrace_executor.engine.model.matrices.matrix import Quantized
 from tailrace_executor.engine.model.precision import pick_precision
 from tailrace_executor.engine.routes import expert_choices
 from tailrace_executor.engine.routes.kernels import structs

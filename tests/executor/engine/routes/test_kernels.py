@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from tailrace_executor.engine.model.experts import Clamp, Expert
 from tailrace_executor.engine.model.layers import LayerShape, Weights
-from tailrace_executor.engine.model.matrix import from_codes
-from tailrace_executor.engine.model.rounding import quantize
+from tailrace_executor.engine.model.matrices.matrix import from_codes
+from tailrace_executor.engine.model.matrices.rounding import quantize
 from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.attention import KernelAttention
 from tailrace_executor.engine.routes.kernels.experts import PackedExperts

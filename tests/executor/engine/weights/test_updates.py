@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from tailrace_executor.engine import BeamOptions, SequenceRequest, SleepPart, WeightTensor
-from tailrace_executor.engine.model.rounding import quantize
+from tailrace_executor.engine.model.matrices.rounding import quantize
 from tailrace_executor.engine.routes.kernels.library import load, usable_builds
 from tailrace_executor.engine.routes.kernels.linear import Packer
 from tailrace_executor.engine.routes.kernels.rewriting import PackedRows

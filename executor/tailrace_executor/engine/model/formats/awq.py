@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
 from tailrace_executor.engine.model.formats.codes import block_size, unpack_words, with_zero_points
 from tailrace_executor.engine.model.formats.format import (
     Format,
@@ -20,9 +21,8 @@ from tailrace_executor.engine.model.formats.format import (
     quantized_tensor,
     read_part,
 )
-from tailrace_executor.engine.model.matrix import Quantized
+from tailrace_executor.engine.model.matrices.matrix import Quantized
 from tailrace_executor.engine.model.stock_model import is_transposed
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
 
 
 class Awq(Format):

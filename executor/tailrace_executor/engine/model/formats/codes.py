@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.model.matrix import Kind, Quantized, from_codes
+from tailrace_executor.engine.model.matrices.matrix import Kind, Quantized, from_codes
 
 INTEGER_KINDS: dict[int, Kind] = {4: "int4", 8: "int8"}
 

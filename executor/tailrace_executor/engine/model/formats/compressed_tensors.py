@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
 from tailrace_executor.engine.model.formats.codes import (
     INTEGER_KINDS,
     block_size,
@@ -29,8 +30,7 @@ from tailrace_executor.engine.model.formats.format import (
     read_part,
 )
 from tailrace_executor.engine.model.formats.fp8 import float8_tensor
-from tailrace_executor.engine.model.matrix import Quantized
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.matrices.matrix import Quantized
 
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision")
 _OPTIONAL_PARTS = ("weight_zero_point", "weight_g_idx")

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from tailrace_executor.engine.model.matrix import Matrix
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.matrices.matrix import Matrix
 
 Parts = Mapping[str, StoredTensor]  # The tensors that make up one weight, by the last part of their names.
 

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from transformers import FineGrainedFP8Config
 
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
 from tailrace_executor.engine.model.formats.codes import block_size, for_each_row, grid_shape
 from tailrace_executor.engine.model.formats.format import Format, check_part, quantized_tensor, read_part
-from tailrace_executor.engine.model.matrix import Quantized, from_codes
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.matrices.matrix import Quantized, from_codes
 
 # Activations and the KV cache are not kept in FP8, so their scales are not needed.
 _ACTIVATION_SCALE = re.compile(r"([._]activation|\.(input|output|q|k|v|kv|prob))_scale$")

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
 from tailrace_executor.engine.model.formats.codes import INTEGER_KINDS, block_size, unpack_words, with_zero_points
 from tailrace_executor.engine.model.formats.format import (
     Format,
@@ -19,9 +20,8 @@ from tailrace_executor.engine.model.formats.format import (
     quantized_tensor,
     read_part,
 )
-from tailrace_executor.engine.model.matrix import Quantized
+from tailrace_executor.engine.model.matrices.matrix import Quantized
 from tailrace_executor.engine.model.stock_model import is_transposed
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
 
 
 class Gptq(Format):

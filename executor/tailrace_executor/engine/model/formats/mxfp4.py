@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import Mxfp4Config
 
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
 from tailrace_executor.engine.model.formats.format import Format, quantized_tensor, read_part
-from tailrace_executor.engine.model.matrix import GROUP, Quantized, from_codes, row_pieces
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.matrices.matrix import GROUP, Quantized, from_codes, row_pieces
 
 _MAGNITUDES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 _FLOAT8_CODES = torch.cat([_MAGNITUDES, -_MAGNITUDES]).to(torch.float8_e4m3fn).view(torch.uint8)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.model.layers import Weights
-from tailrace_executor.engine.model.matrix import Matrix, Quantized, stack
+from tailrace_executor.engine.model.matrices.matrix import Matrix, Quantized, stack
 from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.library import Library, address
 from tailrace_executor.engine.routes.kernels.panels import Format, arrange, narrowest_format, panel_rows

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tailrace_executor.engine.model.matrix import Matrix, Quantized, row_pieces
+from tailrace_executor.engine.model.matrices.matrix import Matrix, Quantized, row_pieces
 
 
 class Format(IntEnum):

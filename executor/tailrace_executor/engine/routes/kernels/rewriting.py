@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.model.matrix import Matrix, Quantized
+from tailrace_executor.engine.model.matrices.matrix import Matrix, Quantized
 from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.library import address
 from tailrace_executor.engine.routes.kernels.linear import PackedLinear

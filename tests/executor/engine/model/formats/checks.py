@@ -4,7 +4,7 @@ import torch
 from tailrace.v1.control_pb2 import WorkerConfig
 
 from tailrace_executor.engine.model.checkpoint import Checkpoint
-from tailrace_executor.engine.model.matrix import Quantized
+from tailrace_executor.engine.model.matrices.matrix import Quantized
 from tests.executor.engine.model.test_models import make_engine, run, some_prompts
 from tests.tiny_models import load_reference
 

@@ -8,11 +8,11 @@ from typing import Any
 import gguf
 import torch
 
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
 from tailrace_executor.engine.model.formats.format import Format, quantized_tensor
 from tailrace_executor.engine.model.formats.gguf import blocks
 from tailrace_executor.engine.model.formats.gguf.settings import ROPE_TENSORS, model_config
-from tailrace_executor.engine.model.matrix import Matrix
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.matrices.matrix import Matrix
 from tailrace_rpc.gguf.header import TensorEntry, read_header
 from tailrace_rpc.gguf.tokenizer import end_token_ids
 

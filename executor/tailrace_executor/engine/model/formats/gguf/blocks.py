@@ -12,7 +12,7 @@ from gguf import GGML_QUANT_SIZES
 from gguf import GGMLQuantizationType as Type
 from torch import Tensor
 
-from tailrace_executor.engine.model.matrix import Matrix, Quantized, from_codes, stack
+from tailrace_executor.engine.model.matrices.matrix import Matrix, Quantized, from_codes, stack
 from tailrace_rpc.gguf.header import TensorEntry
 
 FLOAT_TYPES = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}

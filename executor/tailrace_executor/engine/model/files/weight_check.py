@@ -19,7 +19,7 @@ from transformers.core_model_loading import (
     rename_source_key,
 )
 
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
 
 _PLAIN_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 # Masks, position tables and training state that older code saved, and that today's code computes or does without.

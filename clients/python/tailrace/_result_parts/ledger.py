@@ -1,6 +1,6 @@
 """A `Ledger` with what else a result needs from its attachment, such as the vocabulary."""
 
-from tailrace._vocabulary import Vocabulary
+from tailrace._result_parts.vocabulary import Vocabulary
 from tailrace_rpc.datapath.ledger import Ledger
 
 

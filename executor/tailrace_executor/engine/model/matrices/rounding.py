@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from tailrace_executor.engine.model.matrix import GROUP, Kind, Matrix, Quantized, row_pieces
+from tailrace_executor.engine.model.matrices.matrix import GROUP, Kind, Matrix, Quantized, row_pieces
 
 # The values to which int4 tries to map a group's extreme weight. Past -8 it is clipped, and the rest get finer steps.
 _INT4_EXTREMES = (-7.0, -7.5, -8.0, -8.5, -9.0)

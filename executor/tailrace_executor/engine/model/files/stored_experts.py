@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from tailrace_executor.engine.model.experts import STACKS, plain_experts, unstack
-from tailrace_executor.engine.model.matrix import Matrix, Quantized, can_stack, stack
-from tailrace_executor.engine.model.stored_tensors import StoredTensor
-from tailrace_executor.engine.model.weight_check import WeightCheck
+from tailrace_executor.engine.model.files.stored_tensors import StoredTensor
+from tailrace_executor.engine.model.files.weight_check import WeightCheck
+from tailrace_executor.engine.model.matrices.matrix import Matrix, Quantized, can_stack, stack
 
 Read = Callable[[], Matrix]  # Gives one expert's weight, as [outputs, inputs].
 

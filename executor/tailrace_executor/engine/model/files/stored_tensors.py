@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers.modeling_utils import load_state_dict
 from transformers.utils import cached_file
 
-from tailrace_executor.engine.model.matrix import Matrix
+from tailrace_executor.engine.model.matrices.matrix import Matrix
 from tailrace_rpc.v1.control_pb2 import WorkerConfig
 
 # In the order in which `from_pretrained` looks for them.

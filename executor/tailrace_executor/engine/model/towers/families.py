@@ -8,8 +8,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tailrace_executor.engine.model import tower_pieces
 from tailrace_executor.engine.model.stock_model import text_modules
+from tailrace_executor.engine.model.towers import pieces
 
 
 class _Family(NamedTuple):
@@ -57,8 +57,8 @@ class VisionTower:
             if not each._modules:
                 each.register_forward_pre_hook(lambda *_: pause())
         if self._device.type == "cpu":
-            self._model.set_attn_implementation({"vision_config": tower_pieces.ATTENTION})
-            tower_pieces.split_operations(self._modules, pause)
+            self._model.set_attn_implementation({"vision_config": pieces.ATTENTION})
+            pieces.split_operations(self._modules, pause)
 
     def arithmetic(self) -> torch.autocast:
         """The context in which to run `encode`."""

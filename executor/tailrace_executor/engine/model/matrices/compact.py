@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tailrace_executor.engine.model.matrix import Matrix, row_pieces
+from tailrace_executor.engine.model.matrices.matrix import Matrix, row_pieces
 from tailrace_executor.memory import release_free_memory
 
 Source = Matrix | Callable[[], Matrix]  # A weight, or a function that reads a deferred one.

@@ -1,0 +1,1 @@
+"""The vision towers of models that take images."""
