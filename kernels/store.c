@@ -25,7 +25,8 @@ INLINE void store_bits(char *to, uvec bits, uvec mask) { store(to, (vec)((bits &
 
 // Stores `count` columns of one of a panel's two vectors, in the lanes that are `given`. `to` is their first group.
 INLINE void store_columns(int format, char *to, int half, const vec *columns, int64_t count, ivec given) {
-    for (int column = 0; column < count; column++) {
+    UNROLLED for (int column = 0; column < LANES; column++) {
+        if (column >= count) break;
         if (format == FLOAT32) {
             store_bits(to + (2 * column + half) * sizeof(vec), (uvec)columns[column], (uvec)given);
         } else if (format == FLOAT16) {
@@ -39,31 +40,56 @@ INLINE void store_columns(int format, char *to, int half, const vec *columns, in
     }
 }
 
-static void store_panel(const Linear *linear, const NewRows *rows, int64_t panel) {
-    int64_t size = size_of(rows->format), column_bytes = PANEL * size_of(linear->format);
+// A panel's rows of `values`, by [vector][lane].
+typedef struct {
     const char *from[2][LANES];
-    ivec given[2];
-    int has_rows[2] = {0};
+    ivec given[2];  // All ones in the lanes that have a row.
+    int has_rows[2];
+} PanelRows;
+
+INLINE PanelRows find_rows(const NewRows *rows, int64_t panel, int64_t row_bytes) {
+    PanelRows found = {0};
     for (int half = 0; half < 2; half++)
         for (int lane = 0; lane < LANES; lane++) {
             int64_t row = rows->sources[(2 * panel + half) * LANES + lane];
-            from[half][lane] = rows->values + max64(row, 0) * linear->inputs * size;
-            has_rows[half] |= given[half][lane] = -(row >= 0);
+            found.from[half][lane] = rows->values + max64(row, 0) * row_bytes;
+            found.has_rows[half] |= found.given[half][lane] = -(row >= 0);
         }
-    for (int64_t first = 0; first < linear->inputs; first += LANES)
-        for (int half = 0; half < 2; half++) {
-            if (!has_rows[half]) continue;
-            int64_t count = min64(LANES, linear->inputs - first);
-            char *to = (char *)linear->weights + (panel * linear->columns + first) * column_bytes;
-            vec square[LANES];
-            UNROLLED for (int lane = 0; lane < LANES; lane++) {
-                prefetch(from[half][lane] + first * size + PANEL * linear->inputs * size, 1);
-                square[lane] = load_partial_as(rows->format, from[half][lane] + first * size, count);
-            }
-            prefetch(to + linear->columns * column_bytes + half * LANES * column_bytes / 2, LANES * column_bytes / 2);
-            transpose(square);
-            store_columns(linear->format, to, half, square, count, given[half]);
+    return found;
+}
+
+// Stores `count` columns of a panel, from the column `first` on. It prefetches the next panel's values.
+INLINE void store_squares(int source, int format, const Linear *linear, const PanelRows *rows, int64_t panel,
+                          int64_t first, int64_t count) {
+    int64_t size = size_of(source), column_bytes = PANEL * size_of(format);
+    char *to = (char *)linear->weights + (panel * linear->columns + first) * column_bytes;
+    UNROLLED for (int half = 0; half < 2; half++) {
+        if (!rows->has_rows[half]) continue;
+        vec square[LANES];
+        UNROLLED for (int lane = 0; lane < LANES; lane++) {
+            const char *from = rows->from[half][lane] + first * size;
+            prefetch(from + PANEL * linear->inputs * size, 1);
+            square[lane] = load_partial_as(source, from, count);
         }
+        transpose(square);
+        store_columns(format, to, half, square, count, rows->given[half]);
+    }
+}
+
+INLINE void store_panel_as(int source, int format, const Linear *linear, const NewRows *new_rows, int64_t panel) {
+    Linear own = *linear;  // The compiler would read the original's fields again after every store.
+    PanelRows rows = find_rows(new_rows, panel, own.inputs * size_of(source));
+    int64_t first = 0;
+    for (; first + LANES <= own.inputs; first += LANES) store_squares(source, format, &own, &rows, panel, first, LANES);
+    if (first < own.inputs) store_squares(source, format, &own, &rows, panel, first, own.inputs - first);
+}
+
+// A trainer's usual formats are passed as constants. That takes the branches out of the loops, and halves their time.
+static void store_panel(const Linear *linear, const NewRows *rows, int64_t panel) {
+    if (rows->format == FLOAT32 && linear->format == FLOAT32) store_panel_as(FLOAT32, FLOAT32, linear, rows, panel);
+    else if (rows->format == BFLOAT16 && linear->format == BFLOAT16)
+        store_panel_as(BFLOAT16, BFLOAT16, linear, rows, panel);
+    else store_panel_as(rows->format, linear->format, linear, rows, panel);
 }
 
 // The layer's format must be FLOAT32, BFLOAT16, FLOAT16 or BFLOAT16_PAIRS.

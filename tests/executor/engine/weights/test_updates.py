@@ -109,6 +109,9 @@ def test_rows_are_rewritten_in_every_format(build, stored):
             PackedRows(linear, 5, 46).write(convert(rows) if is_quantized else rows, dtype if is_quantized else stored)
             assert torch.equal(linear(x), packer.pack(convert(new), gated=gated)(x))
             if not is_quantized:
+                linear = packer.pack(convert(old), gated=gated)
+                PackedRows(linear, 5, 46).write(convert(rows), stored)
+                assert torch.equal(linear(x), packer.pack(convert(new), gated=gated)(x))
                 PackedRows(linear, 5, 46).write(rows, torch.float32)
                 widened = torch.cat([old[:5].to(stored), rows, old[46:].to(stored)])
                 assert torch.equal(linear(x), packer.pack(widened, gated=gated)(x))
