@@ -3,9 +3,11 @@
 import difflib
 import math
 import re
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +27,7 @@ from tailrace_rpc.errors import RequestError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PIECE_BYTES = 2 << 20  # It stays in the cache while it is read three times. Smaller ones fight over the GIL.
+_JOB_BYTES = 16 << 20  # Small tensors share a thread's job, since handing one out takes the GIL too.
 # What DDP, torch.compile, FSDP and activation checkpointing put into the names of a model that they wrap.
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _PEFT = re.compile(r"^base_model\.model\.|\.lora_[AB]\.")
@@ -134,10 +137,13 @@ def _identity(tensor: Tensor) -> object:
 def _summarize(tensors: list[Tensor], progress: Callable[[], None]) -> Iterator[tuple[bytes, float]]:
     """Each tensor's digest, and its largest magnitude. Both libraries release the GIL."""
     bits = [each.contiguous().view(getattr(torch, f"int{8 * each.itemsize}")).numpy().ravel() for each in tensors]
+    jobs = defaultdict(list)
+    for each, end in zip(bits, accumulate(each.nbytes for each in bits), strict=True):
+        jobs[end // _JOB_BYTES].append(each)
     summaries = []
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for summary in pool.map(_read_bits, bits):  # Any other work here would keep the GIL from the threads.
-            summaries.append(summary)
+        for done in pool.map(lambda job: list(map(_read_bits, job)), jobs.values()):
+            summaries += done  # Any other work here would keep the GIL from the threads.
             progress()
     for tensor, (digest, largest) in zip(tensors, summaries, strict=True):
         yield digest, torch.frombuffer(largest, dtype=tensor.dtype).item()
@@ -146,9 +152,9 @@ def _summarize(tensors: list[Tensor], progress: Callable[[], None]) -> Iterator[
 def _read_bits(signed: np.ndarray[Any, Any]) -> tuple[bytes, np.ndarray[Any, Any]]:
     """Floats of one sign compare as their bits do, with infinity and NaN above all others."""
     digest, largest, magnitude = xxhash.xxh3_128(), 0, np.iinfo(signed.dtype).max
-    step = _PIECE_BYTES // signed.itemsize
+    unsigned, step = signed.view(f"u{signed.itemsize}"), _PIECE_BYTES // signed.itemsize
     for start in range(0, len(signed), step):
         piece = signed[start : start + step]
+        largest = max(largest, int(piece.max()), int(unsigned[start : start + step].max()) & magnitude)
         digest.update(piece.data)
-        largest = max(largest, int(piece.max()), int(piece.view(f"u{piece.itemsize}").max()) & magnitude)
     return digest.digest(), np.array([largest], signed.dtype)
