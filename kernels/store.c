@@ -1,6 +1,8 @@
 // Writes new rows of floats into a packed matrix, for a weight update. `panel.h` gives the layouts.
 #include "panel.h"
 
+#define INT8_GROUP 32  // The columns that share a scale.
+
 // Consecutive rows of the matrix that a layer was packed from.
 typedef struct {
     const char *values;      // [row][input]
@@ -58,41 +60,82 @@ INLINE PanelRows find_rows(const NewRows *rows, int64_t panel, int64_t row_bytes
     return found;
 }
 
-// Stores `count` columns of a panel, from the column `first` on. It prefetches the next panel's values.
-INLINE void store_squares(int source, int format, const Linear *linear, const PanelRows *rows, int64_t panel,
-                          int64_t first, int64_t count) {
-    int64_t size = size_of(source), column_bytes = PANEL * size_of(format);
-    char *to = (char *)linear->weights + (panel * linear->columns + first) * column_bytes;
+// Reads `count` columns of one of a panel's vectors, from the column `first` on. Those past `count` are 0.
+INLINE void load_columns(int source, const Linear *linear, const char *const from[LANES], int64_t first, int64_t count,
+                         vec columns[LANES]) {
+    UNROLLED for (int lane = 0; lane < LANES; lane++) {
+        const char *start = from[lane] + first * size_of(source);
+        prefetch(start + PANEL * linear->inputs * size_of(source), 1);  // For the next panel.
+        columns[lane] = count > 0 ? load_partial_as(source, start, count) : splat(0);
+    }
+    transpose(columns);
+}
+
+INLINE void store_floats(int source, int format, const Linear *linear, const PanelRows *rows, int64_t panel,
+                         int64_t first, int64_t count) {
+    char *to = (char *)linear->weights + (panel * linear->columns + first) * PANEL * size_of(format);
     UNROLLED for (int half = 0; half < 2; half++) {
         if (!rows->has_rows[half]) continue;
-        vec square[LANES];
-        UNROLLED for (int lane = 0; lane < LANES; lane++) {
-            const char *from = rows->from[half][lane] + first * size;
-            prefetch(from + PANEL * linear->inputs * size, 1);
-            square[lane] = load_partial_as(source, from, count);
+        vec columns[LANES];
+        load_columns(source, linear, rows->from[half], first, count, columns);
+        store_columns(format, to, half, columns, count, rows->given[half]);
+    }
+}
+
+// Rounds a group of one of a panel's vectors to INT8. The bits are those that `quantize` gives, in rounding.py.
+INLINE void store_int8_group(char *to, int half, const vec columns[INT8_GROUP], ivec given) {
+    vec largest = {0};
+    UNROLLED for (int column = 0; column < INT8_GROUP; column++)
+        largest = max_magnitude(largest, (vec)((uvec)columns[column] & 0x7fffffff));
+    char *scales = to + code_bytes(INT8, INT8_GROUP) + half * sizeof(halves);
+    store_float16(scales, choose(given, largest / 127, load_float16(scales)));
+    vec scale = load_float16(scales), factor = choose(scale == 0, scale, 1 / scale);
+    for (int quad = 0; quad < INT8_GROUP / 4; quad++) {
+        uvec codes = {0};
+        UNROLLED for (int k = 0; k < 4; k++) {
+            vec value = -max_lanes(-max_lanes(columns[4 * quad + k] * factor, splat(-128)), splat(-127));
+            codes |= ((uvec)(value + (0x1.8p23f + 128)) & 0xff) << 8 * k;  // The sum's low bits are the nearest code.
         }
-        transpose(square);
-        store_columns(format, to, half, square, count, rows->given[half]);
+        store_bits(to + (2 * quad + half) * sizeof(vec), codes, (uvec)given);
+    }
+}
+
+INLINE void store_int8(int source, const Linear *linear, const PanelRows *rows, int64_t panel, int64_t first,
+                       int64_t count) {
+    char *to = (char *)linear->weights + (panel * linear->columns + first) / INT8_GROUP * group_bytes(linear);
+    for (int half = 0; half < 2; half++) {
+        if (!rows->has_rows[half]) continue;
+        vec columns[INT8_GROUP];
+        for (int done = 0; done < INT8_GROUP; done += LANES)
+            load_columns(source, linear, rows->from[half], first + done, min64(count - done, LANES), columns + done);
+        store_int8_group(to, half, columns, rows->given[half]);
     }
 }
 
 INLINE void store_panel_as(int source, int format, const Linear *linear, const NewRows *new_rows, int64_t panel) {
     Linear own = *linear;  // The compiler would read the original's fields again after every store.
     PanelRows rows = find_rows(new_rows, panel, own.inputs * size_of(source));
-    int64_t first = 0;
-    for (; first + LANES <= own.inputs; first += LANES) store_squares(source, format, &own, &rows, panel, first, LANES);
-    if (first < own.inputs) store_squares(source, format, &own, &rows, panel, first, own.inputs - first);
+    int64_t step = format == INT8 ? INT8_GROUP : LANES, whole = own.inputs / step * step, rest = own.inputs - whole;
+    if (format == INT8) {
+        for (int64_t first = 0; first < whole; first += step) store_int8(source, &own, &rows, panel, first, INT8_GROUP);
+        if (rest) store_int8(source, &own, &rows, panel, whole, rest);
+    } else {
+        for (int64_t first = 0; first < whole; first += step)
+            store_floats(source, format, &own, &rows, panel, first, LANES);
+        if (rest) store_floats(source, format, &own, &rows, panel, whole, rest);
+    }
 }
 
 // A trainer's usual formats are passed as constants. That takes the branches out of the loops, and halves their time.
 static void store_panel(const Linear *linear, const NewRows *rows, int64_t panel) {
     if (rows->format == FLOAT32 && linear->format == FLOAT32) store_panel_as(FLOAT32, FLOAT32, linear, rows, panel);
+    else if (rows->format == FLOAT32 && linear->format == INT8) store_panel_as(FLOAT32, INT8, linear, rows, panel);
     else if (rows->format == BFLOAT16 && linear->format == BFLOAT16)
         store_panel_as(BFLOAT16, BFLOAT16, linear, rows, panel);
     else store_panel_as(rows->format, linear->format, linear, rows, panel);
 }
 
-// The layer's format must be FLOAT32, BFLOAT16, FLOAT16 or BFLOAT16_PAIRS.
+// The layer's format must be FLOAT32, BFLOAT16, FLOAT16, BFLOAT16_PAIRS, or INT8 with no offsets and no order.
 EXPORT void store_rows(const Linear *linear, const NewRows *rows) {
     WITH_TEAM(SHARED(team, panel, rows->panels, rows->panels) store_panel(linear, rows, panel));
 }

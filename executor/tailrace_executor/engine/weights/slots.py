@@ -31,6 +31,9 @@ class Holder(Protocol):
     def growth(self, dtype: torch.dtype) -> int:
         """How many more bytes it will take after a `write`."""
 
+    def rounds_to_int8(self) -> bool:
+        """Whether `write` takes floats for int8 weights. It then rounds them as `quantize` would, but faster."""
+
     def write(self, values: Matrix, dtype: torch.dtype) -> None: ...
 
 
@@ -43,6 +46,9 @@ class _InTensor:
 
     def growth(self, dtype: torch.dtype) -> int:
         return 0
+
+    def rounds_to_int8(self) -> bool:
+        return False
 
     def write(self, values: Matrix, dtype: torch.dtype) -> None:
         assert isinstance(values, Tensor)
@@ -63,6 +69,9 @@ class _InModule:
     def growth(self, dtype: torch.dtype) -> int:
         floats = (each for each in self.tensors() if each.is_floating_point())
         return sum(each.numel() * max(dtype.itemsize - each.itemsize, 0) for each in floats)
+
+    def rounds_to_int8(self) -> bool:
+        return self._module() is None  # Then `write` has nothing to do.
 
     def write(self, values: Matrix, dtype: torch.dtype) -> None:
         if (module := self._module()) is None:
@@ -126,9 +135,13 @@ class WeightSlots:
         converted: dict[Kind | None, Matrix] = {}
         for own_name, slot in self._tied_to(name).items():
             whole = values.T if slot.transposes else values
-            if slot.kind not in converted:
-                converted[slot.kind] = quantize(whole, slot.kind) if slot.kind else whole
-            part = self._cuts[own_name](converted[slot.kind]) if own_name in self._cuts else converted[slot.kind]
+            kind, cut = slot.kind, self._cuts.get(own_name)
+            # A cut may go through a group that shares a scale, so a weight is rounded before it is cut.
+            if kind == "int8" and not cut and all(holder.rounds_to_int8() for holder in slot.holders):
+                kind = None
+            if kind not in converted:
+                converted[kind] = quantize(whole, kind) if kind else whole
+            part = cut(converted[kind]) if cut else converted[kind]
             for holder in slot.holders:
                 holder.write(part, _exact_dtype(slot, values))
 

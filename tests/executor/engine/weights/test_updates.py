@@ -14,6 +14,7 @@ from tailrace_executor.engine.model.matrices.rounding import quantize
 from tailrace_executor.engine.routes.kernels.library import load, usable_builds
 from tailrace_executor.engine.routes.kernels.linear import Packer
 from tailrace_executor.engine.routes.kernels.rewriting import PackedRows
+from tailrace_executor.engine.weights import slots
 from tailrace_rpc.errors import RequestError
 from tests.executor.engine.model.test_models import COUNT, make_engine, run, some_prompts
 from tests.executor.engine.routes.test_bit_exact import finish, region
@@ -82,7 +83,7 @@ def test_an_updated_engine_equals_one_that_loaded_the_new_weights(family, precis
     assert torch.equal(logits_of(engine), before)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int4"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8", "int4"])
 @pytest.mark.parametrize("only", ["1.self_attn.k_proj", "up_proj", "embed_tokens"])
 def test_some_parameters_change_and_those_merged_with_them_do_not(only, precision, tmp_path):
     odd = {"attention_bias": True, "head_dim": 6, "intermediate_size": 43, "tie_word_embeddings": True}
@@ -115,6 +116,32 @@ def test_rows_are_rewritten_in_every_format(build, stored):
                 PackedRows(linear, 5, 46).write(rows, torch.float32)
                 widened = torch.cat([old[:5].to(stored), rows, old[46:].to(stored)])
                 assert torch.equal(linear(x), packer.pack(widened, gated=gated)(x))
+
+
+@pytest.mark.parametrize("build", usable_builds())
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("inputs", [3, 67, 90, 1024])
+def test_the_kernel_rounds_to_int8_exactly_as_loading_does(build, dtype, inputs):
+    torch.manual_seed(0)
+    old, rows = torch.randn(1074, inputs), torch.randn(1041, inputs)
+    rows *= torch.logspace(-9, 4, len(rows))[:, None]  # From scales that round to 0, through subnormal ones.
+    rows[0], rows[1] = 0, torch.arange(inputs) % 32 - 15.5
+    rows[1, ::32] = 127  # The scale is 1, so every other weight is halfway between two codes.
+    rows = rows.to(dtype)
+    expected = quantize(torch.cat([old[:5], rows.float(), old[-28:]]), "int8")
+    for gated in (False, True):
+        packer = Packer(load(build))
+        holder = PackedRows(packer.pack(quantize(old, "int8"), gated=gated), 5, 5 + len(rows))
+        assert holder.rounds_to_int8()
+        holder.write(rows, torch.float32)
+        assert torch.equal(holder.linear.panels, packer.pack(expected, gated=gated).panels)
+
+
+def test_an_update_into_int8_leaves_the_rounding_to_the_kernel(tmp_path, monkeypatch):
+    old = save_tiny_model("llama", tmp_path / "old", tie_word_embeddings=True)
+    weights, engine = train(old, str(tmp_path / "new")), make_engine(old, quantization="int8")
+    monkeypatch.setattr(slots, "quantize", lambda *_: pytest.fail("torch rounded a weight"))
+    update(engine, weights)
 
 
 def test_a_vision_tower_is_updated_and_its_features_are_forgotten(tmp_path):

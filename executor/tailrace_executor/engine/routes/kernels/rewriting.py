@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from tailrace_executor.engine.model.matrices.matrix import Matrix, Quantized
+from tailrace_executor.engine.model.matrices.matrix import GROUP, Matrix, Quantized
 from tailrace_executor.engine.routes.kernels import structs
 from tailrace_executor.engine.routes.kernels.library import address
 from tailrace_executor.engine.routes.kernels.linear import PackedLinear
@@ -39,6 +39,9 @@ class PackedBias(_RowRange):
     def growth(self, dtype: torch.dtype) -> int:
         return 0
 
+    def rounds_to_int8(self) -> bool:
+        return False
+
     def write(self, values: Matrix, dtype: torch.dtype) -> None:
         assert isinstance(values, Tensor) and self.linear.packed_bias is not None
         is_own = self.sources >= 0
@@ -57,8 +60,12 @@ class PackedRows(_RowRange):
         is_held |= dtype == torch.bfloat16 and self.linear.struct.format == Format.BFLOAT16_PAIRS
         return 2 * (self.stop - self.first) * self.linear.inputs if is_narrower and not is_held else 0
 
+    def rounds_to_int8(self) -> bool:
+        struct = self.linear.struct
+        return (struct.format, struct.group) == (Format.INT8, GROUP) and not (struct.has_offsets or struct.order)
+
     def write(self, values: Matrix, dtype: torch.dtype) -> None:
-        """A layer that cannot hold every number of `dtype` becomes float32 for good."""
+        """A layer of floats that cannot hold every number of `dtype` becomes float32 for good."""
         linear, sources = self.linear, self.sources
         assert tuple(values.shape) == (self.stop - self.first, linear.inputs)  # C checks nothing.
         if isinstance(values, Quantized):
