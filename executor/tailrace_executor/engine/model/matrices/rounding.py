@@ -1,4 +1,7 @@
-"""Rounds weights to int8 or int4 as they are loaded, with a scale for every 32 weights of a row."""
+"""Rounds weights to int8 or int4 as they are loaded, with a scale for every 32 weights of a row.
+
+`kernels/store.c` rounds the weights of an update to int8 in the same way. A test keeps the two equal.
+"""
 
 import torch
 from torch import Tensor
