@@ -51,7 +51,8 @@ static void scan_run(const Scan *s, const Batch *batch, const Run *run, int64_t 
     for (int64_t position = run->start, row = run->row; position < run->stop; position++, row++) {
         const int64_t *block = batch->blocks + run->table + position / batch->tokens_per_block;
         float *state = states + block[0] * s->heads * head_size;
-        if (position % batch->tokens_per_block == 0) {  // A new block starts from the last, which keeps its state.
+        // A new block goes on from the one before, which keeps its state.
+        if (position % batch->tokens_per_block == 0) {
             for (int64_t at = 0; at < head_size; at += s->value_size)
                 if (position) memcpy(state + at, states + block[-1] * s->heads * head_size + at, width * sizeof(float));
                 else memset(state + at, 0, width * sizeof(float));

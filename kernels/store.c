@@ -82,7 +82,11 @@ INLINE void store_floats(int source, int format, const Linear *linear, const Pan
     }
 }
 
-// Rounds a group of one of a panel's vectors to INT8. The bits are those that `quantize` gives, in rounding.py.
+INLINE vec clamp_lanes(vec value, float low, float high) {
+    return -max_lanes(-max_lanes(value, splat(low)), splat(-high));
+}
+
+// Rounds 32 columns of LANES rows to INT8, with a scale for each row. It gives the bits of `quantize` in rounding.py.
 INLINE void store_int8_group(char *to, int half, const vec columns[INT8_GROUP], ivec given) {
     vec largest = {0};
     UNROLLED for (int column = 0; column < INT8_GROUP; column++)
@@ -90,11 +94,12 @@ INLINE void store_int8_group(char *to, int half, const vec columns[INT8_GROUP], 
     char *scales = to + code_bytes(INT8, INT8_GROUP) + half * sizeof(halves);
     store_float16(scales, choose(given, largest / 127, load_float16(scales)));
     vec scale = load_float16(scales), factor = choose(scale == 0, scale, 1 / scale);
+    const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     for (int quad = 0; quad < INT8_GROUP / 4; quad++) {
         uvec codes = {0};
         UNROLLED for (int k = 0; k < 4; k++) {
-            vec value = -max_lanes(-max_lanes(columns[4 * quad + k] * factor, splat(-128)), splat(-127));
-            codes |= ((uvec)(value + (0x1.8p23f + 128)) & 0xff) << 8 * k;  // The sum's low bits are the nearest code.
+            vec value = clamp_lanes(columns[4 * quad + k] * factor, -128, 127);
+            codes |= ((uvec)(value + (rounder + 128)) & 0xff) << 8 * k;
         }
         store_bits(to + (2 * quad + half) * sizeof(vec), codes, (uvec)given);
     }

@@ -27,7 +27,7 @@ from tailrace_rpc.errors import RequestError
 
 DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _PIECE_BYTES = 2 << 20  # It stays in the cache while it is read three times. Smaller ones fight over the GIL.
-_JOB_BYTES = 16 << 20  # Small tensors share a thread's job, since handing one out takes the GIL too.
+_JOB_BYTES = 16 << 20  # Small tensors share a job, since every job that a thread starts or ends takes the GIL.
 # What DDP, torch.compile, FSDP and activation checkpointing put into the names of a model that they wrap.
 _WRAPPERS = re.compile(r"^(?:module\.|_orig_mod\.)+|\b_(?:orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.")
 _PEFT = re.compile(r"^base_model\.model\.|\.lora_[AB]\.")

@@ -31,8 +31,8 @@ class Holder(Protocol):
     def growth(self, dtype: torch.dtype) -> int:
         """How many more bytes it will take after a `write`."""
 
-    def rounds_to_int8(self) -> bool:
-        """Whether `write` takes floats for int8 weights. It then rounds them as `quantize` would, but faster."""
+    def takes_floats_for_int8(self) -> bool:
+        """Whether int8 weights may reach `write` unrounded. The CPU kernels round as `quantize` does, but faster."""
 
     def write(self, values: Matrix, dtype: torch.dtype) -> None: ...
 
@@ -47,7 +47,7 @@ class _InTensor:
     def growth(self, dtype: torch.dtype) -> int:
         return 0
 
-    def rounds_to_int8(self) -> bool:
+    def takes_floats_for_int8(self) -> bool:
         return False
 
     def write(self, values: Matrix, dtype: torch.dtype) -> None:
@@ -70,8 +70,8 @@ class _InModule:
         floats = (each for each in self.tensors() if each.is_floating_point())
         return sum(each.numel() * max(dtype.itemsize - each.itemsize, 0) for each in floats)
 
-    def rounds_to_int8(self) -> bool:
-        return self._module() is None  # Then `write` has nothing to do.
+    def takes_floats_for_int8(self) -> bool:
+        return self._module() is None  # The route has packed the weight and dropped the module.
 
     def write(self, values: Matrix, dtype: torch.dtype) -> None:
         if (module := self._module()) is None:
@@ -136,8 +136,7 @@ class WeightSlots:
         for own_name, slot in self._tied_to(name).items():
             whole = values.T if slot.transposes else values
             kind, cut = slot.kind, self._cuts.get(own_name)
-            # A cut may go through a group that shares a scale, so a weight is rounded before it is cut.
-            if kind == "int8" and not cut and all(holder.rounds_to_int8() for holder in slot.holders):
+            if kind == "int8" and all(holder.takes_floats_for_int8() for holder in slot.holders):
                 kind = None
             if kind not in converted:
                 converted[kind] = quantize(whole, kind) if kind else whole

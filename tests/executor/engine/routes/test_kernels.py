@@ -22,6 +22,7 @@ from tailrace_executor.engine.routes.kernels.experts import PackedExperts
 from tailrace_executor.engine.routes.kernels.library import Feature, Library, load, usable_builds
 from tailrace_executor.engine.routes.kernels.linear import Packer
 from tailrace_executor.engine.routes.kernels.panels import FLOAT_FORMATS
+from tailrace_executor.engine.routes.kernels.rewriting import PackedRows
 from tailrace_executor.engine.routes.kv_cache import KvCache
 from tailrace_executor.engine.routes.step_input import Span
 from tailrace_executor.engine.routes.torch_attention import TorchAttention
@@ -365,3 +366,21 @@ def test_the_cache_rounds_to_nearest_even_and_never_to_infinity_in_float16(libra
     KernelAttention(library, cache, [Span(0, len(value), [0])], lambda: None)(zeros, zeros, value, 1, 1)
     expected = value.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype).transpose(0, 1)
     torch.testing.assert_close(cache.values[0], expected, atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("inputs", [3, 67, 90, 1024])
+def test_new_rows_are_rounded_to_int8_exactly_as_loading_does(library, dtype, inputs):
+    torch.manual_seed(0)
+    old, rows = torch.randn(1074, inputs), torch.randn(1041, inputs)
+    rows *= torch.logspace(-9, 4, len(rows))[:, None]  # From scales that round to 0, through subnormal ones.
+    rows[0], rows[1] = 0, torch.arange(inputs) % 32 - 15.5
+    rows[1, ::32] = 127  # The scale is 1, so every other weight is halfway between two codes.
+    rows = rows.to(dtype)
+    expected = quantize(torch.cat([old[:5], rows.float(), old[-28:]]), "int8")
+    for gated in (False, True):
+        packer = Packer(library)
+        holder = PackedRows(packer.pack(quantize(old, "int8"), gated=gated), 5, 5 + len(rows))
+        assert holder.takes_floats_for_int8()
+        holder.write(rows, torch.float32)
+        assert torch.equal(holder.linear.panels, packer.pack(expected, gated=gated).panels)

@@ -118,25 +118,6 @@ def test_rows_are_rewritten_in_every_format(build, stored):
                 assert torch.equal(linear(x), packer.pack(widened, gated=gated)(x))
 
 
-@pytest.mark.parametrize("build", usable_builds())
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("inputs", [3, 67, 90, 1024])
-def test_the_kernel_rounds_to_int8_exactly_as_loading_does(build, dtype, inputs):
-    torch.manual_seed(0)
-    old, rows = torch.randn(1074, inputs), torch.randn(1041, inputs)
-    rows *= torch.logspace(-9, 4, len(rows))[:, None]  # From scales that round to 0, through subnormal ones.
-    rows[0], rows[1] = 0, torch.arange(inputs) % 32 - 15.5
-    rows[1, ::32] = 127  # The scale is 1, so every other weight is halfway between two codes.
-    rows = rows.to(dtype)
-    expected = quantize(torch.cat([old[:5], rows.float(), old[-28:]]), "int8")
-    for gated in (False, True):
-        packer = Packer(load(build))
-        holder = PackedRows(packer.pack(quantize(old, "int8"), gated=gated), 5, 5 + len(rows))
-        assert holder.rounds_to_int8()
-        holder.write(rows, torch.float32)
-        assert torch.equal(holder.linear.panels, packer.pack(expected, gated=gated).panels)
-
-
 def test_an_update_into_int8_leaves_the_rounding_to_the_kernel(tmp_path, monkeypatch):
     old = save_tiny_model("llama", tmp_path / "old", tie_word_embeddings=True)
     weights, engine = train(old, str(tmp_path / "new")), make_engine(old, quantization="int8")

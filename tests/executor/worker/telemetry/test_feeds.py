@@ -166,7 +166,7 @@ def test_with_200_streams_mostly_unread_abort_answers_and_memory_is_bounded(star
             return process.memory_info().rss
 
         # A stream stalls, holding one page, once its reader's flow-control window is full. How many floods that takes
-        # depends on the machine's load, so memory may rise for a few. A leak would never let it level off.
+        # depends on the machine's load, so memory may rise for a few. After those it must level off.
         resident = [process.memory_info().rss, flood(), flood()]
         while resident[-1] - resident[-2] >= 16 << 20:
             assert len(resident) <= 6, f"memory does not level off: {resident}"

@@ -541,3 +541,17 @@ def test_a_drain_ends_a_pause_and_finishes_its_requests(llm, server, models):
     llm._proxy.call(methods.SHUTDOWN, pb.ShutdownRequest(drain=True, drain_timeout=200))
     assert [each.result(20).outputs[0].finish_reason for each in (kept, held)] == ["length"] * 2
     assert server.process.wait(20) == 0
+
+
+def test_two_ranks_in_int8_equal_two_that_loaded_the_new_weights(tmp_path):
+    """32 inputs share a scale. A rank has 16 of o_proj's, which cuts through such a group, and 64 of down_proj's."""
+    folder = save_tiny_model("llama", tmp_path / "old", intermediate_size=128, tie_word_embeddings=True)
+    model = load_reference(folder)
+    for parameter in model.parameters():
+        parameter.data.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(tmp_path / "new")
+    options = {"tensor_parallel_size": 2, "quantization": "int8", "skip_tokenizer_init": True}
+    params = SamplingParams(max_tokens=1, return_context_logits=True)
+    with LLM(folder, **options) as updated, LLM(tmp_path / "new", **options) as loaded:
+        updated.update_weights(model.named_parameters())
+        assert torch.equal(*(llm.generate(PROMPT, params).context_logits for llm in (updated, loaded)))

@@ -39,7 +39,7 @@ class PackedBias(_RowRange):
     def growth(self, dtype: torch.dtype) -> int:
         return 0
 
-    def rounds_to_int8(self) -> bool:
+    def takes_floats_for_int8(self) -> bool:
         return False
 
     def write(self, values: Matrix, dtype: torch.dtype) -> None:
@@ -60,7 +60,8 @@ class PackedRows(_RowRange):
         is_held |= dtype == torch.bfloat16 and self.linear.struct.format == Format.BFLOAT16_PAIRS
         return 2 * (self.stop - self.first) * self.linear.inputs if is_narrower and not is_held else 0
 
-    def rounds_to_int8(self) -> bool:
+    def takes_floats_for_int8(self) -> bool:
+        """Not with an `order`, which a layer has if tensor parallelism splits the inputs that share a scale."""
         struct = self.linear.struct
         return (struct.format, struct.group) == (Format.INT8, GROUP) and not (struct.has_offsets or struct.order)
 
