@@ -4,8 +4,6 @@
 // row would be cheaper to multiply, but it ruins the output of many models.
 #include "panel.h"
 
-INLINE vec magnitude(vec value) { return (vec)((uvec)value & 0x7fffffff); }
-
 // Each lane's value plus that of the other lane in its pair.
 INLINE vec add_partner(vec value) {
     typedef uint64_t pairs __attribute__((vector_size(sizeof(vec))));
@@ -45,13 +43,12 @@ INLINE void round_groups(const float *x, int groups, const int group_size, int f
     vec largest = reduce_each(MAX_MAGNITUDE, lanes), scales = largest * (1.f / 127);
     vec factors = choose(largest > 1e-30f, 127.f / largest, splat(0));
 
-    const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     for (int group = 0; group < groups; group++) {
         vec sum = {0};
         UNROLLED for (int column = 0; column < group_size; column += LANES) {
-            vec shifted = load(x + group * group_size + column) * factors[group] + rounder;
+            vec shifted = load(x + group * group_size + column) * factors[group] + ROUNDER;
             store_bytes(to + group * stride + column, (ivec)shifted);
-            sum += shifted - rounder;
+            sum += shifted - ROUNDER;
         }
         lanes[group] = sum;
     }

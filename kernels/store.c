@@ -90,16 +90,15 @@ INLINE vec clamp_lanes(vec value, float low, float high) {
 INLINE void store_int8_group(char *to, int half, const vec columns[INT8_GROUP], ivec given) {
     vec largest = {0};
     UNROLLED for (int column = 0; column < INT8_GROUP; column++)
-        largest = max_magnitude(largest, (vec)((uvec)columns[column] & 0x7fffffff));
+        largest = max_magnitude(largest, magnitude(columns[column]));
     char *scales = to + code_bytes(INT8, INT8_GROUP) + half * sizeof(halves);
     store_float16(scales, choose(given, largest / 127, load_float16(scales)));
     vec scale = load_float16(scales), factor = choose(scale == 0, scale, 1 / scale);
-    const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
     for (int quad = 0; quad < INT8_GROUP / 4; quad++) {
         uvec codes = {0};
         UNROLLED for (int k = 0; k < 4; k++) {
             vec value = clamp_lanes(columns[4 * quad + k] * factor, -128, 127);
-            codes |= ((uvec)(value + (rounder + 128)) & 0xff) << 8 * k;
+            codes |= ((uvec)(value + (ROUNDER + 128)) & 0xff) << 8 * k;
         }
         store_bits(to + (2 * quad + half) * sizeof(vec), codes, (uvec)given);
     }
@@ -117,18 +116,20 @@ INLINE void store_int8(int source, const Linear *linear, const PanelRows *rows, 
     }
 }
 
+// Stores `count` columns of a panel, from the column `first` on: at most a group in INT8, and LANES otherwise.
+INLINE void store_step(int source, int format, const Linear *linear, const PanelRows *rows, int64_t panel,
+                       int64_t first, int64_t count) {
+    if (format == INT8) store_int8(source, linear, rows, panel, first, count);
+    else store_floats(source, format, linear, rows, panel, first, count);
+}
+
+// `source` is the format of the new values, and `format` is the layer's.
 INLINE void store_panel_as(int source, int format, const Linear *linear, const NewRows *new_rows, int64_t panel) {
     Linear own = *linear;  // The compiler would read the original's fields again after every store.
     PanelRows rows = find_rows(new_rows, panel, own.inputs * size_of(source));
     int64_t step = format == INT8 ? INT8_GROUP : LANES, whole = own.inputs / step * step, rest = own.inputs - whole;
-    if (format == INT8) {
-        for (int64_t first = 0; first < whole; first += step) store_int8(source, &own, &rows, panel, first, INT8_GROUP);
-        if (rest) store_int8(source, &own, &rows, panel, whole, rest);
-    } else {
-        for (int64_t first = 0; first < whole; first += step)
-            store_floats(source, format, &own, &rows, panel, first, LANES);
-        if (rest) store_floats(source, format, &own, &rows, panel, whole, rest);
-    }
+    for (int64_t first = 0; first < whole; first += step) store_step(source, format, &own, &rows, panel, first, step);
+    if (rest) store_step(source, format, &own, &rows, panel, whole, rest);
 }
 
 // A trainer's usual formats are passed as constants. That takes the branches out of the loops, and halves their time.

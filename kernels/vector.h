@@ -25,6 +25,7 @@
 #endif
 #define OUT_OF_LINE __attribute__((noinline))
 #define CACHE_LINE 64
+#define ROUNDER 0x1.8p23f  // Adding it to a small float leaves the nearest integer in the low bits.
 #ifndef UNROLLED
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
@@ -102,6 +103,8 @@ INLINE float max_of_lanes(vec value) {
     return most;
 }
 
+INLINE vec magnitude(vec value) { return (vec)((uvec)value & 0x7fffffff); }
+
 // The larger of two numbers that have no sign. They compare as their bits do, and NaN is then the largest.
 INLINE vec max_magnitude(vec a, vec b) {
 #if X86_LANES == 16
@@ -157,8 +160,7 @@ INLINE vec reduce_each(enum Reduction how, const vec vectors[LANES]) {
 // e^x for x <= 0, within 2e-7 of it. It is 0 below -87, and NaN for NaN.
 // With x = n ln 2 + r for an integer n, e^x = 2^n e^r, and r is small enough for a short Taylor series.
 INLINE vec exp_negative(vec x) {
-    const float rounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
-    vec shifted = x * 1.44269504f + rounder, n = shifted - rounder;
+    vec shifted = x * 1.44269504f + ROUNDER, n = shifted - ROUNDER;
     vec r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, so that the first product is exact.
     vec series = splat(1.f / 5040);
     const float terms[] = {1.f / 720, 1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1, 1};

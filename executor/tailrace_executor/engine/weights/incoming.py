@@ -135,7 +135,7 @@ def _identity(tensor: Tensor) -> object:
 
 
 def _summarize(tensors: list[Tensor], progress: Callable[[], None]) -> Iterator[tuple[bytes, float]]:
-    """Each tensor's digest, and its largest magnitude. Both libraries release the GIL."""
+    """Each tensor's digest, and its largest magnitude. xxhash and numpy release the GIL, so threads share the work."""
     bits = [each.contiguous().view(getattr(torch, f"int{8 * each.itemsize}")).numpy().ravel() for each in tensors]
     jobs = defaultdict(list)
     for each, end in zip(bits, accumulate(each.nbytes for each in bits), strict=True):
@@ -152,9 +152,9 @@ def _summarize(tensors: list[Tensor], progress: Callable[[], None]) -> Iterator[
 def _read_bits(signed: np.ndarray[Any, Any]) -> tuple[bytes, np.ndarray[Any, Any]]:
     """Floats of one sign compare as their bits do, with infinity and NaN above all others."""
     digest, largest, magnitude = xxhash.xxh3_128(), 0, np.iinfo(signed.dtype).max
-    unsigned, step = signed.view(f"u{signed.itemsize}"), _PIECE_BYTES // signed.itemsize
+    step = _PIECE_BYTES // signed.itemsize
     for start in range(0, len(signed), step):
         piece = signed[start : start + step]
-        largest = max(largest, int(piece.max()), int(unsigned[start : start + step].max()) & magnitude)
+        largest = max(largest, int(piece.max()), int(piece.view(f"u{piece.itemsize}").max()) & magnitude)
         digest.update(piece.data)
     return digest.digest(), np.array([largest], signed.dtype)
